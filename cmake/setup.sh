@@ -1,0 +1,107 @@
+#!/usr/bin/env bash
+# The Makefile's set-up steps. Only `torch` writes to standard output: the folder of the LibTorch.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+: "${VENV:=.venv}" "${TORCH:=2.14.1}" "${LIBTORCH:=}"
+
+declare -A packages=(
+  [python]="transformers==5.27.1 numpy pillow scikit-build-core"
+  [test]="pytest expecttest hypothesis"
+  [lint]="clang-format==22.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0"
+)
+
+say() { echo "halfwatch: $*" >&2; }
+fail() { say "$*"; exit 1; }
+
+# The Makefile puts $VENV first on the PATH, for its tools; python3 here means the user's own.
+PATH=${PATH#"$(realpath -m "$VENV")/bin:"}:$(realpath -m "$VENV")/bin
+
+torch_of() {
+  "$1" -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])" 2>/dev/null
+}
+
+install_with_pip() {
+  if [[ ! -x $VENV/bin/pip ]]; then
+    python3 -m venv "$VENV" >&2 || fail "python3 cannot make a virtual environment: install python3-venv"
+  fi
+  say "installing $* into $VENV"
+  "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
+}
+
+# The small libraries, from Debian's packages where that needs no password. CMake fetches the rest.
+system_packages() {
+  command -v dpkg-query >/dev/null && command -v apt-get >/dev/null || return 0
+  local missing=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID == 0)); then
+    say "installing ${missing[*]} with apt-get"
+    { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}"; } >/dev/null ||
+      say "that failed; going on without them"
+  else
+    say "not installed: ${missing[*]} (CMake fetches the libraries among them)"
+  fi
+}
+
+find_torch() {
+  if [[ -n $LIBTORCH ]]; then
+    [[ -e $LIBTORCH/lib/libtorch_cpu.so ]] || fail "LIBTORCH=$LIBTORCH has no lib/libtorch_cpu.so"
+    realpath "$LIBTORCH"
+  elif ! torch_of "$VENV/bin/python" && ! torch_of python3; then
+    install_with_pip "torch==$TORCH"
+    torch_of "$VENV/bin/python"
+  fi
+}
+
+# Makes the chosen torch the one that $VENV imports, without copying it.
+share_torch() {
+  local torch site
+  torch=$(find_torch)
+  if [[ ! -e $torch/__init__.py ]]; then  # a C++ LibTorch; exporting a model needs Python's too
+    torch_of "$VENV/bin/python" >/dev/null || install_with_pip "torch==$TORCH"
+    return
+  fi
+  [[ -x $VENV/bin/python ]] || python3 -m venv "$VENV"
+  if ! torch_of "$VENV/bin/python" >/dev/null; then
+    site=$("$VENV/bin/python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
+    dirname "$torch" >"$site/users_torch.pth"
+  fi
+  [[ $(realpath "$(torch_of "$VENV/bin/python")") == "$(realpath "$torch")" ]] ||
+    fail "$VENV has another torch than $torch: pass VENV=<a new folder>"
+}
+
+case $1 in
+  torch)
+    command -v "${CXX:-c++}" >/dev/null || system_packages g++
+    system_packages libhwy-dev nlohmann-json3-dev libcli11-dev libgtest-dev libgmock-dev libbenchmark-dev
+    cmake_version=$(PATH=$VENV/bin:$PATH cmake --version 2>/dev/null | grep -oE '[0-9]+\.[0-9]+' | head -1 || true)
+    if [[ $(printf '3.25\n%s\n' "${cmake_version:-0}" | sort -V | head -1) != 3.25 ]]; then
+      install_with_pip cmake
+    fi
+    torch=$(find_torch)
+    [[ -e $torch/include/fmt ]] || system_packages libfmt-dev
+    echo "$torch"
+    ;;
+  has-python) [[ -e $(find_torch)/__init__.py ]] ;;
+  pip)
+    share_torch
+    for group in "${@:2}"; do
+      stamp=$VENV/.halfwatch-$group
+      [[ $(cat "$stamp" 2>/dev/null) == "${packages[$group]}" ]] && continue
+      # shellcheck disable=SC2086
+      install_with_pip ${packages[$group]}
+      echo "${packages[$group]}" >"$stamp"
+    done
+    ;;
+  install)
+    # pip installs the Python files and CMake what is already built, so nothing compiles twice.
+    install_with_pip --no-deps --no-build-isolation --force-reinstall --config-settings=wheel.cmake=false .
+    package=$("$VENV/bin/python" -c "import sysconfig; print(sysconfig.get_path('platlib'))")/halfwatch
+    cmake --install "$2" --prefix "$package" >/dev/null
+    cmake --install "$2" --prefix "$package" --component python >/dev/null
+    ;;
+  system) system_packages "${@:2}" ;;
+  *) fail "unknown step $1" ;;
+esac

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <halfwatch/halfwatch.h>
+
+#include <ostream>
+#include <string>
+
+namespace halfwatch {
+
+/// For EXPECT_THAT(report, IsOk()).
+inline auto IsOk() { return ::testing::Property("ok", &Report::ok, true); }
+
+namespace detail {
+
+template <class Field, class Matcher>
+auto first_finding(const char* name, Field Finding::* field, const Matcher& matcher) {
+  return ::testing::Property("first", &Report::first,
+                             ::testing::Optional(::testing::Field(name, field, matcher)));
+}
+
+template <class Fn>
+::testing::AssertionResult no_overflow(
+    const char* code, Fn fn, std::source_location where = std::source_location::current()) {
+  const auto verdict = [&](const Report& report) {
+    if (report.ok()) return ::testing::AssertionSuccess();
+    return ::testing::AssertionFailure() << "Expected no finding in: " << code << "\n" << report;
+  };
+  Watch watch({}, where);
+  try {
+    [[maybe_unused]] const auto output = output_under(watch, fn);
+    return verdict(watch.finish());
+  } catch (...) {  // the exception goes on, and the report may explain it
+    const Report report = watch.finish();
+    if (report.first()) {
+      ADD_FAILURE_AT(where.file_name(), static_cast<int>(where.line()))
+          << verdict(report).message();
+    }
+    throw;
+  }
+}
+
+}  // namespace detail
+
+// Matchers on the first finding. Each takes a value or another matcher.
+inline auto FirstKind(const ::testing::Matcher<Kind>& kind) {
+  return detail::first_finding("kind", &Finding::kind, kind);
+}
+inline auto FirstOp(const ::testing::Matcher<const std::string&>& op) {
+  return detail::first_finding("op", &Finding::op, op);
+}
+inline auto FirstScope(const ::testing::Matcher<const std::string&>& scope) {
+  return detail::first_finding("scope", &Finding::scope, scope);
+}
+
+}  // namespace halfwatch
+
+// The statement expression takes a statement or an expression, and yields the latter's value.
+#define HALFWATCH_CHECK_(on_failure, ...)                                                          \
+  GTEST_ASSERT_(::halfwatch::detail::no_overflow(#__VA_ARGS__,                                     \
+                                                 [&] { return __extension__({ __VA_ARGS__; }); }), \
+                on_failure)
+
+/// Fails, printing the report, unless a watch around the statement is ok.
+#define EXPECT_NO_OVERFLOW(...) HALFWATCH_CHECK_(GTEST_NONFATAL_FAILURE_, __VA_ARGS__)
+#define ASSERT_NO_OVERFLOW(...) HALFWATCH_CHECK_(GTEST_FATAL_FAILURE_, __VA_ARGS__)

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <halfwatch/aoti.h>
+#include <halfwatch/capture.h>
+#include <halfwatch/monitor.h>
+#include <halfwatch/remedy.h>
+#include <halfwatch/report.h>
+#include <halfwatch/stats.h>
+#include <halfwatch/watch.h>

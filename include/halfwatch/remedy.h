@@ -1,0 +1,110 @@
+#pragma once
+
+#include <halfwatch/watch.h>
+
+#include <filesystem>
+#include <functional>
+#include <iosfwd>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace halfwatch {
+
+/// The sites to compute in fp32. See docs/remedy.md.
+struct HALFWATCH_API Plan {
+  struct Entry {
+    std::string scope;  ///< a module path; `*` is a wildcard
+    std::string op;     ///< "aten::pow"; `*` is a wildcard
+    /// For torch::nn models, whose module paths are known only in hindsight: the module whose
+    /// parameter was read last. Set by find_plan.
+    std::optional<std::string> after{};
+
+    bool operator==(const Entry&) const = default;
+  };
+
+  std::vector<Entry> entries{};
+
+  // What find_plan measured.
+  bool verified = false;          ///< with the plan, the run is ok and close to a wide run
+  std::string reason{};           ///< why no plan helps, if it is not verified
+  std::optional<double> error{};  ///< relative L2 distance from the wide run
+  int passes = 0;
+
+  [[nodiscard]] size_t size() const { return entries.size(); }
+  [[nodiscard]] std::string to_json() const;
+  static Plan from_json(std::string_view json);
+  static Plan load(const std::filesystem::path& path);
+  void save(const std::filesystem::path& path) const;
+};
+
+/// Prints the entries as module and op lists.
+HALFWATCH_API std::ostream& operator<<(std::ostream& out, const Plan& plan);
+
+struct PlanOptions {
+  Options watch{};
+  /// The relative L2 distance from the wide run that the plan must reach.
+  double tolerance = 0.01;
+  /// Gets one line for each forward pass. The default prints it to a terminal's stderr.
+  std::function<void(std::string_view)> progress{};
+};
+
+namespace detail {
+class Enforcer;
+HALFWATCH_API Report forecast(const Computation& fn, c10::ScalarType target, Options options);
+HALFWATCH_API Report compare(const Computation& fn, Options options, double tolerance);
+HALFWATCH_API Plan find_plan(const Computation& fn, const PlanOptions& options);
+HALFWATCH_API std::optional<Difference> repeat(const Computation& fn, int times, Options options);
+}  // namespace detail
+
+/// Enforces a plan on the ops of its lifetime, alone or with a watch. Tensors keep their dtypes.
+class HALFWATCH_API Apply {
+ public:
+  explicit Apply(const Plan& plan, const Modules& model = {});
+  Apply(const Apply&) = delete;
+  Apply& operator=(const Apply&) = delete;
+  /// Warns about entries that matched nothing, unless unmatched() was called.
+  ~Apply();
+
+  /// The entries that have matched no op so far.
+  std::vector<Plan::Entry> unmatched();
+
+ private:
+  std::shared_ptr<detail::Enforcer> enforcer_;
+  std::shared_ptr<detail::Frame> frame_;
+  bool asked_ = false;
+};
+
+[[nodiscard]] inline Apply apply(const Plan& plan, const Modules& model = {}) {
+  return Apply(plan, model);
+}
+
+/// Runs `fn` once as it is, and reports what would fail if its model were converted to `target`.
+/// Sites add up over all the inputs that `fn` runs, and over forecasts that are merged.
+template <class Fn>
+Report forecast(Fn&& fn, c10::ScalarType target = c10::ScalarType::Half, Options options = {}) {
+  return detail::forecast(detail::computation(fn), target, std::move(options));
+}
+
+/// Watches `fn` beside an fp64 shadow of it, which also finds `precision_loss`: a result that is
+/// further than `tolerance` (relative L2) from the shadow's.
+template <class Fn>
+Report compare(Fn&& fn, Options options = {}, double tolerance = 0.1) {
+  return detail::compare(detail::computation(fn), std::move(options), tolerance);
+}
+
+/// Finds a plan from which no entry can be dropped. `fn` is called many times, and must return the
+/// same tensors each time.
+template <class Fn>
+Plan find_plan(Fn&& fn, const PlanOptions& options = {}) {
+  return detail::find_plan(detail::computation(fn), options);
+}
+
+/// Calls `fn` `times` times, and names the first op whose statistics are not always the same.
+template <class Fn>
+std::optional<Difference> repeat(Fn&& fn, int times, Options options = {}) {
+  return detail::repeat(detail::computation(fn), times, std::move(options));
+}
+
+}  // namespace halfwatch

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <halfwatch/error.h>
+
+#include <cstdint>
+#include <limits>
+
+namespace at {
+class Tensor;
+}
+namespace c10 {
+enum class ScalarType : int8_t;
+}
+
+namespace halfwatch {
+
+/// What one pass over a tensor finds. A range is NaN when no element qualifies for it.
+struct Stats {
+  int64_t numel = 0;
+  int64_t nan = 0;
+  int64_t pos_inf = 0;
+  int64_t neg_inf = 0;
+  int64_t zeros = 0;
+  double min = std::numeric_limits<double>::quiet_NaN();      ///< of the finite values
+  double max = std::numeric_limits<double>::quiet_NaN();      ///< of the finite values
+  double min_abs = std::numeric_limits<double>::quiet_NaN();  ///< of the finite, non-zero values
+};
+
+/// Absent ranges compare equal.
+HALFWATCH_API bool operator==(const Stats& a, const Stats& b);
+
+/// Contiguous floating-point memory that is not a tensor, such as another runtime's output.
+struct Buffer {
+  const void* data = nullptr;
+  c10::ScalarType dtype{};
+  int64_t count = 0;
+  int device = -1;         ///< the CUDA device that holds the memory, or -1 for the host
+  void* stream = nullptr;  ///< the cudaStream_t that writes it
+};
+
+/// Scans the viewed elements, waiting for a GPU if need be. A complex element counts as two, and a
+/// sparse tensor as its stored values. Throws Error for what cannot be read.
+HALFWATCH_API Stats stats(const at::Tensor& tensor);
+HALFWATCH_API Stats stats(const Buffer& buffer);
+
+}  // namespace halfwatch

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <halfwatch/detail/tensors.h>
+#include <halfwatch/options.h>
+#include <halfwatch/report.h>
+
+#include <memory>
+#include <source_location>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+namespace halfwatch {
+
+namespace detail {
+class Session;
+struct Frame;
+struct Access;
+}  // namespace detail
+
+/// Watches the tensor ops of the thread that makes it, and of the work that LibTorch hands from
+/// there to other threads, until it is finished or destroyed. Its members may be called from any
+/// thread. Watches nest, and each sees all the ops of its own lifetime.
+class HALFWATCH_API Watch {
+ public:
+  explicit Watch(Options options = {},
+                 std::source_location where = std::source_location::current());
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+  /// Finishes without throwing.
+  ~Watch();
+
+  void name_modules(const Modules& model);
+
+  /// Checks memory that no watched op wrote, such as another runtime's output, as an op `name`.
+  void record(std::string_view name, const at::Tensor& tensor);
+  void record(std::string_view name, const Buffer& buffer);
+
+  /// Declares work that bypasses the dispatcher, so that the report is not ok.
+  void unobserved(std::string_view name, std::string_view reason);
+
+  /// Ends the watch and judges what is still open. A second call returns the same report, also
+  /// after the first threw FindingError.
+  Report finish();
+
+ private:
+  friend struct detail::Access;
+  std::shared_ptr<detail::Session> session_;
+  std::shared_ptr<detail::Frame> frame_;
+};
+
+/// Names the ops of its lifetime on this thread. Nested scopes join with a dot.
+class HALFWATCH_API Scope {
+ public:
+  explicit Scope(std::string_view name,
+                 std::source_location where = std::source_location::current());
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope();
+
+ private:
+  std::shared_ptr<detail::Frame> frame_;
+};
+
+/// Adds the current thread's ops to another thread's watch, for as long as both last.
+class HALFWATCH_API Attach {
+ public:
+  explicit Attach(const Watch& watch);
+  Attach(const Attach&) = delete;
+  Attach& operator=(const Attach&) = delete;
+  ~Attach();
+
+ private:
+  std::shared_ptr<detail::Frame> frame_;
+};
+
+/// What a callable that returns void gives as its output.
+struct Nothing {};
+
+template <class Output, class Verdict = Report>
+struct Watched {
+  Output output;
+  Verdict report;
+};
+
+namespace detail {
+
+/// Tells the watch that these tensors leave it: a fault in them counts, whatever else read them.
+HALFWATCH_API void mark_results(Watch& watch, const Tensors& results);
+
+template <class Fn>
+auto output_of(Fn& fn) {
+  if constexpr (std::is_void_v<std::invoke_result_t<Fn&>>) {
+    fn();
+    return Nothing{};
+  } else {
+    return fn();
+  }
+}
+
+template <class Fn>
+auto output_under(Watch& watch, Fn& fn) {
+  auto output = output_of(fn);
+  Tensors results;
+  gather(output, results);
+  mark_results(watch, results);
+  return output;
+}
+
+}  // namespace detail
+
+/// Calls `fn` under a watch: `auto [output, report] = halfwatch::run(fn);`
+template <class Fn>
+auto run(Fn&& fn, Options options = {},
+         std::source_location where = std::source_location::current()) {
+  Watch watch(std::move(options), where);
+  auto output = detail::output_under(watch, fn);
+  return Watched<decltype(output)>{std::move(output), watch.finish()};
+}
+
+}  // namespace halfwatch

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace halfwatch::cli {
+
+/// Throws Error with one line on what is wrong with a file or an input.
+[[noreturn]] void refuse(const std::string& file, std::string_view why);
+
+/// Refuses anything but a whole archive from torch, and returns the names of its records.
+std::vector<std::string> records_of(const std::string& file, std::string_view advice);
+
+}  // namespace halfwatch::cli

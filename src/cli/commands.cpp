@@ -1,0 +1,195 @@
+#include "cli/commands.h"
+
+#include <fmt/format.h>
+#include <halfwatch/halfwatch.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <future>
+#include <iostream>
+
+#include "cli/dtypes.h"
+#include "report/files.h"
+#include "report/words.h"
+
+namespace halfwatch::cli {
+namespace {
+
+using detail::Computation;
+
+/// Shows on a terminal what is taking long, and for how long.
+class Progress {
+ public:
+  explicit Progress(std::string activity) {
+    if (isatty(STDERR_FILENO) == 0) return;
+    ticker_ = std::async(std::launch::async, [activity = std::move(activity),
+                                              done = done_.get_future()] {
+      int seconds = 0;
+      while (done.wait_for(std::chrono::seconds(1)) == std::future_status::timeout) {
+        std::cerr << fmt::format("\rhalfwatch: {} ({} s)", detail::printable(activity), ++seconds);
+      }
+      if (seconds > 0) std::cerr << "\r\x1b[K";
+    });
+  }
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress() { done_.set_value(); }
+
+ private:
+  std::promise<void> done_;
+  std::future<void> ticker_;
+};
+
+/// Standard output, unless a file is being written there.
+std::ostream& console(const Arguments& arguments) {
+  return arguments.json == "-" || arguments.html == "-" ? std::cerr : std::cout;
+}
+
+void write(const std::string& path, const std::string& text) {
+  if (path != "-") return detail::write_file(path, text);
+  if (!(std::cout << text << std::flush)) throw Error("cannot write to standard output");
+}
+
+void save(const Arguments& arguments, const Report& report) {
+  if (!arguments.json.empty()) write(arguments.json, report.to_json());
+  if (!arguments.html.empty()) write(arguments.html, report.to_html());
+}
+
+Status present(const Arguments& arguments, const Report& report) {
+  std::ostream& out = console(arguments);
+  const char* no_colour = std::getenv("NO_COLOR");  // NOLINT(concurrency-mt-unsafe)
+  const bool colour = isatty(&out == &std::cout ? STDOUT_FILENO : STDERR_FILENO) != 0 &&
+                      (no_colour == nullptr || *no_colour == 0);
+  if (arguments.table) out << report.to_table();
+  out << report.to_text(colour) << std::flush;
+  save(arguments, report);
+  return report.first() ? kFinding : report.ok() ? kOk : kUnobserved;
+}
+
+Model load(const ModelArguments& arguments) {
+  const Progress progress("loading " + arguments.path);
+  return load_model(arguments);
+}
+
+using Watcher = std::function<Report(const Computation&, const Options&)>;
+
+Report plain_watch(const Computation& call, const Options& options) {
+  return run(call, options, {}).report;
+}
+
+/// Runs the model under `watch`. If it throws, that is either a finding or the caller's mistake.
+Report observe(const Model& model, Options options, const Watcher& watch) {
+  options.model = model.modules;
+  std::optional<std::string> failure;
+  const Computation call = [&] {
+    try {
+      return model.call();
+    } catch (const std::exception& error) {
+      failure = cause_of(error);
+      return detail::Tensors();
+    }
+  };
+  const Report report = [&] {
+    const Progress progress("running the model");
+    return watch(call, options);
+  }();
+  if (failure && !report.first())
+    throw Error(fmt::format("the model threw: {}; check the inputs' shapes and dtypes", *failure));
+  return model.dtype ? held_to(report, *model.dtype) : report;
+}
+
+Status diagnose(const Arguments& arguments, const ModelArguments& which, const Watcher& watch) {
+  return present(arguments, observe(load(which), arguments.options, watch));
+}
+
+}  // namespace
+
+Status run_model(const Arguments& arguments) {
+  const Plan plan = arguments.plan.empty() ? Plan() : Plan::load(arguments.plan);
+  return diagnose(arguments, arguments.model, [&](const Computation& call, const Options& options) {
+    if (plan.entries.empty()) return plain_watch(call, options);
+    Apply guard(plan, options.model);
+    Report report = plain_watch(call, options);
+    for (const Plan::Entry& entry : guard.unmatched()) {
+      std::cerr << detail::printable(fmt::format(
+                       "halfwatch: the plan entry {} in '{}' matched no op", entry.op, entry.scope))
+                << '\n';
+    }
+    return report;
+  });
+}
+
+Status forecast_model(const Arguments& arguments) {
+  ModelArguments as_it_is = arguments.model;
+  const at::ScalarType target = as_it_is.dtype.empty() ? at::kHalf : dtype_named(as_it_is.dtype);
+  as_it_is.dtype.clear();
+  return diagnose(arguments, as_it_is, [&](const Computation& call, const Options& options) {
+    return forecast(call, target, options);
+  });
+}
+
+Status compare_model(const Arguments& arguments) {
+  return diagnose(arguments, arguments.model, [&](const Computation& call, const Options& options) {
+    return arguments.tolerance ? compare(call, options, *arguments.tolerance)
+                               : compare(call, options);
+  });
+}
+
+Status plan_model(const Arguments& arguments) {
+  const Model model = load(arguments.model);
+  PlanOptions options{.watch = arguments.options,
+                      .progress = [](std::string_view line) { std::cerr << line << '\n'; }};
+  options.watch.model = model.modules;
+  options.watch.capture_dir.clear();
+  options.tolerance = arguments.tolerance.value_or(options.tolerance);
+  const Report as_it_is = observe(model, options.watch, plain_watch);
+  if (!as_it_is.ok() && !as_it_is.first()) {  // no plan could be verified on what was not seen
+    console(arguments) << as_it_is << std::flush;
+    if (!arguments.html.empty()) write(arguments.html, as_it_is.to_html());
+    return kUnobserved;
+  }
+  for (const std::string& warning : as_it_is.warnings())
+    std::cerr << "halfwatch: warning: " << detail::printable(warning) << '\n';
+  const Plan plan = find_plan(model.call, options);
+  console(arguments) << plan << std::flush;
+  if (plan.verified && !arguments.json.empty()) write(arguments.json, plan.to_json());
+  if (!arguments.html.empty()) {
+    const Apply guard(plan, model.modules);
+    write(arguments.html, observe(model, options.watch, plain_watch).to_html());
+  }
+  return plan.verified ? kOk : kFinding;
+}
+
+Status show_report(const Arguments& arguments) {
+  return present(arguments, Report::load(arguments.files.at(0)));
+}
+
+Status diff_reports(const Arguments& arguments) {
+  const Report a = Report::load(arguments.files.at(0));
+  const Report b = Report::load(arguments.files.at(1));
+  const auto difference = arguments.tolerance ? diff(a, b, *arguments.tolerance) : diff(a, b);
+  if (difference) {
+    std::cout << *difference;
+    return kFinding;
+  }
+  const bool whole = a.unobserved().empty() && b.unobserved().empty();
+  std::cout << "halfwatch: the runs agree" << (whole ? "" : " as far as they were observed")
+            << '\n';
+  return whole ? kOk : kUnobserved;
+}
+
+Status merge_reports(const Arguments& arguments) {
+  std::vector<Report> reports;
+  reports.reserve(arguments.files.size());
+  for (const std::string& file : arguments.files) reports.push_back(Report::load(file));
+  return present(arguments, merge(reports));
+}
+
+Status replay_capture(const Arguments& arguments) {
+  const Replay replayed = replay(arguments.files.at(0));
+  console(arguments) << replayed << std::flush;
+  save(arguments, replayed.report);
+  return replayed.reproduced ? kFinding : kOk;
+}
+
+}  // namespace halfwatch::cli

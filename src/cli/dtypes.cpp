@@ -1,0 +1,120 @@
+#include "cli/dtypes.h"
+
+#include <ATen/core/Tensor.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <unordered_set>
+
+#include "report/data.h"
+
+namespace halfwatch::cli {
+namespace {
+
+using Name = std::pair<std::string_view, at::ScalarType>;
+
+/// A dtype's first name is the one that reports use.
+constexpr auto kNames = std::to_array<Name>({{"fp16", at::kHalf},
+                                             {"float16", at::kHalf},
+                                             {"half", at::kHalf},
+                                             {"bf16", at::kBFloat16},
+                                             {"bfloat16", at::kBFloat16},
+                                             {"fp32", at::kFloat},
+                                             {"float32", at::kFloat},
+                                             {"float", at::kFloat},
+                                             {"fp64", at::kDouble},
+                                             {"float64", at::kDouble},
+                                             {"fp8_e4m3fn", at::kFloat8_e4m3fn},
+                                             {"fp8_e5m2", at::kFloat8_e5m2},
+                                             {"fp8_e4m3fnuz", at::kFloat8_e4m3fnuz},
+                                             {"fp8_e5m2fnuz", at::kFloat8_e5m2fnuz},
+                                             {"int64", at::kLong},
+                                             {"long", at::kLong},
+                                             {"int32", at::kInt},
+                                             {"uint8", at::kByte},
+                                             {"bool", at::kBool}});
+
+/// How many ops wrote each dtype. A dtype that only further outputs have is there with 0.
+std::map<std::string, int64_t> ops_by_dtype(const Report& report) {
+  std::map<std::string, int64_t> counts;
+  if (report.counts().dropped_sites == 0) {
+    for (const Site& site : report.sites()) counts[site.dtype] += site.calls;
+    return counts;
+  }
+  for (const OpRecord& op : report.ops()) {
+    int64_t calls = 1;
+    for (const TensorSummary& output : op.outputs) counts[output.dtype] += std::exchange(calls, 0);
+  }
+  return counts;
+}
+
+}  // namespace
+
+at::ScalarType dtype_named(const std::string& name) {
+  const auto* found = std::ranges::find(kNames, name, &Name::first);
+  if (found != kNames.end()) return found->second;
+  throw Error(fmt::format(
+      "'{}' is not a dtype: use fp16, bf16, fp32, fp64, fp8_e4m3fn, fp8_e5m2, int64, int32 or bool",
+      name));
+}
+
+void convert(const c10::IValue& value, std::optional<at::Device> device,
+             std::optional<at::ScalarType> dtype) {
+  std::vector<c10::IValue> pending{value};
+  std::unordered_set<const void*> seen;
+  const auto add = [&](const auto& items) {
+    pending.insert(pending.end(), items.begin(), items.end());
+  };
+  while (!pending.empty()) {
+    const c10::IValue next = std::move(pending.back());
+    pending.pop_back();
+    if (!next.isPtrType() || !seen.insert(next.internalToPointer()).second) continue;
+    if (next.isTensor()) {
+      const at::Tensor& tensor = next.toTensor();
+      const at::ScalarType own = tensor.scalar_type();
+      const at::ScalarType wanted = tensor.is_floating_point() ? dtype.value_or(own) : own;
+      const at::Device place = device.value_or(tensor.device());
+      if (wanted != own || place != tensor.device())
+        tensor.set_data(tensor.detach().to(place, wanted));
+    } else if (next.isList()) {
+      add(next.toListRef());
+    } else if (next.isTuple()) {
+      add(next.toTupleRef().elements());
+    } else if (next.isObject()) {
+      add(next.toObjectRef().slots());
+    } else if (next.isGenericDict()) {
+      for (const auto& item : next.toGenericDict()) pending.push_back(item.value());
+    }
+  }
+}
+
+Report held_to(const Report& report, at::ScalarType dtype) {
+  const std::string name(std::ranges::find(kNames, dtype, &Name::second)->first);
+  std::map<std::string, int64_t> counts = ops_by_dtype(report);
+  int64_t all = 0;
+  for (const auto& [other, count] : counts) all += count;
+  const auto asked = counts.extract(name);
+  const bool most = asked && 2 * asked.mapped() >= all;
+  const bool mismatch = report.first() && report.first()->kind == Kind::dtype_mismatch;
+  if (counts.empty() || (most && !mismatch)) return report;
+
+  const auto& [other, count] =
+      *std::ranges::max_element(counts, {}, [](const auto& item) { return item.second; });
+  const std::string why = fmt::format(
+      "{} of {} ran in {}, as when the model's code names that dtype; trace or export it in {}",
+      count, all, other, name);
+  detail::ReportData data = detail::ReportData::of(report);
+  if (most) {
+    data.warnings.push_back(fmt::format("the mismatch may come from --dtype: {}", why));
+  } else if (asked) {
+    data.warnings.push_back(fmt::format("most ops did not run in {}: {}", name, why));
+  } else {
+    data.unobserved.push_back({"--dtype", fmt::format("no op ran in {}: {}", name, why), 1});
+    data.allow_unobserved = false;
+  }
+  return Report(std::make_shared<const detail::ReportData>(std::move(data)));
+}
+
+}  // namespace halfwatch::cli

@@ -1,0 +1,195 @@
+#include <torch/version.h>
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "cli/commands.h"
+#include "report/words.h"
+
+namespace halfwatch::cli {
+namespace {
+
+constexpr const char* kFooter = R"(Examples:
+  halfwatch run model.pt --dtype fp16 --input ids.pt --html report.html
+  halfwatch plan model.pt --dtype fp16 --input 1x16:int64:0..999 --json plan.json
+
+A model file is code: run only those you trust.
+Exit status: 0 ok, 1 a finding, 2 misuse, 3 part of the work was not observed.)";
+
+/// Refuses a bad output path before the work, not after it.
+std::string check_folder(const std::string& path) {
+  const auto folder = std::filesystem::path(path).parent_path();
+  std::error_code error;
+  return folder.empty() || std::filesystem::is_directory(folder, error)
+             ? ""
+             : "there is no folder " + folder.string();
+}
+
+bool same_file(const std::filesystem::path& a, const std::filesystem::path& b) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  if (fs::exists(a, error)) return fs::is_regular_file(a, error) && fs::equivalent(a, b, error);
+  const fs::path place = fs::weakly_canonical(fs::absolute(a), error);
+  return !error && place == fs::weakly_canonical(fs::absolute(b), error);
+}
+
+/// Refuses an output that would replace a file that the command reads, or the other output.
+void check_outputs(const Arguments& a) {
+  std::vector<std::string> read = a.files;
+  read.insert(read.end(), a.model.inputs.begin(), a.model.inputs.end());
+  read.insert(read.end(), {a.model.path, a.plan});
+  const auto is_file = [](const std::string& path) { return !path.empty() && path != "-"; };
+  for (const auto& [option, path] : {std::pair("--json", a.json), std::pair("--html", a.html)}) {
+    std::error_code error;
+    if (!is_file(path) || !std::filesystem::exists(path, error)) continue;
+    for (const std::string& file : read) {
+      if (same_file(path, file))
+        throw Error(std::string(option) + " would overwrite " + file + "; choose another name");
+    }
+  }
+  if ((a.json == "-" && a.html == "-") ||
+      (is_file(a.json) && is_file(a.html) && same_file(a.json, a.html)))
+    throw Error("--json and --html both name " + a.json + "; give each its own file");
+}
+
+void add_outputs(CLI::App& command, Arguments& a, const std::string& what = "report") {
+  command.add_option("--json", a.json, "Save the " + what + "; - for standard output")
+      ->type_name("FILE")
+      ->check(check_folder);
+  command.add_option("--html", a.html, "Save the picture; - for standard output")
+      ->type_name("FILE")
+      ->check(check_folder);
+}
+
+void add_table(CLI::App& command, Arguments& a) {
+  command.add_flag("--table", a.table, "Print every op's statistics too");
+}
+
+void add_library_options(CLI::App& command, Options& o) {
+  const auto option = [&](const char* name, auto& value, const char* help) {
+    return command.add_option(name, value, help)->group("Watching");
+  };
+  const auto rule = [&](const char* name, auto& value, const char* help) {
+    option(name, value, help)->type_name("OP@SCOPE")->allow_extra_args(false);
+  };
+  const auto flag = [&](const char* name, bool& value, const char* help) {
+    command.add_flag(name, value, help)->group("Watching");
+  };
+  rule("--include", o.include, "Watch only what matches");
+  rule("--exclude", o.exclude, "Leave out what matches");
+  rule("--allow", o.allow, "Make matching findings notes");
+  flag("--strict", o.strict, "Make every note a finding");
+  flag("--allow-unobserved", o.allow_unobserved, "Be ok although some work could not be read");
+  flag("--nested", o.nested, "Watch the ops inside custom ops too");
+  flag("--synchronous", o.synchronous, "Wait for each GPU op's statistics");
+  flag("--poison-empty", o.poison_empty, "Fill memory from empty() with NaN");
+  option("--near-miss-bits", o.near_miss_bits, "Note ops with less headroom")
+      ->capture_default_str();
+  option("--replay-bytes", o.replay_bytes, "Memory for replays")->capture_default_str();
+  option("--max-ops", o.max_ops, "How many of the latest ops to keep")->capture_default_str();
+  option("--max-findings", o.max_findings, "How many findings, and notes, to keep")
+      ->capture_default_str();
+  option("--max-sites", o.max_sites, "How many sites to total")->capture_default_str();
+  option("--capture-dir", o.capture_dir, "Save findings with their operands there")
+      ->type_name("DIR");
+  option("--capture-bytes", o.capture_bytes, "The most that folder may hold")
+      ->capture_default_str();
+  option("--label", o.label, "A name for this run");
+  option("--rank", o.rank, "This process's rank");
+}
+
+void add_model(CLI::App& command, Arguments& a,
+               const char* dtype_help = "Convert the model and its inputs: fp16, bf16, fp32") {
+  ModelArguments& m = a.model;
+  command.add_option("model", m.path, "A TorchScript file")->required()->type_name("FILE");
+  command
+      .add_option("-i,--input,inputs", m.inputs,
+                  "In argument order: a file from torch.save (a tensor, tuple or dict); "
+                  "SHAPE[:DTYPE[:LOW[..HIGH]]], as in 1x3x224x224 or 1x16:int64:0..999; or a "
+                  "plain value such as 3, 0.5 or true, where the method takes one")
+      ->type_name("INPUT");
+  command.add_option("--dtype", m.dtype, dtype_help);
+  command.add_option("--device", m.device, "cpu, cuda or cuda:N")->capture_default_str();
+  command.add_option("--method", m.method, "The method to call")->capture_default_str();
+  command.add_option("--seed", m.seed, "For made-up inputs")->capture_default_str();
+  add_library_options(command, a.options);
+}
+
+int main(int argc, char** argv) {
+  Arguments a;
+  Status (*action)(const Arguments&) = nullptr;
+  CLI::App app("Names the first op that overflows or collapses to zero in fp16, bf16 or fp8.",
+               "halfwatch");
+  app.footer(kFooter);
+  app.require_subcommand(0, 1);
+  app.set_version_flag("--version", "halfwatch " HALFWATCH_VERSION " for LibTorch " TORCH_VERSION);
+  const auto command = [&](const char* name, auto* function, const char* help) -> CLI::App& {
+    return *app.add_subcommand(name, help)->callback([&action, function] { action = function; });
+  };
+  const auto add_tolerance = [&](CLI::App& to, const char* help) {
+    to.add_option("--tolerance", a.tolerance, help);
+  };
+  const auto add_files = [&](CLI::App& to, const char* name, int count) {
+    to.add_option(name, a.files)->required()->expected(count)->type_name("FILE");
+  };
+
+  CLI::App& run = command("run", run_model, "Watch a TorchScript model");
+  add_model(run, a);
+  run.add_option("--plan", a.plan, "Apply a plan from 'halfwatch plan'")->type_name("FILE");
+  CLI::App& forecast = command("forecast", forecast_model,
+                               "Run a model as it is, and say what would fail in another format");
+  add_model(forecast, a, "The format to forecast for: fp16 (default), bf16, fp8_e4m3fn, fp8_e5m2");
+  CLI::App& compare =
+      command("compare", compare_model,
+              "Watch a model beside an fp64 shadow, which also finds precision loss");
+  add_model(compare, a);
+  add_tolerance(compare, "The relative error that ruins a result (default 0.1)");
+  CLI::App& plan = command("plan", plan_model, "Find and verify the ops to keep in fp32");
+  add_model(plan, a);
+  add_tolerance(plan, "The relative error that the plan must reach (default 0.01)");
+  add_outputs(plan, a, "plan");
+  CLI::App& show = command("show", show_report, "Print a saved report, or turn it into a picture");
+  add_files(show, "report", 1);
+  CLI::App& diff =
+      command("diff", diff_reports, "Name the first op at which two saved reports part ways");
+  add_files(diff, "reports", 2);
+  add_tolerance(diff, "The share of an op's largest value that is no difference (default 0.05)");
+  // Unless they are known, their values pass for further reports.
+  const CLI::Option* saved_diff = diff.add_option("--json,--html")->group("")->expected(0, 1);
+  CLI::App& merge = command("merge", merge_reports, "Merge the reports of several ranks or runs");
+  add_files(merge, "reports", -1);
+  CLI::App& replay = command("replay", replay_capture, "Run a captured op again, narrow and wide");
+  add_files(replay, "capture", 1);
+  add_outputs(replay, a);
+  for (CLI::App* reporting : {&run, &forecast, &compare, &show, &merge}) {
+    add_outputs(*reporting, a);
+    add_table(*reporting, a);
+  }
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& success) {
+    return app.exit(success);
+  } catch (const CLI::ParseError& error) {
+    throw Error(std::string(error.what()) + "; see halfwatch --help");
+  }
+  if (!saved_diff->empty())
+    throw Error("diff takes no --json or --html: it prints its answer, and exits 1 if they differ");
+  check_outputs(a);
+  if (action != nullptr) return action(a);
+  std::cerr << app.help();
+  return kMisuse;
+}
+
+}  // namespace
+}  // namespace halfwatch::cli
+
+int main(int argc, char** argv) {
+  try {
+    return halfwatch::cli::main(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "halfwatch: " << halfwatch::detail::printable(halfwatch::cli::cause_of(error))
+              << '\n';
+    return halfwatch::cli::kMisuse;
+  }
+}

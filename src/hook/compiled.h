@@ -1,0 +1,35 @@
+#pragma once
+
+// AOTInductor packages are shared libraries whose kernels bypass the dispatcher, except for a few
+// stray calls that must not pass for the model's work.
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace halfwatch::detail {
+
+inline constexpr const char* kPackage = "AOTInductor package";
+inline constexpr const char* kInsidePackage =
+    "compiled kernels bypass the dispatcher; to see inside, watch the exported program from "
+    "Python: "
+    "python -m halfwatch model.pt2";
+
+/// The packages that the process has loaded.
+class Packages {
+ public:
+  /// Cheap unless a library was loaded or unloaded since the last time.
+  void refresh();
+  [[nodiscard]] bool any() const { return code_ && !code_->empty(); }
+  /// Whether a package is among the callers of the current op. Walks the stack.
+  [[nodiscard]] bool calling() const;
+
+  using Ranges = std::vector<std::pair<uintptr_t, uintptr_t>>;
+
+ private:
+  uint64_t generation_ = 0;
+  std::shared_ptr<const Ranges> code_;
+};
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,288 @@
+// find_plan(): grow a plan from the findings, widen it until the output is right, then prune it.
+
+#include <fmt/format.h>
+#include <halfwatch/remedy.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+
+#include "hook/quiet.h"
+#include "remedy/shadows.h"
+#include "report/words.h"
+#include "scan/summary.h"
+#include "watch/session.h"
+
+namespace halfwatch::detail {
+namespace {
+
+using Entry = Plan::Entry;
+using Entries = std::vector<Entry>;
+
+/// Entries that a run shows to be needed are tried one by one only if that stays within this.
+constexpr int kPassBudget = 30;
+constexpr int kHops = 3;
+
+bool add(Entries& entries, const Entry& entry) {
+  const bool added = std::ranges::find(entries, entry) == entries.end();
+  if (added) entries.push_back(entry);
+  return added;
+}
+
+bool contains(const Entries& entries, const Entry& entry) {
+  return std::ranges::find(entries, entry) != entries.end();
+}
+
+/// One run's ops that a plan could widen, and the data flow between them.
+class Flow final : public Analysis {
+ public:
+  struct Node {
+    const Op* op;
+    NamePtr scope;
+    c10::SmallVector<int64_t, 3> producers;
+    bool out_of_range;  // it reads or writes an Inf
+
+    [[nodiscard]] Entry entry() const {
+      return {text_of(scope), op->name,
+              scope && scope->after ? std::optional(scope->after->text) : std::nullopt};
+    }
+  };
+
+  void after(Step& step) override {
+    if (step.index == 0 || !repeatable(*step.op, step.args)) return;
+    Node node{step.op, step.scope, {}, false};
+    bool narrow = false;
+    for (const Value& input : step.inputs) {
+      node.producers.push_back(input.storage->writer_index);
+      node.out_of_range |= input.storage->stats && infinite(*input.storage->stats) > 0;
+      narrow |= c10::elementSize(input.dtype) < 4;
+    }
+    for (const Value& output : step.outputs) {
+      node.out_of_range |= output.ticket.stats && infinite(*output.ticket.stats) > 0;
+      narrow |= c10::elementSize(output.dtype) < 4;
+    }
+    if (narrow) nodes.emplace(step.index, std::move(node));
+  }
+
+  std::map<int64_t, Node> nodes;
+};
+
+struct Trial {
+  Report report;
+  Tensors output;
+  std::shared_ptr<Flow> flow = std::make_shared<Flow>();
+  std::exception_ptr thrown;
+  double error = std::numeric_limits<double>::infinity();
+};
+
+class Search {
+ public:
+  Search(const Computation& fn, PlanOptions options) : fn_(fn), options_(std::move(options)) {
+    if (!(options_.tolerance > 0))
+      throw Error(fmt::format("option tolerance must be above 0, not {}", options_.tolerance));
+    if (!options_.progress && isatty(STDERR_FILENO) != 0) {
+      options_.progress = [](std::string_view line) { std::cerr << line << '\n'; };
+    }
+    Options& watch = options_.watch;
+    watch.on_finding = OnFinding::record;
+    watch.callback = nullptr;
+    watch.capture_dir.clear();
+    watch.strict = false;
+    watch.max_findings = std::max<int64_t>(watch.max_findings, 10000);
+  }
+
+  Plan run() {
+    Trial wide = attempt({{"*", "*"}}, "everything in fp32");
+    if (wide.thrown) std::rethrow_exception(wide.thrown);
+    if (!wide.report.ok()) return hopeless(why_hopeless(wide.report));
+    if (wide.output.empty())
+      throw Error("find_plan: the function returns no tensor, so there is nothing to verify");
+    reference_ = std::move(wide.output);
+
+    current_ = attempt(entries_, "as it is");
+    while (!current_.report.ok() && grow_from_findings()) current_ = attempt(entries_, "growing");
+    for (int hop = 0; hop < kHops && !good(current_) && grow_downstream(); ++hop)
+      current_ = attempt(entries_, "widening");
+    if (!good(current_)) {
+      for (const auto& [index, node] : wide.flow->nodes) add(entries_, node.entry());
+      current_ = attempt(entries_, "every site");
+    }
+    if (!good(current_)) {
+      return hopeless(
+          "two runs with every op in fp32 disagree: the function does not repeat itself, as with "
+          "dropout or sampling");
+    }
+    prune();
+    return {.entries = entries_, .verified = true, .error = current_.error, .passes = passes_};
+  }
+
+ private:
+  Trial attempt(const Entries& entries, std::string_view purpose) {
+    Trial trial;
+    Apply guard(Plan{.entries = entries}, options_.watch.model);
+    const Computation caught = [&] {
+      try {
+        return fn_();
+      } catch (const std::exception& error) {
+        if (interrupts(error)) throw;
+        trial.thrown = std::current_exception();
+        return Tensors();
+      }
+    };
+    auto [output, report] =
+        analyse(caught, options_.watch, [&](Session& /*session*/) { return trial.flow; });
+    guard.unmatched();
+    trial.report = std::move(report);
+    const Quiet quiet;
+    Distance distance;
+    for (const at::Tensor& tensor : output)
+      trial.output.push_back(tensor.clone());  // fn may reuse it
+    const bool comparable =
+        !trial.thrown && !reference_.empty() && output.size() == reference_.size();
+    if (comparable) {
+      trial.error = 0;
+      for (size_t i = 0; i < output.size(); ++i) {
+        distance = {};
+        distance.add(output[i], reference_[i]);
+        trial.error = std::max(trial.error, distance.relative());
+      }
+    }
+    ++passes_;
+    if (options_.progress) {
+      const std::string distance_text =
+          comparable ? fmt::format(", {}% from the wide run", number(100 * trial.error)) : "";
+      const std::string line =
+          fmt::format("halfwatch: pass {}, {}: {} entries, {} findings{}", passes_, purpose,
+                      entries.size(), trial.report.findings().size(), distance_text);
+      unwatched([&] { options_.progress(line); });
+    }
+    return trial;
+  }
+
+  /// A binding passes Ctrl-C through as an exception.
+  static bool interrupts(const std::exception& error) {
+    return std::string_view(error.what()).starts_with("KeyboardInterrupt");
+  }
+
+  [[nodiscard]] bool good(const Trial& trial) const {
+    return trial.report.ok() && trial.error <= options_.tolerance;
+  }
+
+  [[nodiscard]] Plan hopeless(std::string reason) const {
+    return {.reason = std::move(reason), .passes = passes_};
+  }
+
+  static std::string why_hopeless(const Report& wide) {
+    const auto& first = wide.first();
+    if (!first)
+      return std::string(first_line(wide.to_text()))
+          .substr(std::string_view("halfwatch: not ok: ").size());
+    const std::string place = fmt::format("{} in {}{}{}", to_string(first->kind), first->op,
+                                          first->scope.empty() ? "" : " at ", first->scope);
+    if (first->kind == Kind::overflow || first->kind == Kind::underflow) {
+      return fmt::format(
+          "a value does not fit even with every op in fp32, as when the final result is out of "
+          "range ({}: {}; {})",
+          place, first->reason, first->consequence);
+    }
+    return fmt::format("the fault is there in fp32 too ({}: {})", place, first->reason);
+  }
+
+  bool grow_from_findings() {
+    bool grown = false;
+    for (const Finding& finding : current_.report.findings()) {
+      const auto take = [&](int64_t index) {
+        const auto node = current_.flow->nodes.find(index);
+        if (node == current_.flow->nodes.end()) return;
+        grown |= add(entries_, node->second.entry());
+        if (finding.kind == Kind::overflow) add(convicted_, node->second.entry());
+      };
+      if (finding.outputs.empty()) grown |= add(entries_, {finding.scope, finding.op});  // it threw
+      take(finding.index);
+      for (const OpRecord& op : finding.trail) {
+        take(op.index);
+        const bool absorbs =
+            op.outputs.empty() || infinite(op.outputs[0].stats.value_or(Stats())) == 0;
+        if (finding.kind == Kind::overflow && absorbs) break;
+      }
+    }
+    return grown;
+  }
+
+  /// Adds the ops that read what the plan's ops write.
+  bool grow_downstream() {
+    const auto& nodes = current_.flow->nodes;
+    const Entries before = entries_;
+    for (const auto& [index, node] : nodes) {
+      for (const int64_t producer : node.producers) {
+        const auto from = nodes.find(producer);
+        if (from != nodes.end() && contains(before, from->second.entry()))
+          add(entries_, node.entry());
+      }
+    }
+    return entries_.size() > before.size();
+  }
+
+  /// Keeps the plan without `group` if that is good; else tries each half. Returns whether any
+  /// went.
+  bool drop(std::span<const Entry> group, bool known_to_fail = false) {
+    if (group.empty()) return false;
+    if (!known_to_fail) {
+      Entries rest = entries_;
+      std::erase_if(
+          rest, [&](const Entry& entry) { return std::ranges::find(group, entry) != group.end(); });
+      Trial trial = attempt(rest, "pruning");
+      if (good(trial)) {
+        entries_ = std::move(rest);
+        current_ = std::move(trial);
+        return true;
+      }
+    }
+    if (group.size() == 1) return false;
+    const size_t before = entries_.size();
+    const size_t half = group.size() / 2;
+    drop(group.first(half));
+    drop(group.subspan(half), /*known_to_fail=*/before - entries_.size() == half);
+    return entries_.size() < before;
+  }
+
+  /// An op on a convicted overflow's trail that still meets the Inf is needed: without it, that Inf
+  /// takes the same way again.
+  [[nodiscard]] Entries needed() const {
+    Entries entries;
+    for (const auto& [index, node] : current_.flow->nodes) {
+      if (node.out_of_range && contains(convicted_, node.entry()) &&
+          contains(entries_, node.entry()))
+        add(entries, node.entry());
+    }
+    return entries;
+  }
+
+  void prune() {
+    for (bool dropped = true; dropped;) {
+      const Entries proven = needed();
+      Entries doubtful = entries_;
+      std::erase_if(doubtful, [&](const Entry& entry) { return contains(proven, entry); });
+      // The plan that is left after the last drop has had all its entries tried.
+      dropped = drop(doubtful);
+      if (dropped || passes_ + std::ssize(proven) > kPassBudget) continue;
+      for (const Entry& entry : proven) dropped |= drop({&entry, 1});
+    }
+  }
+
+  const Computation& fn_;
+  PlanOptions options_;
+  Tensors reference_;
+  Entries entries_;
+  Entries convicted_;
+  Trial current_;
+  int passes_ = 0;
+};
+
+}  // namespace
+
+Plan find_plan(const Computation& fn, const PlanOptions& options) {
+  return Search(fn, options).run();
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <halfwatch/error.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace halfwatch::detail {
+
+inline constexpr int64_t kLargestJson = int64_t{512} << 20;
+
+/// Throws Error, naming the file, if it cannot be read or is longer than `limit` bytes.
+std::string read_file(const std::filesystem::path& path, int64_t limit);
+
+/// All or nothing: on failure it throws Error and leaves any old file as it was.
+void write_file(const std::filesystem::path& path, std::string_view bytes);
+
+/// Throws Error unless this release reads that version of a report, plan or capture.
+void check_version(std::string_view what, int64_t version, int64_t newest);
+
+/// What a file seems to be from its first bytes, as in "an ONNX model"; empty if unknown.
+std::string_view guess_content(std::string_view bytes);
+
+template <class T>
+T load_json(const std::filesystem::path& path, T (*parse)(std::string_view)) {
+  const std::string text = read_file(path, kLargestJson);
+  try {
+    return parse(text);
+  } catch (const Error& error) {
+    throw Error(path.string() + ": " + error.what());
+  }
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "scan/tally.h"
+#include "scan/view.h"
+
+namespace halfwatch::detail {
+
+/// Tallies host memory, on LibTorch's thread pool if there is much of it.
+Tally scan_cpu(const View& view);
+
+}  // namespace halfwatch::detail

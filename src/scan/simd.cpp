@@ -1,0 +1,280 @@
+#include "scan/simd.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "scan/simd.cpp"
+#include <hwy/cache_control.h>
+#include <hwy/foreach_target.h>  // must precede highway.h
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace halfwatch::detail::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+/// Scans blocks of whole vectors with the cheapest of four loops that fits the data, guessing that
+/// each block is like the one before: no new least magnitude, no zeros, zeros, or Inf and NaN too.
+template <class T>
+class Scan {
+  using D = hn::CappedTag<T, 64 / sizeof(T)>;
+  using S = hn::RebindToSigned<D>;
+  using V = hn::Vec<D>;
+  static constexpr size_t kMaxLanes = 64 / sizeof(T);
+  static constexpr size_t kBlock = 4096 / sizeof(T);
+  static constexpr T kSign = T{1} << (8 * sizeof(T) - 1);
+  static constexpr T kMagnitude = kSign - 1;
+
+  static HWY_INLINE V signed_max(V a, V b) {
+    return hn::BitCast(D(), hn::Max(hn::BitCast(S(), a), hn::BitCast(S(), b)));
+  }
+
+  // Magnitudes leave the sign bit clear, and every instruction set compares signed lanes.
+  static HWY_INLINE auto above(V magnitude, T bound) {
+    return hn::RebindMask(
+        D(), hn::Gt(hn::BitCast(S(), magnitude), hn::BitCast(S(), hn::Set(D(), bound))));
+  }
+
+  static HWY_INLINE V magnitude(V v) { return hn::And(v, hn::Set(D(), kMagnitude)); }
+
+  // Subtracting one wraps zero round to the top, out of the way of the minimum.
+  static HWY_INLINE V less_one(V v) { return hn::Sub(v, hn::Set(D(), 1)); }
+
+  static HWY_INLINE T largest_lane(V v) {
+    if constexpr (sizeof(T) > 1) {
+      return hn::GetLane(hn::MaxOfLanes(D(), v));
+    } else {
+      std::array<T, kMaxLanes> lanes{};
+      hn::StoreU(v, D(), lanes.data());
+      return *std::max_element(lanes.begin(), lanes.end());
+    }
+  }
+
+  // For the four vectors at `at`.
+  static HWY_INLINE void prefetch(const T* at) {
+    constexpr size_t kAhead = 768 / sizeof(T);
+    for (size_t i = 0; i < 4 * hn::Lanes(D()); i += kMaxLanes) hwy::Prefetch(at + kAhead + i);
+  }
+
+  static HWY_INLINE bool at_most(V high, V low, uint64_t bound) {
+    const auto largest = static_cast<T>(bound);
+    return hn::AllFalse(D(),
+                        hn::Or(above(magnitude(high), largest), above(magnitude(low), largest)));
+  }
+
+  // In all the loops, `high` is the signed maximum, `low` the unsigned maximum (the most negative
+  // value), and `least` the minimum of magnitude - 1. All but the last leave them alone, and return
+  // false, if the block needs the next loop.
+  static HWY_INLINE bool plain(const T* data, size_t count, const Encoding& e, V& high, V& low,
+                               V& least) {
+    const D d;
+    const size_t n = hn::Lanes(d);
+    V h = high;
+    V l = low;
+    V m = hn::Set(d, kMagnitude);
+    for (size_t i = 0; i < count; i += 4 * n) {
+      const V a = hn::LoadU(d, data + i);
+      const V b = hn::LoadU(d, data + i + n);
+      const V c = hn::LoadU(d, data + i + 2 * n);
+      const V x = hn::LoadU(d, data + i + 3 * n);
+      h = signed_max(h, signed_max(signed_max(a, b), signed_max(c, x)));
+      l = hn::Max(l, hn::Max(hn::Max(a, b), hn::Max(c, x)));
+      m = hn::Min(
+          m, hn::Min(hn::Min(magnitude(a), magnitude(b)), hn::Min(magnitude(c), magnitude(x))));
+    }
+    if (!at_most(h, l, e.largest) || !hn::AllFalse(d, hn::Eq(m, hn::Zero(d)))) return false;
+    high = h;
+    low = l;
+    least = hn::Min(least, less_one(m));
+    return true;
+  }
+
+  // One instruction less, for a whole block with no magnitude below `bound`. Taking that off every
+  // element keeps their order, and wraps any smaller one round to beyond the finite ones.
+  static HWY_INLINE bool none_below(const T* data, const Encoding& e, T bound, V& high, V& low) {
+    const D d;
+    const size_t n = hn::Lanes(d);
+    const V shift = hn::Set(d, bound);
+    const V back = hn::Sub(hn::Zero(d), shift);  // an addition can take its load with it
+    V h = hn::Add(hn::LoadU(d, data), back);
+    V l = h;
+    const auto four = [&](const T* at) HWY_ATTR {
+      const V a = hn::Add(hn::LoadU(d, at), back);
+      const V b = hn::Add(hn::LoadU(d, at + n), back);
+      const V c = hn::Add(hn::LoadU(d, at + 2 * n), back);
+      const V x = hn::Add(hn::LoadU(d, at + 3 * n), back);
+      prefetch(at);
+      h = signed_max(h, signed_max(signed_max(a, b), signed_max(c, x)));
+      l = hn::Max(l, hn::Max(hn::Max(a, b), hn::Max(c, x)));
+    };
+    for (const T* at = data; at < data + kBlock; at += 8 * n) {
+      four(at);
+      four(at + 4 * n);
+    }
+    if (!at_most(h, l, e.largest - bound)) return false;
+    high = signed_max(high, hn::Add(h, shift));
+    low = hn::Max(low, hn::Add(l, shift));
+    return true;
+  }
+
+  // The minimum is the complement's maximum.
+  static HWY_INLINE T smallest_of(V least) {
+    return static_cast<T>(static_cast<T>(~largest_lane(hn::Not(least))) + 1);
+  }
+
+  static HWY_INLINE bool with_zeros(const T* data, size_t count, const Encoding& e, V& high, V& low,
+                                    V& least, Tally& tally) {
+    const D d;
+    V h = high;
+    V l = low;
+    V m = least;
+    V zeros_by_lane = hn::Zero(d);
+    size_t zeros = 0;
+    const auto one = [&](const T* at) HWY_ATTR {
+      const V v = hn::LoadU(d, at);
+      const V lowered = less_one(magnitude(v));
+      h = signed_max(h, v);
+      l = hn::Max(l, v);
+      m = hn::Min(m, lowered);
+      if constexpr (sizeof(T) > 1) {
+        zeros_by_lane = hn::Add(zeros_by_lane, hn::ShiftRight<8 * sizeof(T) - 1>(lowered));
+      } else {  // a byte cannot count a block's zeros
+        zeros += hn::CountTrue(d, hn::Eq(magnitude(v), hn::Zero(d)));
+      }
+    };
+    const size_t n = hn::Lanes(d);
+    size_t i = 0;
+    for (; i + 4 * n <= count; i += 4 * n) {
+      prefetch(data + i);
+      one(data + i);
+      one(data + i + n);
+      one(data + i + 2 * n);
+      one(data + i + 3 * n);
+    }
+    for (; i < count; i += n) one(data + i);
+    if constexpr (sizeof(T) > 1) zeros = hn::GetLane(hn::SumOfLanes(d, zeros_by_lane));
+    if (!at_most(h, l, e.largest)) return false;
+    high = h;
+    low = l;
+    least = m;
+    tally.zeros += zeros;
+    return true;
+  }
+
+  static HWY_INLINE void with_anything(const T* data, size_t count, const Encoding& e, V& high,
+                                       V& low, V& least, Tally& tally) {
+    const D d;
+    const auto inf = static_cast<T>(e.largest + 1);
+    size_t special = 0;
+    size_t zeros = 0;
+    size_t pos_inf = 0;
+    size_t neg_inf = 0;
+    for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+      const V raw = hn::LoadU(d, data + i);
+      const auto bad = e.minus_zero_nan ? hn::Eq(raw, hn::Set(d, kSign))
+                                        : above(magnitude(raw), static_cast<T>(e.largest));
+      const V v = hn::IfThenZeroElse(bad, raw);
+      high = signed_max(high, v);
+      low = hn::Max(low, v);
+      least = hn::Min(least, less_one(magnitude(v)));
+      special += hn::CountTrue(d, bad);
+      zeros += hn::CountTrue(d, hn::Eq(magnitude(v), hn::Zero(d)));
+      pos_inf += hn::CountTrue(d, hn::Eq(raw, hn::Set(d, inf)));
+      neg_inf += hn::CountTrue(d, hn::Eq(raw, hn::Set(d, static_cast<T>(inf | kSign))));
+    }
+    if (!e.has_inf) pos_inf = neg_inf = 0;
+    tally.zeros += zeros - special;
+    tally.pos_inf += pos_inf;
+    tally.neg_inf += neg_inf;
+    tally.nan += special - pos_inf - neg_inf;
+  }
+
+ public:
+  static void run(const T* data, size_t count, const Encoding& e, Tally& tally) {
+    const D d;
+    V high = hn::Zero(d);
+    V low = hn::Zero(d);
+    V least = hn::Not(hn::Zero(d));
+    bool had_zeros = false;
+    bool had_special = false;
+    T bound = 0;           // no less than the least magnitude so far
+    bool settled = false;  // the last block did not lower it
+    const auto block = [&](const T* from, size_t size) HWY_ATTR {
+      const uint64_t zeros = tally.zeros;
+      const uint64_t special = tally.nan + tally.pos_inf + tally.neg_inf;
+      if (size % (4 * hn::Lanes(d)) == 0 && !had_zeros && !had_special) {
+        if (settled && size == kBlock && none_below(from, e, bound, high, low)) return;
+        if (plain(from, size, e, high, low, least)) {
+          if (size < kBlock) return;
+          const T before = std::exchange(bound, smallest_of(least));
+          settled = bound == before;
+          return;
+        }
+      }
+      if (had_special || e.minus_zero_nan || !with_zeros(from, size, e, high, low, least, tally)) {
+        with_anything(from, size, e, high, low, least, tally);
+      }
+      had_zeros = tally.zeros != zeros;
+      had_special = tally.nan + tally.pos_inf + tally.neg_inf != special;
+    };
+    // Fewer elements than a vector, padded with zeros that are then taken off the count.
+    const auto partial = [&](const T* from, size_t size) HWY_ATTR {
+      if (size == 0) return;
+      alignas(64) std::array<T, kMaxLanes> padded{};
+      std::memcpy(padded.data(), from, size * sizeof(T));
+      with_anything(padded.data(), hn::Lanes(d), e, high, low, least, tally);
+      tally.zeros -= hn::Lanes(d) - size;
+    };
+
+    const size_t lanes = hn::Lanes(d);
+    if (count >= kBlock) {  // loads that straddle cache lines cost double
+      const size_t head = (lanes - reinterpret_cast<uintptr_t>(data) / sizeof(T) % lanes) % lanes;
+      partial(data, head);
+      data += head;
+      count -= head;
+    }
+    const size_t whole = count - count % lanes;
+    for (size_t i = 0; i < whole; i += kBlock) block(data + i, std::min(kBlock, whole - i));
+    partial(data + whole, count - whole);
+
+    add_range(tally, e, largest_lane(high), largest_lane(low), smallest_of(least));
+  }
+};
+
+}  // namespace
+
+void scan_run(const void* data, size_t count, Format format, Tally& tally) {
+  const Encoding e = encoding(format);
+  const auto* bytes = static_cast<const uint8_t*>(data);
+  if (e.sign == 0) {
+    for (size_t i = 0; i < count; ++i) add_element(tally, e, bytes[i]);
+  } else if (e.bytes == 1) {
+    Scan<uint8_t>::run(bytes, count, e, tally);
+  } else if (e.bytes == 2) {
+    Scan<uint16_t>::run(static_cast<const uint16_t*>(data), count, e, tally);
+  } else if (e.bytes == 4) {
+    Scan<uint32_t>::run(static_cast<const uint32_t*>(data), count, e, tally);
+  } else {
+    Scan<uint64_t>::run(static_cast<const uint64_t*>(data), count, e, tally);
+  }
+}
+
+}  // namespace halfwatch::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace halfwatch::detail {
+
+HWY_EXPORT(scan_run);
+
+void scan_run(const void* data, size_t count, Format format, Tally& tally) {
+  HWY_DYNAMIC_DISPATCH(scan_run)(data, count, format, tally);
+}
+
+}  // namespace halfwatch::detail
+#endif

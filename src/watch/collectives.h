@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "hook/hook.h"
+#include "verdict/step.h"
+
+namespace halfwatch::detail {
+
+/// The buffers that torch.distributed's collectives write. A collective returns before it has
+/// written them, so they are read only once the program reads them, or at the end of the watch.
+class Collectives {
+ public:
+  struct Arrival {
+    const Op* op;
+    at::Tensor tensor;
+    bool complete;
+  };
+
+  /// The tensors that the call is going to write.
+  static std::vector<at::Tensor> targets(const Call& call);
+  /// This process's rank in the call's process group, if the call names one.
+  static std::optional<int> rank(const Call& call);
+
+  void started(const Call& call, const Step& step);
+  /// The buffers that are still alive and that nothing has used since. Never waits.
+  std::vector<Arrival> unread();
+
+ private:
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  struct Flight {
+    const Op* op;
+    WeakTensor tensor;
+    std::shared_ptr<Storage> storage;
+    int64_t serial;
+    std::optional<c10::weak_intrusive_ptr<torch::CustomClassHolder>> work;
+    bool awaited;  // a functional collective, which is complete only after wait_tensor
+  };
+
+  void prune();
+
+  std::vector<Flight> flights_;
+};
+
+}  // namespace halfwatch::detail

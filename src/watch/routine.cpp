@@ -1,0 +1,88 @@
+// Most ops make one new CPU tensor in mid range, from operands with nothing against them. This is
+// what the way through Step and Judge comes to for those, at half the cost.
+
+#include "scan/cpu.h"
+#include "scan/tensor.h"
+#include "watch/session.h"
+
+namespace halfwatch::detail {
+namespace {
+
+[[gnu::always_inline]] inline bool is_ordinary(const at::Tensor& tensor) {
+  const at::ScalarType dtype = tensor.scalar_type();
+  return (dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat) &&
+         is_plain(tensor) && tensor.is_cpu() && tensor.numel() > 0 &&
+         storage_of(tensor)->data() != nullptr;
+}
+
+/// Of a tensor that covers its storage.
+Stats scan_storage(const at::Tensor& tensor) {
+  View view;  // NOLINT(*-member-init): the unused dimensions are left alone
+  view.data = storage_of(tensor)->data();
+  view.format = format_of(tensor.scalar_type()).value();
+  set_contiguous(view, tensor.numel());
+  return to_stats(scan_cpu(view), view.format, view.count, 1);
+}
+
+void keep_stats(Storage& storage, const at::Tensor& whole, const Stats& stats) {
+  storage.stats = stats;
+  storage.stats_whole = true;
+  storage.dtype = whole.scalar_type();
+}
+
+}  // namespace
+
+/// Null if the tensor holds Inf or NaN, which is for the judge to find.
+const Storage* Session::first_sight(const at::Tensor& outside) {
+  const Stats stats = scan_storage(outside);
+  if (non_finite(stats) > 0) return nullptr;
+  Storage& storage = *storages_[outside];
+  storage.first_scan = {0, outside.numel()};
+  keep_stats(storage, outside, stats);
+  return &storage;
+}
+
+bool Session::routine(const Call& call, std::optional<Stats>& stats) {
+  const Op& op = call.op;
+  if (!may_be_routine_ || op.is(kAllocates | kCustom | kCollective | kNormalizes) ||
+      call.planned.defined() || !backlog_.empty() || packages_.any() || call.results.size() != 1 ||
+      !call.results[0].isTensor()) {
+    return false;
+  }
+  const at::Tensor& output = call.results[0].toTensor();
+  if (!output.defined() || !is_ordinary(output) || !covers_storage(output)) return false;
+  const at::ScalarType dtype = output.scalar_type();
+
+  bool clear = true;
+  Narrowing narrowing(op, ledger.data.counts.ops + 1, dtype);
+  for_each_input(op, call.args, [&](const at::Tensor& input, size_t position) {
+    if (is_exact(input) || is_wrapped_number(input)) return;
+    clear = clear && is_ordinary(input);
+    if (!clear) return;
+    const Storage* storage = storages_.find(input);
+    if (storage == nullptr && needs_first_scan(op, position, input, storage) &&
+        covers_storage(input))
+      storage = first_sight(input);
+    clear = !needs_first_scan(op, position, input, storage) &&
+            (storage == nullptr || (Judge::in_the_clear(*storage) && !storage->unwritten));
+    narrowing.add(input.scalar_type(), input.dim(), storage);
+  });
+  if (!clear || storages_.find(output) != nullptr) return false;
+
+  stats = scan_storage(output);
+  if (!judge.mid_range(*stats, dtype)) return false;
+
+  const int64_t index = ++ledger.data.counts.ops;
+  judge.begin(++serial_);
+  Storage& storage = *storages_[output];
+  storage.last_write = serial_;
+  storage.filled = true;
+  storage.narrowed = narrowing.result();
+  storage.writer = &op;
+  storage.writer_index = index;
+  keep_stats(storage, output, *stats);
+  ledger.record(index, op, namer.name(call, call.results), output, *stats);
+  return true;
+}
+
+}  // namespace halfwatch::detail

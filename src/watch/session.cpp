@@ -1,0 +1,338 @@
+#include "watch/session.h"
+
+#include <fmt/format.h>
+#include <halfwatch/detail/host.h>
+
+#include <charconv>
+
+#include "hook/host.h"
+#include "hook/quiet.h"
+#include "report/words.h"
+#include "scan/cuda.h"
+#include "scan/tensor.h"
+
+namespace halfwatch::detail {
+namespace {
+
+constexpr size_t kLongestBacklog = 4096;
+
+std::atomic<int> scan_delay{0};
+
+const Options& validated(const Options& options) { return validate(options), options; }
+
+std::optional<int> rank_from_environment() {
+  const char* variable = std::getenv("RANK");  // NOLINT(concurrency-mt-unsafe)
+  const std::string_view text = variable != nullptr ? variable : "";
+  int rank = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), rank);
+  return error == std::errc() && end == text.end() ? std::optional(rank) : std::nullopt;
+}
+
+}  // namespace
+
+void delay_scans(int batch) { scan_delay = batch; }
+
+void validate(const Options& options) {
+  const auto at_least = [](const char* name, auto value, int least) {
+    if (!(value >= least))
+      throw Error(fmt::format("option {} must be at least {}, not {}", name, least, value));
+  };
+  at_least("near_miss_bits", options.near_miss_bits, 0);
+  at_least("replay_bytes", options.replay_bytes, 0);
+  at_least("max_ops", options.max_ops, 1);
+  at_least("max_findings", options.max_findings, 1);
+  at_least("max_sites", options.max_sites, 1);
+  at_least("capture_bytes", options.capture_bytes, 1);
+  at_least("rank", options.rank.value_or(0), 0);
+  if (options.on_finding != OnFinding::record && options.on_finding != OnFinding::raise) {
+    throw Error("option on_finding must be record or raise");
+  }
+}
+
+Session::Session(Options chosen)
+    : options(std::move(chosen)),
+      scanner(scan_delay),
+      ledger(validated(options)),
+      judge(options, ledger, scanner, namer),
+      may_be_routine_(scan_delay == 0 && !ledger.filters()),
+      backlog_(options.replay_bytes) {
+  nested = options.nested;
+  namer.set_model(options.model);
+  ledger.data.rank = options.rank ? options.rank : rank_from_environment();
+  packages_.refresh();
+}
+
+template <class Fn>
+bool Session::guarded(std::string_view op, const Fn& fn) {
+  const auto lock = lock_politely(mutex_);
+  if (closed.load(std::memory_order_relaxed)) return false;
+  bool done = false;
+  try {
+    fn();
+    ledger.catch_up();
+    done = true;
+  } catch (const std::exception& error) {
+    ledger.unobserved(op, first_line(error.what()));
+  }
+  if (ledger.has_news()) has_news = true;
+  return done;
+}
+
+void Session::handle(Call& call, Proceed proceed) {
+  const Op& op = call.op;
+  if ((call.inside_custom_op && !nested) || (op.is(kMetadata) && !op.is(kAllocates)))
+    return proceed();
+  if (op.is(kAdopts)) {
+    guarded(op.name, [&] { adopt(call.args[0]); });
+    return proceed();
+  }
+  // Most ops leave their operands as they were, and take the lock only once, after they have run.
+  if (op.is(kMutates) || analysis != nullptr || (nested && op.is(kCustom)))
+    return surround(call, proceed);
+  try {
+    proceed();
+  } catch (const std::exception& error) {
+    guarded(op.name, [&] {
+      Step step(call);
+      read_inputs(step);
+      failed(step, call, error);
+    });
+    throw;
+  }
+  // reshape, contiguous, to and dropout mostly return their operand's memory.
+  if (!op.is(kCustom | kCollective) && call.results.size() == 1 && call.results[0].isTensor() &&
+      call.results[0].toTensor().defined() && is_view(op, call.args, call.results[0].toTensor())) {
+    return;
+  }
+  guarded(op.name, [&] {
+    std::optional<Stats> scanned;
+    if (routine(call, scanned)) return;
+    Step step(call);
+    read_inputs(step);
+    complete(step, call, scanned);
+  });
+}
+
+/// For an op whose operands must be looked at before it runs.
+void Session::surround(Call& call, Proceed proceed) {
+  Step step(call);
+  if (!guarded(call.op.name, [&] { read_inputs(step); })) return proceed();
+  try {
+    proceed();
+  } catch (const std::exception& error) {
+    guarded(call.op.name, [&] { failed(step, call, error); });
+    throw;
+  }
+  guarded(call.op.name, [&] { complete(step, call); });
+}
+
+void Session::complete(Step& step, const Call& call, const std::optional<Stats>& scanned) {
+  const Op& op = *step.op;
+  if (op.is(kMutates | kAllocates)) packages_.refresh();
+  if (!package_seen_ && packages_.calling()) package_ran();
+  step.widened = call.planned.defined();
+  if (step.widened) step.planned = call.planned;
+  step.seen_inside = nested && op.is(kCustom) && serial_ > step.serial;
+  step.results = call.results;
+  read_outputs(step, call);
+  if (step.index != 0) {
+    step.scope = namer.name(call, call.results);
+    if (scanned) {
+      step.outputs[0].ticket.stats = scanned;
+    } else {
+      scan_outputs(step);
+    }
+  } else if (options.poison_empty && op.is(kAllocates) && op.is(kShapeOnly)) {
+    const Quiet quiet;
+    for (const Value& output : step.outputs) {
+      touch(output.tensor);
+      output.tensor.fill_(std::numeric_limits<double>::quiet_NaN());
+    }
+  }
+  const bool tests = step.makes_booleans && !step.inputs.empty();
+  if (step.index != 0 || !step.outputs.empty() || tests || !Backlog::ready(step) ||
+      analysis != nullptr)
+    submit(step);
+}
+
+void Session::failed(Step& step, const Call& call, const std::exception& error) {
+  if (dynamic_cast<const FindingError*>(&error) != nullptr)
+    return;  // ours, from inside a custom op
+  for (const Value& input : step.inputs) touch(input.tensor);
+  catch_up(/*wait=*/true);
+  Backlog::redeem(step);
+  step.index = ++ledger.data.counts.ops;
+  step.scope = namer.name(call, {});
+  step.autocast = autocast_dtype();
+  judge.thrown(step, error.what());
+}
+
+void Session::submit(Step& step) {
+  if (backlog_.empty() && (options.synchronous || Backlog::ready(step))) return conclude(step);
+  backlog_.push(std::move(step));
+  catch_up(/*wait=*/false);
+}
+
+void Session::catch_up(bool wait) {
+  const auto due = [&] {
+    return !backlog_.empty() &&
+           (wait || backlog_.size() > kLongestBacklog || Backlog::ready(backlog_.oldest()));
+  };
+  if (!due()) return;
+  if (gpu_ && cuda::capturing(*gpu_)) {
+    if (wait) throw Error(cuda::kCaptured);
+    return;
+  }
+  while (due()) {
+    Step step = backlog_.pop();
+    conclude(step);
+  }
+}
+
+void Session::conclude(Step& step) {
+  Backlog::redeem(step);
+  if (step.recorded) {
+    step.inputs.push_back(step.outputs[0]);
+    judge.result(step);
+  } else {
+    if (analysis != nullptr) analysis->after(step);
+    if (step.index != 0 || !step.outputs.empty()) {
+      judge.judge(step);
+    } else if (step.makes_booleans) {
+      Judge::tested(step);
+    }
+  }
+  if (step.index != 0 && !step.outputs.empty()) ledger.record(step);
+}
+
+/// Scans a tensor as it is now, and holds any fault in it against the run.
+void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*> stream,
+                    bool counted) {
+  const Quiet quiet;
+  auto [values, why_not] = readable(tensor);
+  if (why_not != nullptr) throw Error(why_not);
+  if (values.numel() == 0) return;
+  if (!stream) touch(values);
+  Step step(op);
+  step.serial = ++serial_;
+  step.index = counted ? ++ledger.data.counts.ops : 0;
+  step.recorded = true;
+  step.frame = current_frame();
+  if (step.frame != nullptr) step.scope = step.frame->scope;
+  const std::shared_ptr<Storage>& storage = storages_[values];
+  storage->last_use = step.serial;
+  Value& value = step.outputs.emplace_back(std::move(values), storage, 0);
+  scanner.submit(value.tensor, value.ticket, stream);
+  if (stream) value.tensor = at::Tensor();
+  submit(step);
+}
+
+void Session::require_open(const char* function) const {
+  if (closed) throw Error(fmt::format("{}() was called on a watch that has finished", function));
+}
+
+void Session::name_modules(const Modules& model) {
+  require_open("name_modules");
+  guarded("name_modules", [&] { namer.set_model(model); });
+}
+
+void Session::record(std::string_view name, const at::Tensor& tensor, std::optional<void*> stream) {
+  require_open("record");
+  if (!tensor.defined()) throw Error(fmt::format("record('{}'): the tensor is undefined", name));
+  if (is_exact(tensor)) return;
+  guarded(name, [&] { check(recorded_op(name), tensor, stream, /*counted=*/true); });
+}
+
+void Session::unobserved(std::string_view name, std::string_view reason) {
+  guarded(name, [&] { ledger.unobserved(name, reason); });
+}
+
+void Session::mark_results(const Tensors& results) {
+  static const Op& op = recorded_op("result");
+  bool any_ours = false;
+  bool any_strange = false;
+  for (const at::Tensor& tensor : results) {
+    if (is_exact(tensor)) continue;
+    guarded(op.name, [&] {
+      const Storage* storage = storages_.find(tensor);
+      const bool strange =
+          is_plain(tensor) && tensor.numel() > 0 && (storage == nullptr || storage->last_write < 0);
+      (strange ? any_strange : any_ours) = true;
+      check(op, tensor, {}, /*counted=*/false);
+      if (analysis != nullptr) analysis->result(tensor);
+    });
+  }
+  if (!any_strange) return;
+  guarded(op.name, [&] {
+    packages_.refresh();
+    if (packages_.any()) {
+      package_ran();
+    } else if (!any_ours && ledger.data.counts.ops > 0) {
+      ledger.warn(
+          "no watched op wrote the result; if another thread computed it, attach that thread");
+    }
+  });
+}
+
+Report Session::finish() {
+  guarded("collective", [&] {
+    for (const auto& [op, tensor, complete] : collectives_.unread()) {
+      if (complete) {
+        check(*op, tensor, {}, /*counted=*/true);
+      } else {
+        ledger.warn(fmt::format(
+            "{} had not finished when the watch ended, so its buffer was not read", op->name));
+      }
+    }
+  });
+  guarded("late scans", [&] { catch_up(/*wait=*/true); });
+  guarded("verdict", [&] {
+    namer.settle();
+    judge.finish();
+    ledger.catch_up();
+    if (analysis != nullptr) analysis->finish();
+  });
+  const auto lock = lock_politely(mutex_);
+  if (!closed.exchange(true)) {
+    namer.settle();
+    // A tensor that no op wrote, and that has not outlived the watch, was most likely made in it.
+    if (std::ranges::any_of(std::exchange(strangers_, {}), &WeakStorage::expired)) package_ran();
+    if (packages_.any() && !package_seen_) {
+      ledger.warn("an AOTInductor package is loaded; if it ran, its kernels were not seen");
+    }
+    report_ = ledger.close();
+    backlog_ = Backlog(0);
+    storages_.clear();
+    namer.set_model({});
+  }
+  return report_.value();
+}
+
+void Session::forked() {
+  std::construct_at(&mutex_);
+  has_news = false;
+  closed = true;
+  ReportData data;
+  add_unobserved(data,
+                 {"fork", "a watch does not go on in a forked child; start a new one there", 1});
+  std::construct_at(&report_, seal(std::move(data)));
+}
+
+void Session::deliver() {
+  if (!has_news.exchange(false)) return;
+  std::vector<Finding> news;
+  {
+    const auto lock = lock_politely(mutex_);
+    news = ledger.take_news();
+  }
+  std::ranges::stable_sort(news, {}, place_in_run);
+  for (const Finding& finding : news) {
+    if (options.callback) unwatched([&] { options.callback(finding); });
+  }
+  // A second exception, from an op in a destructor, would end the process.
+  if (!news.empty() && options.on_finding == OnFinding::raise && std::uncaught_exceptions() == 0) {
+    throw FindingError(news.front());
+  }
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <halfwatch/watch.h>
+
+#include <mutex>
+
+#include "hook/compiled.h"
+#include "hook/hook.h"
+#include "verdict/by_storage.h"
+#include "verdict/judge.h"
+#include "watch/backlog.h"
+#include "watch/collectives.h"
+
+namespace halfwatch::detail {
+
+/// More work for a synchronous watch to do at each op. It is called under the watch's lock.
+class Analysis {
+ public:
+  Analysis() = default;
+  Analysis(const Analysis&) = delete;
+  Analysis& operator=(const Analysis&) = delete;
+  virtual ~Analysis() = default;
+
+  virtual void before(Step& /*step*/) {}
+  /// The outputs' statistics are there, and the step has not been judged. A view has index 0.
+  virtual void after(Step& step) = 0;
+  virtual void result(const at::Tensor& /*tensor*/) {}
+  /// After the watch's own verdicts.
+  virtual void finish() {}
+};
+
+/// Throws Error, naming the option, unless all are sound.
+void validate(const Options& options);
+
+/// One watch: turns calls into steps, scans them, and hands them to the judge in order. A failure
+/// of its own makes the op unobserved and never reaches the program.
+class Session final : public Listener {
+ public:
+  explicit Session(Options options);
+
+  void handle(Call& call, Proceed proceed) override;
+  void deliver() override;
+  void forked() override;
+  void unobserved(std::string_view name, std::string_view reason) override;
+
+  void name_modules(const Modules& model);
+  /// With `stream`, the memory is the caller's and is read only now, on that stream.
+  void record(std::string_view name, const at::Tensor& tensor, std::optional<void*> stream);
+  void mark_results(const Tensors& results);
+  /// Returns the same report every time, and leaves the news for deliver().
+  Report finish();
+
+  // For analyses, which are set before the first op.
+  const Options options;
+  Scanner scanner;
+  Namer namer;
+  Ledger ledger;
+  Judge judge;
+  std::shared_ptr<Analysis> analysis;
+
+ private:
+  template <class Fn>
+  bool guarded(std::string_view op, const Fn& fn);
+  void require_open(const char* function) const;
+
+  /// Does all that an op needs if it is a routine one (routine.cpp). Else it records nothing, and
+  /// may leave the output's statistics.
+  bool routine(const Call& call, std::optional<Stats>& stats);
+  /// An outside tensor is scanned early only if the op is about to overwrite it, or could hide its
+  /// Inf.
+  static bool needs_first_scan(const Op& op, size_t position, const at::Tensor& input,
+                               const Storage* storage) {
+    constexpr int64_t kSmallTensor = 8192;  // norm statistics and the like
+    if (storage != nullptr &&
+        (storage->filled ||
+         storage->first_scan == std::pair(input.storage_offset(), input.numel())))
+      return false;
+    return op.parameters[position].written ||
+           (input.numel() <= kSmallTensor && !op.is(kMixes | kAdds | kCopies));
+  }
+
+  const Storage* first_sight(const at::Tensor& outside);
+
+  // intake.cpp
+  static std::optional<at::ScalarType> autocast_dtype();
+  void adopt(const c10::IValue& filled);
+  void touch(const at::Tensor& tensor);
+  void package_ran();
+  void read_inputs(Step& step);
+  void save_operands(Step& step);
+  void read_outputs(Step& step, const Call& call);
+  void add_output(Step& step, const at::Tensor& tensor, size_t ordinal);
+  void scan_outputs(Step& step);
+
+  void surround(Call& call, Proceed proceed);
+  void complete(Step& step, const Call& call, const std::optional<Stats>& scanned = {});
+  void failed(Step& step, const Call& call, const std::exception& error);
+  void check(const Op& op, const at::Tensor& tensor, std::optional<void*> stream, bool counted);
+
+  void submit(Step& step);
+  void conclude(Step& step);
+  void catch_up(bool wait);
+
+  std::mutex mutex_;
+  bool may_be_routine_;
+  ByStorage<Storage> storages_;
+  Backlog backlog_;
+  Collectives collectives_;
+  Packages packages_;
+  bool package_seen_ = false;
+  std::vector<WeakStorage> strangers_;  // read while a package is loaded, and written by no op
+  std::optional<c10::Device> gpu_;      // the one used last
+  int64_t serial_ = 0;
+  std::optional<Report> report_;
+};
+
+/// Runs `fn` under a synchronous watch, with the analysis that `make(session)` returns.
+Watched<Tensors> analyse(const Computation& fn, Options options,
+                         const std::function<std::shared_ptr<Analysis>(Session&)>& make);
+
+struct Access {
+  static const std::shared_ptr<Session>& session(const Watch& watch) { return watch.session_; }
+};
+
+}  // namespace halfwatch::detail
