@@ -1,0 +1,203 @@
+from collections.abc import Callable, Sequence
+from os import PathLike
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+_Path: TypeAlias = str | PathLike[str]
+_Computation: TypeAlias = Callable[[], list[torch.Tensor]]
+
+class Error(RuntimeError): ...
+
+class Stats:
+    numel: int
+    nan: int
+    pos_inf: int
+    neg_inf: int
+    zeros: int
+    min: float
+    max: float
+    min_abs: float
+
+class TensorSummary:
+    dtype: str
+    shape: list[int]
+    stats: Stats | None
+    name: str
+    from_: str
+
+class OpRecord:
+    index: int
+    op: str
+    scope: str
+    outputs: list[TensorSummary]
+
+class Finding:
+    kind: Literal[
+        "overflow",
+        "underflow",
+        "collapse",
+        "nan",
+        "bad_input",
+        "uninitialized",
+        "scalar_overflow",
+        "dtype_mismatch",
+        "unsupported_dtype",
+        "precision_loss",
+        "near_miss",
+    ]
+    op: str
+    scope: str
+    index: int
+    source: str
+    operands: list[TensorSummary]
+    outputs: list[TensorSummary]
+    reason: str
+    consequence: str
+    remedy: str
+    before: list[OpRecord]
+    trail: list[OpRecord]
+    count: int
+    received: bool
+    rank: int | None
+    label: str
+    capture: str
+
+class Site:
+    scope: str
+    op: str
+    dtype: str
+    calls: int
+    stats: Stats
+    headroom: float
+
+class Unobserved:
+    op: str
+    reason: str
+    count: int
+
+class Counts:
+    ops: int
+    observed: int
+    excluded: int
+    dropped_ops: int
+    dropped_findings: int
+    dropped_notes: int
+    dropped_sites: int
+
+class Report:
+    ok: bool
+    first: Finding | None
+    findings: list[Finding]
+    notes: list[Finding]
+    ops: list[OpRecord]
+    sites: list[Site]
+    modules: list[Site]
+    unobserved: list[Unobserved]
+    warnings: list[str]
+    counts: Counts
+    label: str
+    rank: int | None
+    target: str
+    def to_text(self, colour: bool = False) -> str: ...
+    def to_table(self) -> str: ...
+    def to_json(self) -> str: ...
+    def to_html(self) -> str: ...
+    def save(self, path: _Path) -> None: ...
+    @staticmethod
+    def from_json(json: str) -> Report: ...
+    @staticmethod
+    def load(path: _Path) -> Report: ...
+
+class Difference:
+    a: OpRecord | None
+    b: OpRecord | None
+    reason: str
+
+class Replay:
+    report: Report
+    op: str
+    narrow: list[TensorSummary]
+    wide: list[TensorSummary]
+    narrow_error: str
+    wide_error: str
+    reproduced: bool
+
+class Plan:
+    class Entry:
+        scope: str
+        op: str
+        after: str | None
+        def __init__(self, scope: str, op: str, after: str | None = None) -> None: ...
+
+    entries: list[Entry]
+    verified: bool
+    reason: str
+    error: float | None
+    passes: int
+    def __init__(self, entries: Sequence[Entry] = ...) -> None: ...
+    def __len__(self) -> int: ...
+    def to_json(self) -> str: ...
+    def save(self, path: _Path) -> None: ...
+    @staticmethod
+    def from_json(json: str) -> Plan: ...
+    @staticmethod
+    def load(path: _Path) -> Plan: ...
+
+def stats(tensor: torch.Tensor) -> Stats: ...
+def merge(reports: Sequence[Report]) -> Report: ...
+def diff(a: Report, b: Report, tolerance: float = 0.05) -> Difference | None: ...
+def replay(capture: _Path) -> Replay: ...
+
+# The rest is for the package's own use.
+
+class Modules:
+    def __init__(
+        self,
+        scripted: list[tuple[str, str]] = ...,
+        tensors: Callable[[], list[tuple[str, torch.Tensor]]] = ...,
+        script_class: object = ...,
+        /,
+    ) -> None: ...
+
+class Options:
+    model: Modules
+    callback: Callable[[Finding], None] | None
+    rank: int | None
+
+class Watch:
+    def __init__(self, options: Options, /) -> None: ...
+    def record(self, name: str, tensor: torch.Tensor, /) -> None: ...
+    def name_modules(self, model: Modules, /) -> None: ...
+    def unobserved(self, name: str, reason: str, /) -> None: ...
+    def mark_results(self, results: list[torch.Tensor], /) -> None: ...
+    def finish(self) -> Report: ...
+
+class Scope:
+    def __init__(self, name: str, /) -> None: ...
+    def close(self) -> None: ...
+
+class Attach:
+    def __init__(self, watch: Watch, /) -> None: ...
+    def close(self) -> None: ...
+
+class Apply:
+    def __init__(self, plan: Plan, model: Modules, /) -> None: ...
+    def unmatched(self) -> list[Plan.Entry]: ...
+    def close(self) -> None: ...
+
+def call_in_module(
+    path: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], /
+) -> Any: ...
+def set_source(source: str, /) -> None: ...
+def set_host(library_folders: list[str], /) -> None: ...
+def hook_key() -> str: ...
+def declare_unobserved(name: str, reason: str, /) -> None: ...
+def delay_scans(batch: int, /) -> None: ...
+def write_file(path: _Path, text: str, /) -> None: ...
+def forecast(fn: _Computation, dtype: torch.dtype, options: Options, /) -> Report: ...
+def compare(fn: _Computation, options: Options, tolerance: float, /) -> Report: ...
+def repeat(fn: _Computation, times: int, options: Options, /) -> Difference | None: ...
+def find_plan(
+    fn: _Computation, options: Options, tolerance: float, progress: Callable[[str], None] | None, /
+) -> Plan: ...

@@ -1,0 +1,55 @@
+"""Names the first op that overflows or collapses to zero in fp16, bf16 or fp8."""
+
+from . import _version, testing  # noqa: F401  (must run before the binding loads)
+from ._C import (
+    Counts,
+    Difference,
+    Error,
+    Finding,
+    OpRecord,
+    Plan,
+    Replay,
+    Report,
+    Site,
+    Stats,
+    TensorSummary,
+    Unobserved,
+    diff,
+    merge,
+    replay,
+    stats,
+)
+from ._options import FindingError
+from ._remedy import Apply, apply, compare, find_plan, forecast, repeat
+from ._watch import Scope, Watch, run, watch
+
+__all__ = [
+    "Apply",
+    "Counts",
+    "Difference",
+    "Error",
+    "Finding",
+    "FindingError",
+    "OpRecord",
+    "Plan",
+    "Replay",
+    "Report",
+    "Scope",
+    "Site",
+    "Stats",
+    "TensorSummary",
+    "Unobserved",
+    "Watch",
+    "apply",
+    "compare",
+    "diff",
+    "find_plan",
+    "forecast",
+    "merge",
+    "repeat",
+    "replay",
+    "run",
+    "stats",
+    "testing",
+    "watch",
+]

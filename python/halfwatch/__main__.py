@@ -1,0 +1,177 @@
+"""python -m halfwatch: watches an unchanged script, or an exported program."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from . import _C, _exported, _script, _version
+from ._options import make_options
+
+OK, FINDING, MISUSE, UNOBSERVED = range(4)
+RULES = {
+    "include": "watch only what matches",
+    "exclude": "leave out what matches",
+    "allow": "make matching findings notes",
+}
+SWITCHES = {
+    "strict": "make every note a finding",
+    "allow_unobserved": "be ok although some work could not be read",
+    "nested": "watch the ops inside custom ops too",
+    "synchronous": "wait for each GPU op's statistics",
+    "poison_empty": "fill memory from empty() with NaN",
+}
+VALUES: dict[str, tuple[type, str, str]] = {
+    "near_miss_bits": (float, "BITS", "note ops with less headroom"),
+    "replay_bytes": (int, "N", "memory for replays"),
+    "max_ops": (int, "N", "how many of the latest ops to keep"),
+    "max_findings": (int, "N", "how many findings, and notes, to keep"),
+    "max_sites": (int, "N", "how many sites to total"),
+    "capture_dir": (Path, "DIR", "save findings with their operands there"),
+    "capture_bytes": (int, "N", "the most that folder may hold"),
+    "label": (str, "TEXT", "a name for this run"),
+    "rank": (int, "N", "this process's rank"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _C.Error(f"{message}; see {self.prog} --help")
+
+
+def make_parser(rest: str = argparse.REMAINDER) -> Parser:
+    parser = Parser(
+        prog="python -m halfwatch",
+        description="Watches a script or an exported program, and prints the report to stderr. "
+        "A model file is code: run only those you trust.",
+        epilog="Exit status: 0 ok, 1 a finding, 2 misuse or a failed program, 3 unobserved.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("program", nargs="?", type=Path, help="script.py, or model.pt2 from torch.export.save")
+    add("args", nargs=rest, help="the script's arguments, or input files for a .pt2")
+    add("-i", "--input", action="append", default=[], metavar="FILE", help="an input for a .pt2")
+    add("--dtype", choices=_exported.DTYPES, help="convert a .pt2 program and its inputs first")
+    add("--json", metavar="FILE", help="save the report; - for standard output")
+    add("--html", metavar="FILE", help="save the picture; - for standard output")
+    add("--table", action="store_true", help="print every op's statistics too")
+    for name, text in RULES.items():
+        add(f"--{name}", action="append", metavar="OP@SCOPE", help=text)
+    for name, text in SWITCHES.items():
+        add(f"--{name.replace('_', '-')}", action="store_true", help=text)
+    for name, (kind, metavar, text) in VALUES.items():
+        add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+    add("--cmake-dir", action="store_true", help="print the folder for CMake's halfwatch_DIR")
+    return parser
+
+
+def library_options(chosen: argparse.Namespace) -> dict[str, Any]:
+    options = {name: getattr(chosen, name) for name in (*RULES, *SWITCHES, *VALUES)}
+    if chosen.capture_dir:  # the script may change the working directory
+        options["capture_dir"] = chosen.capture_dir.absolute()
+    try:
+        make_options(None, options)
+    except TypeError as error:  # such as a number that is too large
+        raise _C.Error(str(error)) from None
+    return options
+
+
+def same_file(a: str, b: str) -> bool:
+    if os.path.exists(a):
+        return os.path.isfile(a) and os.path.exists(b) and os.path.samefile(a, b)
+    return os.path.realpath(a) == os.path.realpath(b)
+
+
+def outputs(chosen: argparse.Namespace, read: list[str]) -> dict[str, Path | int]:
+    """Where each of "json" and "html" goes, if it was asked for: a file, or a descriptor."""
+    named = {name: file for name in ("json", "html") if (file := getattr(chosen, name))}
+    files = {name: file for name, file in named.items() if file != "-"}
+    if chosen.json == chosen.html == "-" or (len(files) == 2 and same_file(*files.values())):
+        raise _C.Error(f"--json and --html both name {chosen.json}; give each its own file")
+    for name, file in files.items():
+        if not Path(file).parent.is_dir():
+            raise _C.Error(f"{file}: its folder does not exist")
+        for other in read:
+            if os.path.exists(other) and same_file(file, other):
+                raise _C.Error(f"--{name} would overwrite {other}; choose another name")
+    return {
+        name: Path(file).absolute() if name in files else take_standard_output()
+        for name, file in named.items()
+    }
+
+
+def take_standard_output() -> int:
+    """Returns a descriptor for it, and sends whatever the program prints to standard error."""
+    descriptor = os.dup(1)
+    os.dup2(2, 1)
+    return descriptor
+
+
+def write(place: Path | int, text: str) -> None:
+    if isinstance(place, Path):
+        _C.write_file(place, text)
+        return
+    try:
+        with open(place, "w", encoding="utf-8") as stream:
+            stream.write(text)
+    except OSError as error:
+        raise _C.Error(f"cannot write to standard output: {error.strerror}") from None
+
+
+def watch_program(chosen: argparse.Namespace) -> int:
+    path: Path = chosen.program
+    if not path.is_file():
+        raise _C.Error(f"{path}: there is no such file")
+    options = library_options(chosen)
+    if path.suffix == ".pt2":
+        if chosen.input and chosen.args:
+            raise _C.Error("give all the inputs with --input, or none, so that they have an order")
+        inputs = chosen.input or chosen.args
+        saves = outputs(chosen, [str(path), *inputs])
+        report, completed = _exported.watch_exported(path, inputs, chosen.dtype, options), True
+    elif chosen.dtype or chosen.input:
+        raise _C.Error("--dtype and --input are for .pt2 programs; a script chooses its own")
+    else:
+        saves = outputs(chosen, [str(path), *chosen.args])
+        report, completed = _script.watch_script(path, chosen.args, options)
+    sys.stdout.flush()
+    if chosen.table:
+        sys.stderr.write(report.to_table())
+    sys.stderr.write(report.to_text(colour=sys.stderr.isatty() and not os.environ.get("NO_COLOR")))
+    for name, place in saves.items():
+        write(place, report.to_json() if name == "json" else report.to_html())
+    if report.first:
+        return FINDING
+    if not completed:
+        print("halfwatch: the program failed, so this covers only what ran", file=sys.stderr)
+        return MISUSE
+    return OK if report.ok else UNOBSERVED
+
+
+def main() -> int:
+    try:
+        parser = make_parser()
+        chosen = parser.parse_args()
+        if chosen.cmake_dir:
+            print(_version.HERE / "lib/cmake/halfwatch")
+            return OK
+        if chosen.program is None:
+            parser.error("give a script or a .pt2 program")
+        if chosen.program.suffix == ".pt2":  # it has no options of its own, so ours may follow it
+            chosen = make_parser(rest="*").parse_intermixed_args()
+        return watch_program(chosen)
+    except _C.Error as error:
+        line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
+        print(f"halfwatch: {line}", file=sys.stderr)
+        return MISUSE
+
+
+def command() -> None:
+    """The `halfwatch` entry point, which hands over to the compiled command."""
+    program = _version.HERE / "bin/halfwatch"
+    os.execv(program, ["halfwatch", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

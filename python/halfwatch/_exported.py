@@ -1,0 +1,264 @@
+"""Runs an exported program op by op, under the module paths and lines that it was traced with."""
+
+import collections
+import importlib
+import json
+import logging
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from . import _C
+from ._watch import run
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def _cause(error: BaseException) -> str:
+    return " ".join(str(error).strip().partition("\n\n")[0].split()) or type(error).__name__
+
+
+class _Interpreter(torch.fx.Interpreter):
+    def run_node(self, n: torch.fx.Node) -> Any:
+        # These assert the dtypes seen at export, which --dtype changes on purpose.
+        if n.target is torch.ops.aten._assert_tensor_metadata.default:
+            return None
+        paths = [path for path, _ in n.meta.get("nn_module_stack", {}).values()]
+        frames = re.findall(r'File "(.+?)", line (\d+)', n.meta.get("stack_trace") or "")
+        own = [frame for frame in frames if "/torch/nn/" not in frame[0]] or frames
+        _C.set_source(":".join(own[-1]) if own else "?")
+        try:
+            return _C.call_in_module(paths[-1] if paths else "", super().run_node, (n,), {})
+        finally:
+            _C.set_source("")
+
+
+def _register_types(path: Path, program: bytes) -> None:
+    """Imports the modules of the classes that the program takes and returns, which torch needs."""
+    # Their layouts are JSON within the JSON, hence the escaped quotes.
+    named = {name.decode() for name in re.findall(rb'\\"type\\": ?\\"([\w.]+)\\"', program)}
+    for name in sorted(named):
+        module, why = name, "importing its module does not register it"
+        while name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE and "." in module:
+            module = module.rpartition(".")[0]  # the class may be nested in another
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                why = f"importing {module} fails ({_cause(error)})"
+        if name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            raise _C.Error(
+                f"{path}: its type {name} is not registered with torch's pytree, and {why}; "
+                "install its package, or watch a script that registers it and runs the program"
+            )
+
+
+def _load(path: Path) -> torch.export.ExportedProgram:
+    if not zipfile.is_zipfile(path):
+        raise _C.Error(f"{path}: it is truncated, or not from torch.export.save")
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+        programs = [name for name in names if re.search(r"(^|/)models/[^/]+\.json$", name)]
+        try:
+            for name in programs:
+                _register_types(path, archive.read(name))
+        except zipfile.BadZipFile:
+            raise _C.Error(f"{path}: it is damaged; copy it again") from None
+    if not any("models/" in name or "exported_program" in name for name in names):
+        if any("aotinductor" in name for name in names):
+            raise _C.Error(
+                f"{path}: it is a compiled AOTInductor package, whose inside cannot be seen; "
+                "give the program that it was compiled from, saved with torch.export.save"
+            )
+        raise _C.Error(f"{path}: it holds no exported program; save one with torch.export.save")
+    causes: list[BaseException] = []
+
+    def keep_cause(record: logging.LogRecord) -> bool:
+        """torch logs what went wrong, and then raises an error that only points to the log."""
+        if record.exc_info and record.exc_info[1]:
+            causes.append(record.exc_info[1])
+        return False
+
+    logging.getLogger("torch.export").addFilter(keep_cause)
+    try:
+        return torch.export.load(path)
+    except Exception as error:
+        raise _C.Error(
+            f"{path}: this torch cannot load it ({_cause([*causes, error][0])}); export it again, "
+            "or watch a script that imports what it needs and runs it"
+        ) from None
+
+
+def _read(file: str) -> Any:
+    if re.fullmatch(r"\d+([x,]\d+)*(:.*)?", file) and not Path(file).exists():
+        raise _C.Error(
+            f"{file}: a .pt2 program takes files from torch.save, not shapes; "
+            "give none to run it on its example inputs"
+        )
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise _C.Error(f"{file}: cannot read it: {error.strerror}") from None
+    except Exception:
+        raise _C.Error(f"{file}: it is truncated, or not tensors from torch.save") from None
+
+
+def _leaves(value: Any, spec: pytree.TreeSpec) -> list[Any] | None:
+    """The graph's inputs that are in `value`, or None if it is not laid out as `spec` says."""
+    if spec.type in (dict, collections.OrderedDict):
+        if not isinstance(value, Mapping) or set(value) != set(spec.context):
+            return None
+        value = [value[key] for key in spec.context]
+    elif spec.type not in (tuple, list):
+        leaves = pytree.tree_leaves(value)
+        fits = len(leaves) == spec.num_leaves and pytree.tree_is_leaf(value) == spec.is_leaf()
+        return leaves if fits else None
+    if not isinstance(value, tuple | list) or len(value) != spec.num_children:
+        return None
+    leaves = []
+    for index, part in enumerate(value):
+        if (found := _leaves(part, spec.child(index))) is None:
+            return None
+        leaves += found
+    return leaves
+
+
+def _inputs(program: torch.export.ExportedProgram, files: list[str]) -> list[Any]:
+    """The graph's inputs. A dict holds arguments by name if it can, and a tuple several."""
+    positional, keywords = (program.call_spec.in_spec.child(index) for index in (0, 1))
+    count = positional.num_children
+    signature = program.module_call_graph[0].signature
+    known = (signature and signature.forward_arg_names) or [f"arg{i}" for i in range(count)]
+    specs = {name: positional.child(index) for index, name in enumerate(known[:count])}
+    specs |= {name: keywords.child(index) for index, name in enumerate(keywords.context)}
+    bound: dict[str, list[Any]] = {}
+
+    def bind(values: Mapping[Any, Any]) -> bool:
+        found = {
+            name: leaves
+            for name, value in values.items()
+            if name in specs and name not in bound
+            if (leaves := _leaves(value, specs[name])) is not None
+        }
+        fits = 0 < len(found) == len(values)
+        bound.update(found if fits else {})
+        return fits
+
+    def in_order(values: tuple[Any, ...]) -> bool:
+        free = [name for name in specs if name not in bound]
+        return len(values) <= len(free) and bind(dict(zip(free, values, strict=False)))
+
+    def add(value: Any) -> bool:
+        return (
+            (isinstance(value, Mapping) and bind(value))
+            or in_order((value,))
+            or (isinstance(value, tuple) and in_order(value))
+        )
+
+    if not files and specs:
+        if program.example_inputs is None:
+            raise _C.Error("the program has no example inputs: give files from torch.save after it")
+        args, kwargs = program.example_inputs
+        in_order(args)
+        bind(kwargs)
+    if not all(add(_read(file)) for file in files) or len(bound) != len(specs):
+        wanted = ", ".join(
+            name if spec.is_leaf() else f"{name}: {spec.unflatten([...] * spec.num_leaves)}"
+            for name, spec in specs.items()
+        )
+        raise _C.Error(
+            f"the program takes ({wanted.replace('Ellipsis', '...')}), not the inputs given; "
+            "add each in order as a file from torch.save"
+        )
+    return [leaf for name in specs for leaf in bound[name]]
+
+
+def _check_shapes(graph: torch.fx.Graph, inputs: list[Any]) -> None:
+    for node, given in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
+        example = node.meta.get("val")
+        if not isinstance(example, torch.Tensor):
+            continue
+        if not isinstance(given, torch.Tensor):
+            raise _C.Error(f"input {node.name} must be a tensor, not {type(given).__name__}")
+        sizes = [size if isinstance(size, int) else "N" for size in example.shape]
+        if len(sizes) != given.dim() or any(
+            size not in ("N", other) for size, other in zip(sizes, given.shape, strict=True)
+        ):
+            raise _C.Error(
+                f"input {node.name} has shape {list(given.shape)}, and the program was exported "
+                f"for [{', '.join(map(str, sizes))}]; give that, or export it with dynamic_shapes"
+            )
+
+
+def _convert(module: torch.nn.Module, inputs: list[Any], dtype: torch.dtype) -> None:
+    """Module.to would miss constants, which are plain attributes, and make complex tensors real."""
+    held = pytree.tree_leaves([vars(part) for part in module.modules()])
+    for value in (*held, *inputs):
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            value.data = value.data.to(dtype)
+
+
+def _held_to(report: _C.Report, dtype: str) -> _C.Report:
+    """Not ok if no op ran in `dtype`, and with a warning if most did not, as in the command."""
+    counts: collections.Counter[str] = collections.Counter()
+    if report.counts.dropped_sites == 0:
+        for site in report.sites:
+            counts[site.dtype] += site.calls
+    else:
+        for op in report.ops:
+            for index, output in enumerate(op.outputs):
+                counts[output.dtype] += index == 0
+    total, asked = counts.total(), counts.pop(dtype, None)
+    most = asked is not None and 2 * asked >= total
+    mismatch = report.first is not None and report.first.kind == "dtype_mismatch"
+    if not counts or (most and not mismatch):
+        return report
+    other, count = counts.most_common(1)[0]
+    why = (
+        f"{count} of {total} ran in {other}, as when the model's code names that dtype; "
+        f"trace or export it in {dtype}"
+    )
+    data = json.loads(report.to_json())
+    if most:
+        data["warnings"].append(f"the mismatch may come from --dtype: {why}")
+    elif asked is not None:
+        data["warnings"].append(f"most ops did not run in {dtype}: {why}")
+    else:
+        reason = f"no op ran in {dtype}: {why}"
+        data["unobserved"].append({"op": "--dtype", "reason": reason, "count": 1})
+        data["allow_unobserved"] = False
+    return _C.Report.from_json(json.dumps(data))
+
+
+def watch_exported(
+    path: Path, input_files: list[str], dtype: str | None, options: dict[str, Any]
+) -> _C.Report:
+    """Raises Error if the program throws for any other reason than a finding."""
+    program = _load(path)
+    module = program.module()
+    inputs = _inputs(program, input_files)
+    _check_shapes(module.graph, inputs)
+    if dtype is not None:
+        _convert(module, inputs, DTYPES[dtype])
+    interpreter = _Interpreter(module)
+    interpreter.extra_traceback = False
+    failures: list[Exception] = []
+
+    def call() -> Any:
+        try:
+            with torch.no_grad():
+                return interpreter.run(*inputs, enable_io_processing=False)
+        except Exception as error:
+            failures.append(error)
+            return None
+
+    _, report = run(call, module, **options)
+    if failures and not report.first:
+        raise _C.Error(
+            f"the program threw: {_cause(failures[0])}; check the inputs' shapes and dtypes"
+        )
+    return report if dtype is None else _held_to(report, dtype)

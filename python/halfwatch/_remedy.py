@@ -1,0 +1,94 @@
+"""From a finding to a fix. See docs/remedy.md."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _C
+from ._options import make_options, modules_of, tensors_in
+from ._patches import patched
+
+Model = torch.nn.Module | None
+
+
+def _call(
+    function: Callable[[Callable[[], list[torch.Tensor]], _C.Options], Any],
+    fn: Callable[[], object],
+    model: Model,
+    options: dict[str, Any],
+) -> Any:
+    chosen = make_options(model, options)
+    with patched(model):
+        return function(lambda: tensors_in(fn()), chosen)
+
+
+def forecast(
+    fn: Callable[[], object],
+    dtype: torch.dtype = torch.float16,
+    model: Model = None,
+    **options: Any,
+) -> _C.Report:
+    """Runs `fn` as it is, and reports what would fail if its model were converted to `dtype`."""
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+    report: _C.Report = _call(lambda f, o: _C.forecast(f, dtype, o), fn, model, options)
+    return report
+
+
+def compare(
+    fn: Callable[[], object], model: Model = None, *, tolerance: float = 0.1, **options: Any
+) -> _C.Report:
+    """Watches `fn` beside an fp64 shadow of it, which also finds precision_loss."""
+    report: _C.Report = _call(lambda f, o: _C.compare(f, o, tolerance), fn, model, options)
+    return report
+
+
+def repeat(
+    fn: Callable[[], object], times: int, model: Model = None, **options: Any
+) -> _C.Difference | None:
+    """Calls `fn` `times` times, and names the first op whose statistics vary."""
+    found: _C.Difference | None = _call(lambda f, o: _C.repeat(f, times, o), fn, model, options)
+    return found
+
+
+def find_plan(
+    fn: Callable[[], object],
+    model: Model = None,
+    *,
+    tolerance: float = 0.01,
+    progress: Callable[[str], None] | None = None,
+    **options: Any,
+) -> _C.Plan:
+    """Finds the sites to compute in fp32. If none help, `verified` is false and `reason` tells."""
+    plan: _C.Plan = _call(lambda f, o: _C.find_plan(f, o, tolerance, progress), fn, model, options)
+    return plan
+
+
+class Apply:
+    """Enforces a plan in a `with` block, and warns about entries that matched no op."""
+
+    def __init__(self, plan: _C.Plan, model: Model = None) -> None:
+        self._plan, self._model, self._modules = plan, model, modules_of(model)
+        self.unmatched: list[_C.Plan.Entry] = []
+
+    def __enter__(self) -> "Apply":
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patched(self._model))
+            self._guard = _C.Apply(self._plan, self._modules)
+            stack.callback(self._guard.close)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._stack:
+            self.unmatched = self._guard.unmatched()
+        if self.unmatched and kind is None:
+            warnings.warn(f"halfwatch: plan entries matched no op: {self.unmatched}", stacklevel=2)
+
+
+def apply(plan: _C.Plan, model: Model = None) -> Apply:
+    """`with halfwatch.apply(plan, model): ...`, with the model that the plan was found with."""
+    return Apply(plan, model)

@@ -1,0 +1,117 @@
+"""Watches and scopes as context managers."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from . import _C
+from ._options import make_options, modules_of, tensors_in
+from ._patches import patched
+
+T = TypeVar("T")
+
+
+class Watch:
+    """Watches the tensor ops of a `with` block. The options are in docs/options.md."""
+
+    _discover = False
+
+    def __init__(self, model: torch.nn.Module | None = None, **options: Any) -> None:
+        self._model = model
+        self._options = make_options(model, options)
+        self._patches = contextlib.ExitStack()
+        self._watch: _C.Watch | None = None
+        self._report: _C.Report | None = None
+
+    def __enter__(self) -> "Watch":
+        if self._watch is not None:
+            raise _C.Error("this watch is already running")
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(patched(self._model, self._discover))
+            self._watch, self._report = _C.Watch(self._options), None
+            self._patches = patches.pop_all()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        running, self._watch = self._running(), None
+        try:
+            with self._patches:
+                running.finish()
+        except Exception:
+            if kind is None:  # the block's own exception goes before a reaction to a finding
+                raise
+        finally:
+            self._report = running.finish()
+
+    @property
+    def report(self) -> _C.Report:
+        """The verdict, once the block has ended, by an exception or not."""
+        if self._report is None:
+            raise _C.Error("the report is there only after the with block has ended")
+        return self._report
+
+    def record(self, name: str, tensor: torch.Tensor) -> None:
+        """Checks a tensor that no watched op wrote, such as another runtime's output."""
+        self._running().record(name, tensor)
+
+    def name_modules(self, model: torch.nn.Module) -> None:
+        """Takes module paths from `model` from here on. Call it on the watch's own thread."""
+        self._running().name_modules(modules_of(model))
+        self._patches.enter_context(patched(model))
+        self._model = model
+
+    def unobserved(self, name: str, reason: str) -> None:
+        """Declares work that bypasses the dispatcher, so that the report is not ok."""
+        self._running().unobserved(name, reason)
+
+    def _call(self, fn: Callable[[], T]) -> T:
+        output = fn()
+        self._running().mark_results(tensors_in(output))
+        return output
+
+    @contextlib.contextmanager
+    def attach(self) -> Iterator[None]:
+        """Adds the ops of the current thread, which is not the watch's own."""
+        with patched(self._model, self._discover), contextlib.closing(_C.Attach(self._running())):
+            yield
+
+    def _running(self) -> _C.Watch:
+        if self._watch is None:
+            raise _C.Error("this watch is not running")
+        return self._watch
+
+
+class DiscoveringWatch(Watch):
+    """For code that cannot pass its model in: any module that is called gets named."""
+
+    _discover = True
+
+
+def watch(model: torch.nn.Module | None = None, **options: Any) -> Watch:
+    """`with halfwatch.watch(model) as watch: ...`, then `watch.report`. The model gives names."""
+    return Watch(model, **options)
+
+
+def run(
+    fn: Callable[[], T], model: torch.nn.Module | None = None, **options: Any
+) -> tuple[T, _C.Report]:
+    """Calls `fn` under a watch. A fault in what it returns counts, whatever else has read it."""
+    with Watch(model, **options) as running:
+        output = running._call(fn)
+    return output, running.report
+
+
+class Scope:
+    """Names the ops of a `with` block. Nested scopes join with a dot."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._open: list[_C.Scope] = []
+
+    def __enter__(self) -> None:
+        self._open.append(_C.Scope(self._name))
+
+    def __exit__(self, *_: object) -> None:
+        self._open.pop().close()

@@ -1,0 +1,61 @@
+"""Assertions for users' tests."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, overload
+
+import torch
+
+from . import _C
+from ._watch import Watch
+
+__all__ = ["assert_no_overflow"]
+
+T = TypeVar("T")
+
+
+def _require_ok(report: _C.Report) -> None:
+    __tracebackhide__ = True
+    if not report.ok:
+        raise AssertionError(str(report))
+
+
+@contextlib.contextmanager
+def _block(model: torch.nn.Module | None, options: dict[str, Any]) -> Iterator[Watch]:
+    __tracebackhide__ = True
+    watch = Watch(model, **options)
+    try:
+        with watch:
+            yield watch
+    except Exception as error:  # it goes on, with the report if that may explain it
+        if watch._report is not None and watch._report.first and not isinstance(error, _C.Error):
+            error.__dict__.setdefault("__notes__", []).append(str(watch._report))
+        raise
+    _require_ok(watch.report)
+
+
+@overload
+def assert_no_overflow(
+    fn: torch.nn.Module | None = None, model: torch.nn.Module | None = None, **options: Any
+) -> contextlib.AbstractContextManager[Watch]: ...
+@overload
+def assert_no_overflow(
+    fn: Callable[[], T], model: torch.nn.Module | None = None, **options: Any
+) -> T: ...
+def assert_no_overflow(
+    fn: Callable[[], Any] | None = None, model: torch.nn.Module | None = None, **options: Any
+) -> Any:
+    """Raises AssertionError with the report unless a watch is ok.
+
+    `assert_no_overflow(lambda: model(x), model)` returns the function's result, and
+    `with assert_no_overflow(model): ...` watches a block.
+    """
+    __tracebackhide__ = True
+    if fn is None or isinstance(fn, torch.nn.Module):
+        if fn is not None and model is not None:
+            raise TypeError(
+                "to call a model, pass a function: assert_no_overflow(lambda: model(x))"
+            )
+        return _block(model if fn is None else fn, options)
+    with _block(model, options) as watch:
+        return watch._call(fn)
