@@ -1,0 +1,71 @@
+"""halfwatch from Python beside two other checkers, on the stock t5-small encoder, one thread."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.debug_utils import DebugUnderflowOverflow
+
+import halfwatch
+
+ROUNDS = 12
+
+
+class SameStatistics(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        if isinstance(out, torch.Tensor) and out.is_floating_point() and not func.is_view:
+            found = (*out.aminmax(), out.isnan().sum(), out.isinf().sum(), out.count_nonzero())
+            self.last = [value.item() for value in found]
+        return out
+
+
+def load(dtype: torch.dtype) -> Any:
+    return transformers.T5EncoderModel.from_pretrained("google-t5/t5-small", dtype=dtype)
+
+
+def measure(dtype: torch.dtype, tokens: int) -> str:
+    model, hooked = load(dtype), load(dtype)
+    hooked.load_state_dict(model.state_dict(), assign=True)  # the same weights in the same cache
+    DebugUnderflowOverflow(hooked)
+    ids = torch.randint(32000, (1, tokens), generator=torch.Generator().manual_seed(0))
+    variants: list[tuple[Callable[[], Any], Any]] = [
+        (contextlib.nullcontext, model),
+        (lambda: halfwatch.watch(model), model),
+        (SameStatistics, model),
+        (contextlib.nullcontext, hooked),
+    ]
+    seconds: list[list[float]] = [[] for _ in variants]
+    for round_ in range(ROUNDS):
+        for step in range(len(variants)):
+            which = (round_ + step) % len(variants)
+            guard, which_model = variants[which]
+            start = time.perf_counter()
+            with guard():
+                which_model(ids)
+            seconds[which].append(time.perf_counter() - start)
+    plain, *others = seconds
+    ratios = [statistics.median(a / b for a, b in zip(s, plain, strict=True)) for s in others]
+    cells = " | ".join(f"{ratio:.2f}" for ratio in ratios)
+    return f"| {str(dtype)[6:]} | {tokens} | {statistics.median(plain) * 1e3:.0f} ms | {cells} |"
+
+
+def main() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    print("| dtype | Tokens | Unwatched | halfwatch | Dispatch mode | `DebugUnderflowOverflow` |")
+    print("|---" * 6 + "|")
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        for tokens in (16, 128):
+            print(measure(dtype, tokens), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,15 @@
+add_library(example_encoder STATIC encoder.cpp)
+target_include_directories(example_encoder PUBLIC .)
+# Only its header: the tests link the library's objects in place of the library.
+target_include_directories(example_encoder PUBLIC ../include)
+target_link_libraries(example_encoder PUBLIC halfwatch::torch)
+
+foreach(example demo repair server t5)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE halfwatch::halfwatch example_encoder)
+endforeach()
+
+foreach(example demo repair)
+  add_test(NAME example.${example} COMMAND ${example})
+endforeach()
+add_test(NAME example.server COMMAND server 4000)
