@@ -1,0 +1,91 @@
+# Each target does its own set-up, and says what it installs. To use a LibTorch of your own, pass
+# LIBTORCH=<its folder>; the torch of `python3` is used if there is one; else TORCH goes into .venv.
+
+TORCH ?= 2.14.1
+VENV ?= .venv
+BUILD ?= build/release
+JOBS ?= $(shell nproc)
+
+export TORCH VENV LIBTORCH
+SETUP := cmake/setup.sh
+PYTHON := $(VENV)/bin/python
+T5 := build/t5
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+# $(call configure,preset,folder,options)
+configure = torch=$$($(SETUP) torch) && cmake --preset $(1) -B $(2) -DLibTorch_ROOT="$$torch" \
+	--log-level=WARNING $(3) $(CMAKE_ARGS)
+build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
+
+.PHONY: demo demo-t5 test test-cpp python bench opinfo models lint format asan tsan package-check \
+	gpu-deps gpu-check configure clean
+.NOTPARALLEL:
+
+demo: configure ## A small encoder, broken in fp16 and mended
+	$(call build,demo)
+	$(BUILD)/bin/demo
+
+demo-t5: configure $(T5)/t5.pt ## The real t5-small encoder
+	$(call build,t5)
+	$(BUILD)/bin/t5 $(T5)
+
+test: test-cpp ## Every test that needs no GPU; the others are reported as skipped
+	@if $(SETUP) has-python; then \
+		$(MAKE) --no-print-directory python && $(SETUP) pip test && $(PYTHON) -m pytest -q; \
+	else echo "SKIPPED: the Python tests, since this LibTorch is not a Python package"; fi
+
+test-cpp: configure
+	$(call build)
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+
+python: ## The Python package and the command, with transformers, in .venv
+	@$(SETUP) has-python || { echo "The binding needs torch as a Python package"; exit 1; }
+	@$(SETUP) pip python
+	@$(call configure,release,$(BUILD),-DHALFWATCH_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(PYTHON)))
+	$(call build,halfwatch_python halfwatch_cli)
+	@$(SETUP) install $(BUILD)
+
+bench: python $(T5)/t5.pt
+	$(call build,halfwatch_bench)
+	HALFWATCH_T5=$(T5) $(BUILD)/bin/halfwatch_bench
+	$(PYTHON) bench/python_bench.py
+
+opinfo: python ## All of PyTorch's op database under a watch
+	@$(SETUP) pip test
+	$(PYTHON) -m pytest -q tests/python/test_opinfo.py --all-ops
+
+models: python ## The table of pretrained models in docs/validation.md
+	$(PYTHON) tests/models/table.py
+
+package-check: python ## Install, FetchContent, wheel and pip, from the committed tree
+	@$(SETUP) pip test
+	$(PYTHON) -m pytest -q tests/python/packaging_check.py
+
+asan tsan:
+	@$(call configure,$@,build/$@)
+	cmake --build --preset $@ -j $(JOBS)
+	ctest --preset $@
+
+lint: python
+	@$(SETUP) pip lint test
+	.ci/lint $(BUILD)
+
+format:
+	@$(SETUP) pip lint
+	.ci/lint --fix
+
+gpu-deps: ## Local copies of the small libraries, for a GPU machine with no network
+	cuda/check.sh --download
+
+gpu-check: ## Tests, compute-sanitizer and benchmarks on a GPU, with the torch of python3
+	cuda/check.sh
+
+configure:
+	@$(call configure,release,$(BUILD))
+
+$(T5)/t5.pt: examples/export_t5.py
+	@$(SETUP) pip python
+	$(PYTHON) examples/export_t5.py $(T5)
+
+clean:
+	rm -rf build

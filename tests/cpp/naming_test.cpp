@@ -1,0 +1,77 @@
+#include <torch/nn/module.h>
+
+#include "encoder.h"
+#include "support.h"
+
+namespace halfwatch {
+namespace {
+
+std::vector<std::string> places(const Report& report) {
+  std::vector<std::string> lines;
+  for (const OpRecord& op : report.ops()) lines.push_back(op.op.substr(6) + "@" + op.scope);
+  return lines;
+}
+
+Report watch_encoder(const example::EncoderConfig& config, Options options = {}) {
+  const example::Encoder model = example::make_encoder(config, at::kHalf);
+  const at::Tensor ids = example::make_ids(8);
+  Watch watch(std::move(options));
+  watch.name_modules(model.modules);
+  model.forward(ids);
+  return watch.finish();
+}
+
+TEST(Naming, TorchNnOpsAreNamedFromParametersAndTheirNeighbours) {
+  const std::vector<std::string> found = places(watch_encoder({.layers = 1}));
+  EXPECT_THAT(found,
+              ::testing::IsSupersetOf({"embedding@embed", "pow@block.0.attention.layer_norm",
+                                       "rsqrt@block.0.attention.layer_norm",
+                                       "matmul@block.0.attention.q", "softmax@block.0.attention",
+                                       "add@block.0", "mean@block.0.feed_forward.layer_norm",
+                                       "relu@block.0.feed_forward", "pow@final_layer_norm"}));
+  EXPECT_EQ(std::ranges::count(found, "add@block.0.feed_forward.layer_norm"), 1);
+}
+
+TEST(Naming, ANormsCastsBelongToIt) {
+  EXPECT_EQ(std::ranges::count(places(watch_encoder({.layers = 1, .norm_in_fp32 = true})),
+                               "to@final_layer_norm"),
+            2);
+}
+
+TEST(Naming, RulesAndCallbacksSeeTheInferredName) {
+  const std::string blamed = watch_encoder({}).findings().at(0).scope;
+  EXPECT_THAT(blamed, ::testing::EndsWith("layer_norm"));
+  std::vector<std::string> heard;
+  const Report report = watch_encoder(
+      {}, {.callback = [&](const Finding& finding) { heard.push_back(finding.scope); },
+           .exclude = {"@" + blamed}});
+  EXPECT_THAT(heard, AllOf(Not(Contains(blamed)), Contains("final_layer_norm")));
+  EXPECT_EQ(report.counts().excluded, 6);
+  EXPECT_THAT(watch_encoder({}, {.allow = {"pow@*layer_norm"}}), IsOk());
+}
+
+TEST(Naming, ANullModelIsRefused) {
+  EXPECT_THAT([] { return Modules(std::shared_ptr<torch::nn::Module>()); }, Refused("null"));
+}
+
+TEST(Naming, ScopesNestAndGiveTheirLine) {
+  const at::Tensor x = filled(300);
+  Watch watch;
+  int line = 0;
+  {
+    const Scope outer("decoder");
+    {
+      const Scope inner((line = __LINE__, "norm"));
+      static_cast<void>(x * x);
+    }
+    static_cast<void>(x + x);
+  }
+  static_cast<void>(x - 1);
+  const Report report = watch.finish();
+  EXPECT_THAT(places(report), ElementsAre("mul@decoder.norm", "add@decoder", "sub@"));
+  EXPECT_THAT(report.findings().at(0).source,
+              ::testing::EndsWith("naming_test.cpp:" + std::to_string(line)));
+}
+
+}  // namespace
+}  // namespace halfwatch

@@ -1,0 +1,77 @@
+#include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/codegen/fuser/interface.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+
+#include "support.h"
+
+namespace torch::jit::tensorexpr {
+TORCH_API bool& getTEMustUseLLVMOnCPU();  // declared here, since its header needs LLVM's
+}
+
+namespace halfwatch {
+namespace {
+
+using torch::jit::Module;
+
+Module norm() {
+  Module module("Norm");
+  module.register_parameter("weight", filled(1, {8}), /*is_buffer=*/false);
+  module.define(
+      "def forward(self, x):\n  return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, "
+      "keepdim=True) + 1e-6))\n");
+  return module;
+}
+
+/// Two lists whose elements have the same names and the same class.
+Module model(const std::string& forward) {
+  Module root("Model");
+  for (const char* name : {"encoder", "decoder"}) {
+    Module list("ModuleList");
+    list.register_module("first", norm());
+    root.register_module(name, list);
+  }
+  root.define(forward + "\n");
+  return root;
+}
+
+TEST(TorchScript, PathsIncludeContainersAlsoOnceOptimised) {
+  Module module = model(
+      "def forward(self, x):\n  return self.decoder.first.forward(self.encoder.first.forward(x) * "
+      "300)");
+  for (int round = 0; round < 4; ++round) {
+    const auto [output, report] =
+        run([&] { return module.forward({filled(2)}); }, {.model = module});
+    ASSERT_THAT(report, AllOf(Found(Kind::overflow, "aten::pow"),
+                              FirstScope(::testing::EndsWith("coder.first"))));
+    EXPECT_EQ(report.ops().at(1).scope, "encoder.first");
+    EXPECT_EQ(report.ops().back().scope, "decoder.first");
+    EXPECT_EQ(report.findings()[0].scope, "decoder.first");
+    EXPECT_TRUE(same_bits(output.toTensor(), module.forward({filled(2)}).toTensor()));
+  }
+}
+
+ON_EVERY_SCANNER(Fusion);
+
+TEST_P(Fusion, HidesNoOpAndChangesNoBit) {
+  // Wheels fuse only for GPUs; this makes the CPU do so too.
+  const bool needed_llvm = std::exchange(torch::jit::tensorexpr::getTEMustUseLLVMOnCPU(), false);
+  const bool could_fuse = torch::jit::canFuseOnCPU();
+  torch::jit::overrideCanFuseOnCPU(true);
+  Module module("Fused");
+  module.define("def forward(self, x):\n  return x * torch.rsqrt(x * x + 1) + torch.sigmoid(x)\n");
+  const at::Tensor x = values({0.3, 1.7, 1e20, 4.1}, at::kFloat);
+  at::Tensor unwatched;
+  for (int round = 0; round < 4; ++round) unwatched = module.forward({x}).toTensor();
+  const std::string graph = torch::jit::lastExecutedOptimizedGraph()->toString();
+  const auto [output, report] = run([&] { return module.forward({x}).toTensor(); });
+  torch::jit::overrideCanFuseOnCPU(could_fuse);
+  torch::jit::tensorexpr::getTEMustUseLLVMOnCPU() = needed_llvm;
+
+  ASSERT_THAT(graph, HasSubstr("TensorExprGroup"));
+  EXPECT_THAT(report, Found(Kind::overflow, "aten::mul"));
+  EXPECT_EQ(report.counts().observed, 6);
+  EXPECT_TRUE(same_bits(output, unwatched));
+}
+
+}  // namespace
+}  // namespace halfwatch

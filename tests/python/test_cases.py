@@ -1,0 +1,90 @@
+import contextlib
+
+import pytest
+import torch
+
+import halfwatch
+from cases import CASES
+from neighbours import NEIGHBOURS
+
+ALL = CASES + NEIGHBOURS
+# Out of fp32's range too, or clamped by the model itself.
+BEYOND_PLANS = {"rmsnorm_bf16", "log_of_exp_bf16", "guard_clamps_both_sides"}
+REPAIRABLE = [c for c in ALL if c.kind in ("overflow", "underflow") and c.name not in BEYOND_PLANS]
+
+
+def over(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def error(out, ref):
+    worst = (out.double() - ref).abs().max() / ref.abs().max()
+    return worst.nan_to_num(torch.inf).item()
+
+
+def assert_verdict(report, case):
+    if case.kind is None:
+        assert report.ok, report
+    else:
+        assert report.first, report
+        assert report.first.kind == case.kind, report
+        assert report.first.op.removeprefix("aten::") in case.ops, report
+
+
+@over(NEIGHBOURS)
+def test_float64_bears_out_the_neighbours_label(case):
+    distance = error(case.build()(), case.build(wide=True)())
+    assert distance < 0.02 if case.kind is None else distance > 0.2
+
+
+# Only a replay tells these from their healthy twins.
+NEED_OPERANDS = {
+    "negative_scores_scaled_down",
+    "scaled_down_before_tanh",
+    "rmsnorm_by_reciprocal",
+    "fused_rms_norm_overflows_in_one_row",
+    "fused_rms_norm_overflows",
+}
+
+
+@over([case for case in ALL if case.kind != "precision_loss"])
+def test_watch_gives_the_right_verdict(case, timing, request):
+    if timing and case.name in NEED_OPERANDS:
+        request.applymarker(pytest.mark.xfail(reason="the records alone cannot tell", strict=True))
+    run = case.build()
+    with halfwatch.watch(**timing) as watch, contextlib.suppress(RuntimeError):
+        run()
+    assert_verdict(watch.report, case)
+
+
+@over([case for case in ALL if case.kind in (None, "precision_loss", "overflow", "underflow")])
+def test_compare_gives_the_right_verdict(case):
+    assert_verdict(halfwatch.compare(case.build()), case)
+
+
+@over([case for case in ALL if case.kind is None])
+def test_watching_changes_no_bit(case):
+    output, _ = halfwatch.run(case.build())
+    assert torch.equal(output, case.build()())
+
+
+@over(REPAIRABLE)
+def test_plan_repairs_and_has_nothing_to_spare(case):
+    run = case.build()
+    plan = halfwatch.find_plan(run)
+    assert plan.verified, plan
+    with halfwatch.apply(plan):
+        output, report = halfwatch.run(run)
+    assert report.ok, report
+    assert error(output, case.build(wide=True)()) < 0.02
+    for entry in plan.entries:
+        with halfwatch.apply(halfwatch.Plan([other for other in plan.entries if other != entry])):
+            worse, report = halfwatch.run(run)
+        assert not report.ok or (worse - output).double().norm() > 0.005 * output.double().norm()
+
+
+@over([c for c in ALL if c.kind in ("bad_input", "uninitialized") or c.name in BEYOND_PLANS])
+def test_find_plan_says_when_no_plan_helps(case):
+    plan = halfwatch.find_plan(case.build())
+    assert not plan.verified
+    assert case.kind in plan.reason

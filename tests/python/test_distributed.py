@@ -1,0 +1,99 @@
+"""Two real Gloo processes on loopback. This file is also their program."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import halfwatch
+
+
+def born_on_rank_1(rank):
+    x = torch.full((4,), 300.0 if rank == 1 else 3.0).half()
+    for _ in range(3 * rank):  # so that the receiver's op has the lower index
+        x = x + 1
+    square = x * x
+    dist.all_reduce(square)
+    return square / 2
+
+
+def born_in_the_reduction(_):
+    x = torch.full((4,), 40000.0).half()
+    dist.all_reduce(x)
+    return x
+
+
+def late_peer(rank, watch, store):
+    """Rank 1 joins only once rank 0's watch has ended, so any wait for it would hang."""
+    buffers = [torch.full((4,), math.nan).half() for _ in range(2)]
+    if rank == 1:
+        store.wait(["rank 0 is done"])
+    with watch:
+        work = dist.all_gather(buffers, torch.ones(4).half() * 2, async_op=True)
+        torch.ones(4).exp()
+        if rank == 1:
+            work.wait()
+    store.set("rank 0 is done", "yes")
+    work.wait()
+
+
+def main(rank, folder):
+    store = dist.FileStore(str(folder / "store"), 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    for scenario in (born_on_rank_1, born_in_the_reduction):
+        with halfwatch.watch() as watch:
+            kept = scenario(rank)
+        watch.report.save(folder / f"{scenario.__name__}.{rank}.json")
+    del kept
+    watch = halfwatch.watch()
+    late_peer(rank, watch, store)
+    watch.report.save(folder / f"late_peer.{rank}.json")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gloo")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, str(rank), folder], env=environment)
+        for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(timeout=120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return lambda name: [halfwatch.Report.load(folder / f"{name}.{rank}.json") for rank in range(2)]
+
+
+def test_the_merged_report_names_where_the_fault_was_born(reports):
+    receiver, sender = reports("born_on_rank_1")
+    assert (receiver.rank, sender.rank) == (0, 1)
+    assert receiver.first.received
+    assert receiver.first.index < sender.first.index
+    merged = halfwatch.merge([receiver, sender])
+    assert [(f.rank, f.kind, f.op) for f in merged.findings] == [(1, "overflow", "aten::mul")]
+
+
+def test_an_overflow_in_the_reduction_itself_is_found(reports):
+    first = halfwatch.merge(reports("born_in_the_reduction")).first
+    assert first.op == "c10d::allreduce_"
+    assert "reduce in fp32" in first.remedy
+
+
+def test_an_unfinished_collective_adds_no_wait_and_no_alarm(reports):
+    early, late = reports("late_peer")
+    assert early.ok, early
+    assert "had not finished" in early.warnings[0]
+    assert late.ok, late
+    assert late.ops[-1].outputs[0].stats.max == 2
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

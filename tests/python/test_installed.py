@@ -1,0 +1,76 @@
+"""The installed library and the README, from a user's side."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import consumer
+import halfwatch
+from consumer import shell, snippets
+from models import Stack, big
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    package = shell(sys.executable, "-m", "halfwatch", "--cmake-dir").splitlines()[-1]
+    return consumer.build(tmp_path_factory.mktemp("user"), f"-Dhalfwatch_DIR={package}")
+
+
+def test_the_readmes_cpp_and_cmake(built):
+    consumer.check(built)
+
+
+def test_the_readmes_python(capsys):
+    (code,) = snippets("python")
+    exec(code, {"model": Stack().half(), "x": big()})
+    assert "layers.0.norm" in capsys.readouterr().out
+
+
+def test_the_readmes_commands(tmp_path):
+    torch.jit.script(Stack()).save(tmp_path / "model.pt")
+    torch.save(big().float(), tmp_path / "x.pt")
+    (tmp_path / "script.py").write_text("import torch; torch.full((2,), 300.0).half() ** 2")
+    programs = {"halfwatch": Path(sys.executable).with_name("halfwatch"), "python": sys.executable}
+    lines = [
+        shlex.split(line, comments=True) for block in snippets("sh") for line in block.splitlines()
+    ]
+    ours = [line for line in lines if line[0] in programs]
+    assert len(ours) >= 3
+    for program, *args in ours:
+        output = shell(programs[program], *args, cwd=tmp_path, status=0 if args[0] == "plan" else 1)
+        assert "aten::pow" in output
+
+
+def test_a_real_aotinductor_package(built):
+    class Projection(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x * 2).relu()
+
+    model = Projection(8, 8).half()
+    torch.nn.init.ones_(model.weight)
+    for name, module in (("package", model), ("pointwise", torch.nn.ReLU())):
+        program = torch.export.export(module, (torch.ones(4, 8).half(),))
+        torch._inductor.aoti_compile_and_package(program, package_path=str(built / f"{name}.pt2"))
+    shell(built / "app_tests", "--gtest_filter=Aoti.*:-*MustFail", cwd=built)
+    failure = shell(built / "app_tests", "--gtest_filter=Aoti.MustFail", cwd=built, status=1)
+    assert "watch the exported program from Python" in failure
+    assert "compiled AOTInductor" in shell(
+        sys.executable, "-m", "halfwatch", "package.pt2", cwd=built, status=2
+    )
+
+
+def test_only_what_the_headers_declare_is_exported():
+    package = Path(halfwatch.__file__).parent
+    headers = "".join(header.read_text() for header in package.glob("include/halfwatch/**/*.h"))
+    table = shell(
+        "nm", "-DC", "--defined-only", "--format=just-symbols", package / "lib/libhalfwatch.so"
+    )
+    assert len(table.splitlines()) > 50
+    for symbol in table.splitlines():
+        name = re.match(r"(?:[a-z ]+ for )?halfwatch::([\w:~]+)", symbol)
+        assert name, symbol
+        assert all(part in headers for part in name[1].split("::")), symbol

@@ -1,0 +1,102 @@
+"""The HTML report, in headless Chromium."""
+
+import html
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+import halfwatch
+from models import Stack, big
+
+CHROMIUM = (
+    shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+)
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
+
+
+def evaluate(report, script, folder):
+    """The value of a script that runs after the page's own; fails on any error in the page."""
+    catch = "<script>const errors = []; onerror = (message) => errors.push(message);</script>"
+    probe = f"""<script>
+        const value = (() => {{ {script} }})();
+        document.body.replaceChildren("RESULT" + JSON.stringify([value, errors]) + "END");
+    </script>"""
+    page = folder / "page.html"
+    page.write_text(report.to_html().replace("<body>", "<body>" + catch) + probe)
+    flags = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--window-size=1280,900",
+    ]
+    dom = subprocess.run(
+        [CHROMIUM, *flags, f"--user-data-dir={folder}/profile", "--dump-dom", page.as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=True,
+    ).stdout
+    value, errors = json.loads(html.unescape(re.search(r"<body>RESULT(.*?)END", dom)[1]))
+    assert errors == []
+    return value
+
+
+def test_the_verdict_chart_tree_and_table(tmp_path):
+    model = Stack().half()
+    report = halfwatch.run(lambda: model(big()), model)[1]
+    script = """
+        const chart = $("chart");
+        const pixels = chart.getContext("2d").getImageData(0, 0, chart.width, chart.height);
+        const column = (n) => [...$("body").children].map((row) => row.children[n].textContent);
+        $("filter").value = "layers.0.NORM"; $("filter").oninput();
+        const filtered = column(1);
+        $("head").children[0].click();
+        return [$("verdict").textContent, $("remedy").textContent, $("tree").textContent, filtered,
+                column(0), pixels.data.filter((byte) => byte).length];
+    """
+    verdict, remedy, tree, filtered, descending, inked = evaluate(report, script, tmp_path)
+    assert "fp16 overflow in aten::pow" in verdict
+    assert remedy == "Fix: compute pow .. rsqrt in fp32, or use bf16"
+    assert "norm! overflow" in tree
+    assert filtered[:2] == ["\u25c7 aten::pow", "\u25cb aten::mean"]
+    assert descending == [
+        str(op.index) for op in reversed(report.ops) if op.scope == "layers.0.norm"
+    ]
+    assert inked > 5000
+
+
+def test_hostile_names_stay_text(tmp_path):
+    name = "</script><!--<img src=x onerror=errors['push'](1)>&amp;/*DATA*/"
+    with halfwatch.watch(label=name) as watch, halfwatch.Scope(name):
+        big() * big()
+    script = """
+        const texts = ["facts", "tree", "body"].map((id) => $(id).textContent);
+        return [document.images.length, ...texts];
+    """
+    images, *texts = evaluate(watch.report, script, tmp_path)
+    assert images == 0
+    assert all(name in text for text in texts)
+
+
+def test_only_the_rows_in_view_of_100000_ops_are_built(tmp_path):
+    x = torch.ones(2).half()
+    with halfwatch.watch(max_ops=100_000) as watch:
+        for _ in range(100_000):
+            x + x
+    script = """
+        $("table").scrollTop = 1e9; $("table").onscroll();
+        return [document.querySelectorAll("*").length, $("body").lastChild.firstChild.textContent];
+    """
+    elements, last = evaluate(watch.report, script, tmp_path)
+    assert elements < 1000
+    assert last == "100000"
+
+
+def test_a_report_of_nothing(tmp_path):
+    report = halfwatch.run(lambda: None)[1]
+    assert "not ok" in evaluate(report, 'return $("verdict").textContent;', tmp_path)
