@@ -64,20 +64,6 @@ bool is_missing_value(const Step& step, const Taint& taint) {
   }
 }
 
-/// How large a product would be, if an operand that is all zero had its true values.
-double true_product(const Step& step, const Value& zeroed, double lost,
-                    const Stats* (*known)(const Value&)) {
-  if (!step.op->is(kProduct) || step.op->is(kPole)) return lost;
-  double factor = 0;
-  for (const Value& input : step.inputs) {
-    const Stats* stats = &input != &zeroed ? known(input) : nullptr;
-    if (stats != nullptr) factor = std::max(factor, peak(*stats));
-  }
-  for (const double scalar : scalars_of(*step.op, step.args))
-    factor = std::max(factor, std::abs(scalar));
-  return factor > 0 ? lost * factor : lost;
-}
-
 }  // namespace
 
 Judge::TaintPtr Judge::continued(const Step& step, const Carrier& carrier, Form form,
@@ -273,6 +259,19 @@ Judge::TaintPtr Judge::absorb_by_replay(Step& step, Value& output, Carriers& ope
   return next;
 }
 
+/// How large a product would be, if an operand that is all zero had its true values.
+double Judge::true_product(const Step& step, const Value& zeroed, double lost) {
+  if (!step.op->is(kProduct) || step.op->is(kPole)) return lost;
+  double factor = 0;
+  for (const Value& input : step.inputs) {
+    const Stats* stats = &input != &zeroed ? known(input) : nullptr;
+    if (stats != nullptr) factor = std::max(factor, peak(*stats));
+  }
+  for (const double scalar : scalars_of(*step.op, step.args))
+    factor = std::max(factor, std::abs(scalar));
+  return factor > 0 ? lost * factor : lost;
+}
+
 Judge::TaintPtr Judge::absorb_by_records(Step& step, Value& output, Carrier& carrier) {
   const Op& op = *step.op;
   const Stats& stats = output.ticket.stats.value();
@@ -282,7 +281,7 @@ Judge::TaintPtr Judge::absorb_by_records(Step& step, Value& output, Carrier& car
   const bool overflow = taint.origin->finding.kind != Kind::underflow;
   const bool wiped = zeros_go_on && all_zero(stats);
   const double lost = wiped && all_zero(carrier.stats)
-                          ? true_product(step, *carrier.value, taint.lost, known)
+                          ? true_product(step, *carrier.value, taint.lost)
                           : taint.lost;
   const bool harmless = taint.form == Form::zeroed
                             ? !(wiped && (all_zero(carrier.stats) ? lost > kScaledBack : overflow))

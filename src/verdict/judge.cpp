@@ -94,10 +94,7 @@ void Judge::remember(Step& step, Value& output, TaintPtr taint) {
   if (flush || output.whole) storage.flush = std::move(flush);
   storage.writer = step.op;
   storage.writer_index = step.index;
-  storage.stats = stats;
-  storage.stats_offset = output.offset;
-  storage.stats_whole = output.whole;
-  storage.dtype = output.dtype;
+  storage.keep(stats, output.dtype, output.offset, output.whole);
   storage.received = step.op->is(kCollective) || (storage.received && !output.whole);
   storage.excluded = step.excluded && !stats;
 

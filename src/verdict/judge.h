@@ -93,6 +93,7 @@ class Judge {
   TaintPtr absorb(Step& step, Carriers& carriers);
   bool settled_by_table(Step& step, Carrier& carrier, TaintPtr& next);
   TaintPtr absorb_by_replay(Step& step, Value& output, Carriers& open);
+  static double true_product(const Step& step, const Value& zeroed, double lost);
   TaintPtr absorb_by_records(Step& step, Value& output, Carrier& carrier);
   TaintPtr convict_here(Step& step, const Carrier& carrier, std::string_view effect);
   static TaintPtr continued(const Step& step, const Carrier& carrier, Taint::Form form,

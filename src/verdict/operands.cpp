@@ -65,10 +65,7 @@ const Stats* Judge::measure(Step& step, Value& input, bool afresh) {
 void Judge::note_outside(const Value& input) {
   Storage& storage = *input.storage;
   if (storage.writer != nullptr && storage.stats) return;
-  storage.stats = input.ticket.stats;
-  storage.stats_offset = input.offset;
-  storage.stats_whole = input.whole;
-  storage.dtype = input.dtype;
+  storage.keep(input.ticket.stats, input.dtype, input.offset, input.whole);
 }
 
 /// Each carrier's taint is held, and the caller releases it.

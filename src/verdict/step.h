@@ -27,6 +27,13 @@ struct Narrowed {
 struct Storage {
   explicit Storage(WeakStorage weak) : weak(std::move(weak)) {}
 
+  void keep(const std::optional<Stats>& of_view, at::ScalarType type, int64_t offset, bool whole) {
+    stats = of_view;
+    dtype = type;
+    stats_offset = offset;
+    stats_whole = whole;
+  }
+
   WeakStorage weak;  // also keeps the address from being used again
 
   // Kept up to date as ops run.
@@ -78,8 +85,8 @@ struct Value {
   Value(at::Tensor readable, std::shared_ptr<Storage> storage, size_t position);
 
   at::Tensor tensor;  // undefined once the byte budget has let it go
-  at::Tensor saved;   // a copy from before the op overwrote it, if the op reads a suspect
   Shape strides;      // set then, to read it again if its storage is still alive
+  at::Tensor saved;   // a copy from before the op overwrote it, if the op reads a suspect
   std::shared_ptr<Storage> storage;
   Ticket ticket;
   Shape shape;

@@ -24,12 +24,6 @@ Stats scan_storage(const at::Tensor& tensor) {
   return to_stats(scan_cpu(view), view.format, view.count, 1);
 }
 
-void keep_stats(Storage& storage, const at::Tensor& whole, const Stats& stats) {
-  storage.stats = stats;
-  storage.stats_whole = true;
-  storage.dtype = whole.scalar_type();
-}
-
 }  // namespace
 
 /// Null if the tensor holds Inf or NaN, which is for the judge to find.
@@ -38,7 +32,7 @@ const Storage* Session::first_sight(const at::Tensor& outside) {
   if (non_finite(stats) > 0) return nullptr;
   Storage& storage = *storages_[outside];
   storage.first_scan = {0, outside.numel()};
-  keep_stats(storage, outside, stats);
+  storage.keep(stats, outside.scalar_type(), 0, /*whole=*/true);
   return &storage;
 }
 
@@ -80,7 +74,7 @@ bool Session::routine(const Call& call, std::optional<Stats>& stats) {
   storage.narrowed = narrowing.result();
   storage.writer = &op;
   storage.writer_index = index;
-  keep_stats(storage, output, *stats);
+  storage.keep(stats, dtype, 0, /*whole=*/true);
   ledger.record(index, op, namer.name(call, call.results), output, *stats);
   return true;
 }
