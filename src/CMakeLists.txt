@@ -55,11 +55,16 @@ target_link_libraries(halfwatch
 target_link_options(halfwatch PRIVATE
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" "LINKER:-z,nodelete")
 
+# What the command and `python -m halfwatch` share.
+add_library(halfwatch_checks OBJECT EXCLUDE_FROM_ALL cli/checks.cpp)
+target_link_libraries(halfwatch_checks PRIVATE halfwatch_internal)
+
 if(HALFWATCH_BUILD_CLI)
   halfwatch_require(CLI11 2 CLI11::CLI11 https://github.com/CLIUtils/CLI11.git v2.5.0)
   add_executable(halfwatch_cli
     cli/archive.cpp cli/commands.cpp cli/dtypes.cpp cli/inputs.cpp cli/main.cpp cli/model.cpp)
   set_target_properties(halfwatch_cli PROPERTIES OUTPUT_NAME halfwatch)
   target_compile_definitions(halfwatch_cli PRIVATE HALFWATCH_VERSION="${PROJECT_VERSION}")
-  target_link_libraries(halfwatch_cli PRIVATE halfwatch halfwatch_files halfwatch_fmt CLI11::CLI11)
+  target_link_libraries(halfwatch_cli PRIVATE
+    halfwatch halfwatch_checks halfwatch_files halfwatch_fmt CLI11::CLI11)
 endif()

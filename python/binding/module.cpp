@@ -81,6 +81,20 @@ class InModule {
   std::shared_ptr<detail::Frame> frame_;
 };
 
+/// A message may quote a path that is not UTF-8, which pybind11's own translation cannot decode.
+void bind_error(py::module_& module) {
+  static const py::handle type =
+      py::exception<Error>(module, "Error", PyExc_RuntimeError).release();
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const Error& error) {
+      const py::object text = py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
+      PyErr_SetObject(type.ptr(), text.ptr());
+    }
+  });
+}
+
 void bind_options(py::module_& module) {
   using Tree = detail::ModuleTree;
   py::class_<Modules>(module, "Modules")
@@ -161,7 +175,7 @@ void bind_remedies(py::module_& module) {
 }  // namespace halfwatch::python
 
 PYBIND11_MODULE(_C, module) {
-  py::register_local_exception<halfwatch::Error>(module, "Error", PyExc_RuntimeError);
+  halfwatch::python::bind_error(module);
   halfwatch::python::bind_results(module);
   halfwatch::python::bind_options(module);
   halfwatch::python::bind_watching(module);

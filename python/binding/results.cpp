@@ -8,6 +8,7 @@
 
 #include <sstream>
 
+#include "cli/checks.h"
 #include "report/files.h"
 
 namespace py = pybind11;
@@ -148,6 +149,8 @@ void bind_report(py::module_& module) {
   module.def("diff", &diff, "a"_a, "b"_a, "tolerance"_a = 0.05);
   module.def("replay", &replay, "capture"_a);
   module.def("write_file", &detail::write_file);
+  module.def("check_outputs", &cli::check_outputs);
+  module.def("held_to", &cli::held_to);
 }
 
 void bind_plan(py::module_& module) {

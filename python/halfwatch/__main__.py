@@ -77,27 +77,13 @@ def library_options(chosen: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
-def same_file(a: str, b: str) -> bool:
-    if os.path.exists(a):
-        return os.path.isfile(a) and os.path.exists(b) and os.path.samefile(a, b)
-    return os.path.realpath(a) == os.path.realpath(b)
-
-
 def outputs(chosen: argparse.Namespace, read: list[str]) -> dict[str, Path | int]:
     """Where each of "json" and "html" goes, if it was asked for: a file, or a descriptor."""
-    named = {name: file for name in ("json", "html") if (file := getattr(chosen, name))}
-    files = {name: file for name, file in named.items() if file != "-"}
-    if chosen.json == chosen.html == "-" or (len(files) == 2 and same_file(*files.values())):
-        raise _C.Error(f"--json and --html both name {chosen.json}; give each its own file")
-    for name, file in files.items():
-        if not Path(file).parent.is_dir():
-            raise _C.Error(f"{file}: its folder does not exist")
-        for other in read:
-            if os.path.exists(other) and same_file(file, other):
-                raise _C.Error(f"--{name} would overwrite {other}; choose another name")
+    _C.check_outputs(chosen.json or "", chosen.html or "", read)
     return {
-        name: Path(file).absolute() if name in files else take_standard_output()
-        for name, file in named.items()
+        name: take_standard_output() if file == "-" else Path(file).absolute()
+        for name in ("json", "html")
+        if (file := getattr(chosen, name))
     }
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import importlib
-import json
 import logging
 import re
 import zipfile
@@ -202,38 +201,6 @@ def _convert(module: torch.nn.Module, inputs: list[Any], dtype: torch.dtype) -> 
             value.data = value.data.to(dtype)
 
 
-def _held_to(report: _C.Report, dtype: str) -> _C.Report:
-    """Not ok if no op ran in `dtype`, and with a warning if most did not, as in the command."""
-    counts: collections.Counter[str] = collections.Counter()
-    if report.counts.dropped_sites == 0:
-        for site in report.sites:
-            counts[site.dtype] += site.calls
-    else:
-        for op in report.ops:
-            for index, output in enumerate(op.outputs):
-                counts[output.dtype] += index == 0
-    total, asked = counts.total(), counts.pop(dtype, None)
-    most = asked is not None and 2 * asked >= total
-    mismatch = report.first is not None and report.first.kind == "dtype_mismatch"
-    if not counts or (most and not mismatch):
-        return report
-    other, count = counts.most_common(1)[0]
-    why = (
-        f"{count} of {total} ran in {other}, as when the model's code names that dtype; "
-        f"trace or export it in {dtype}"
-    )
-    data = json.loads(report.to_json())
-    if most:
-        data["warnings"].append(f"the mismatch may come from --dtype: {why}")
-    elif asked is not None:
-        data["warnings"].append(f"most ops did not run in {dtype}: {why}")
-    else:
-        reason = f"no op ran in {dtype}: {why}"
-        data["unobserved"].append({"op": "--dtype", "reason": reason, "count": 1})
-        data["allow_unobserved"] = False
-    return _C.Report.from_json(json.dumps(data))
-
-
 def watch_exported(
     path: Path, input_files: list[str], dtype: str | None, options: dict[str, Any]
 ) -> _C.Report:
@@ -261,4 +228,4 @@ def watch_exported(
         raise _C.Error(
             f"the program threw: {_cause(failures[0])}; check the inputs' shapes and dtypes"
         )
-    return report if dtype is None else _held_to(report, dtype)
+    return report if dtype is None else _C.held_to(report, dtype)

@@ -8,6 +8,7 @@
 #include <future>
 #include <iostream>
 
+#include "cli/checks.h"
 #include "cli/dtypes.h"
 #include "report/files.h"
 #include "report/words.h"
@@ -95,7 +96,7 @@ Report observe(const Model& model, Options options, const Watcher& watch) {
   }();
   if (failure && !report.first())
     throw Error(fmt::format("the model threw: {}; check the inputs' shapes and dtypes", *failure));
-  return model.dtype ? held_to(report, *model.dtype) : report;
+  return model.dtype ? held_to(report, name_of(*model.dtype)) : report;
 }
 
 Status diagnose(const Arguments& arguments, const ModelArguments& which, const Watcher& watch) {

@@ -2,13 +2,11 @@
 
 #include <ATen/core/Tensor.h>
 #include <fmt/format.h>
+#include <halfwatch/error.h>
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <unordered_set>
-
-#include "report/data.h"
 
 namespace halfwatch::cli {
 namespace {
@@ -36,20 +34,6 @@ constexpr auto kNames = std::to_array<Name>({{"fp16", at::kHalf},
                                              {"uint8", at::kByte},
                                              {"bool", at::kBool}});
 
-/// How many ops wrote each dtype. A dtype that only further outputs have is there with 0.
-std::map<std::string, int64_t> ops_by_dtype(const Report& report) {
-  std::map<std::string, int64_t> counts;
-  if (report.counts().dropped_sites == 0) {
-    for (const Site& site : report.sites()) counts[site.dtype] += site.calls;
-    return counts;
-  }
-  for (const OpRecord& op : report.ops()) {
-    int64_t calls = 1;
-    for (const TensorSummary& output : op.outputs) counts[output.dtype] += std::exchange(calls, 0);
-  }
-  return counts;
-}
-
 }  // namespace
 
 at::ScalarType dtype_named(const std::string& name) {
@@ -58,6 +42,10 @@ at::ScalarType dtype_named(const std::string& name) {
   throw Error(fmt::format(
       "'{}' is not a dtype: use fp16, bf16, fp32, fp64, fp8_e4m3fn, fp8_e5m2, int64, int32 or bool",
       name));
+}
+
+std::string name_of(at::ScalarType dtype) {
+  return std::string(std::ranges::find(kNames, dtype, &Name::second)->first);
 }
 
 void convert(const c10::IValue& value, std::optional<at::Device> device,
@@ -88,33 +76,6 @@ void convert(const c10::IValue& value, std::optional<at::Device> device,
       for (const auto& item : next.toGenericDict()) pending.push_back(item.value());
     }
   }
-}
-
-Report held_to(const Report& report, at::ScalarType dtype) {
-  const std::string name(std::ranges::find(kNames, dtype, &Name::second)->first);
-  std::map<std::string, int64_t> counts = ops_by_dtype(report);
-  int64_t all = 0;
-  for (const auto& [other, count] : counts) all += count;
-  const auto asked = counts.extract(name);
-  const bool most = asked && 2 * asked.mapped() >= all;
-  const bool mismatch = report.first() && report.first()->kind == Kind::dtype_mismatch;
-  if (counts.empty() || (most && !mismatch)) return report;
-
-  const auto& [other, count] =
-      *std::ranges::max_element(counts, {}, [](const auto& item) { return item.second; });
-  const std::string why = fmt::format(
-      "{} of {} ran in {}, as when the model's code names that dtype; trace or export it in {}",
-      count, all, other, name);
-  detail::ReportData data = detail::ReportData::of(report);
-  if (most) {
-    data.warnings.push_back(fmt::format("the mismatch may come from --dtype: {}", why));
-  } else if (asked) {
-    data.warnings.push_back(fmt::format("most ops did not run in {}: {}", name, why));
-  } else {
-    data.unobserved.push_back({"--dtype", fmt::format("no op ran in {}: {}", name, why), 1});
-    data.allow_unobserved = false;
-  }
-  return Report(std::make_shared<const detail::ReportData>(std::move(data)));
 }
 
 }  // namespace halfwatch::cli

@@ -16,6 +16,7 @@
 #include "cli/archive.h"
 #include "cli/dtypes.h"
 #include "hook/quiet.h"
+#include "report/files.h"
 
 namespace halfwatch::cli {
 namespace {
@@ -23,7 +24,6 @@ namespace {
 namespace fs = std::filesystem;
 using c10::IValue;
 
-constexpr uintmax_t kLargestInput = uintmax_t{8} << 30;
 constexpr double kMostElements = 4e9;
 
 template <class Number>
@@ -88,8 +88,8 @@ std::optional<at::Tensor> made_up(const std::string& text) {
 }
 
 IValue from_file(const std::string& file) {
+  detail::check_size(file, detail::kLargestTensorFile);
   records_of(file, "give a tensor, or a tuple or dict of them, from torch.save");
-  if (fs::file_size(file) > kLargestInput) refuse(file, "it is larger than the limit of 8 GiB");
   try {
     caffe2::serialize::PyTorchStreamReader reader(file);
     return torch::jit::readArchiveAndTensors("data", "", "", std::nullopt, std::nullopt,

@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "cli/checks.h"
 #include "cli/commands.h"
 #include "report/words.h"
 
@@ -16,49 +17,18 @@ constexpr const char* kFooter = R"(Examples:
 A model file is code: run only those you trust.
 Exit status: 0 ok, 1 a finding, 2 misuse, 3 part of the work was not observed.)";
 
-/// Refuses a bad output path before the work, not after it.
-std::string check_folder(const std::string& path) {
-  const auto folder = std::filesystem::path(path).parent_path();
-  std::error_code error;
-  return folder.empty() || std::filesystem::is_directory(folder, error)
-             ? ""
-             : "there is no folder " + folder.string();
-}
-
-bool same_file(const std::filesystem::path& a, const std::filesystem::path& b) {
-  namespace fs = std::filesystem;
-  std::error_code error;
-  if (fs::exists(a, error)) return fs::is_regular_file(a, error) && fs::equivalent(a, b, error);
-  const fs::path place = fs::weakly_canonical(fs::absolute(a), error);
-  return !error && place == fs::weakly_canonical(fs::absolute(b), error);
-}
-
-/// Refuses an output that would replace a file that the command reads, or the other output.
-void check_outputs(const Arguments& a) {
-  std::vector<std::string> read = a.files;
+std::vector<std::filesystem::path> files_read(const Arguments& a) {
+  std::vector<std::filesystem::path> read{a.model.path, a.plan};
+  read.insert(read.end(), a.files.begin(), a.files.end());
   read.insert(read.end(), a.model.inputs.begin(), a.model.inputs.end());
-  read.insert(read.end(), {a.model.path, a.plan});
-  const auto is_file = [](const std::string& path) { return !path.empty() && path != "-"; };
-  for (const auto& [option, path] : {std::pair("--json", a.json), std::pair("--html", a.html)}) {
-    std::error_code error;
-    if (!is_file(path) || !std::filesystem::exists(path, error)) continue;
-    for (const std::string& file : read) {
-      if (same_file(path, file))
-        throw Error(std::string(option) + " would overwrite " + file + "; choose another name");
-    }
-  }
-  if ((a.json == "-" && a.html == "-") ||
-      (is_file(a.json) && is_file(a.html) && same_file(a.json, a.html)))
-    throw Error("--json and --html both name " + a.json + "; give each its own file");
+  return read;
 }
 
 void add_outputs(CLI::App& command, Arguments& a, const std::string& what = "report") {
   command.add_option("--json", a.json, "Save the " + what + "; - for standard output")
-      ->type_name("FILE")
-      ->check(check_folder);
+      ->type_name("FILE");
   command.add_option("--html", a.html, "Save the picture; - for standard output")
-      ->type_name("FILE")
-      ->check(check_folder);
+      ->type_name("FILE");
 }
 
 void add_table(CLI::App& command, Arguments& a) {
@@ -175,7 +145,7 @@ int main(int argc, char** argv) {
   }
   if (!saved_diff->empty())
     throw Error("diff takes no --json or --html: it prints its answer, and exits 1 if they differ");
-  check_outputs(a);
+  check_outputs(a.json, a.html, files_read(a));
   if (action != nullptr) return action(a);
   std::cerr << app.help();
   return kMisuse;

@@ -24,6 +24,10 @@ using File = std::unique_ptr<std::FILE, Close>;
                           std::generic_category().message(code)));
 }
 
+[[noreturn]] void too_large(const fs::path& path, int64_t limit) {
+  throw Error(fmt::format("{}: it is larger than the limit of {} MiB", path.string(), limit >> 20));
+}
+
 /// Returns errno, or 0.
 int write_all(const fs::path& path, const char* mode, std::string_view bytes, bool durable) {
   const File file(std::fopen(path.c_str(), mode));
@@ -35,14 +39,14 @@ int write_all(const fs::path& path, const char* mode, std::string_view bytes, bo
 
 }  // namespace
 
-std::string read_file(const fs::path& path, int64_t limit) {
-  const auto too_large = [&] {
-    return Error(
-        fmt::format("{}: it is larger than the limit of {} MiB", path.string(), limit >> 20));
-  };
+void check_size(const fs::path& path, int64_t limit) {
   std::error_code unknown;
   const uintmax_t size = fs::file_size(path, unknown);
-  if (!unknown && size > static_cast<uintmax_t>(limit)) throw too_large();
+  if (!unknown && size > static_cast<uintmax_t>(limit)) too_large(path, limit);
+}
+
+std::string read_file(const fs::path& path, int64_t limit) {
+  check_size(path, limit);
   const File file(std::fopen(path.c_str(), "rbe"));
   if (!file) fail("read", path, errno);
   std::string bytes;
@@ -51,7 +55,7 @@ std::string read_file(const fs::path& path, int64_t limit) {
     const size_t count = std::fread(block.data(), 1, block.size(), file.get());
     if (std::ferror(file.get()) != 0) fail("read", path, errno);
     bytes.append(block.data(), count);
-    if (std::ssize(bytes) > limit) throw too_large();
+    if (std::ssize(bytes) > limit) too_large(path, limit);
   }
   return bytes;
 }

@@ -10,6 +10,10 @@
 namespace halfwatch::detail {
 
 inline constexpr int64_t kLargestJson = int64_t{512} << 20;
+inline constexpr int64_t kLargestTensorFile = int64_t{8} << 30;
+
+/// Throws Error, naming the file, if it is known to be longer than `limit` bytes.
+void check_size(const std::filesystem::path& path, int64_t limit);
 
 /// Throws Error, naming the file, if it cannot be read or is longer than `limit` bytes.
 std::string read_file(const std::filesystem::path& path, int64_t limit);

@@ -30,7 +30,6 @@ namespace fs = std::filesystem;
 constexpr const char* kFormat = "halfwatch.capture";
 constexpr int64_t kVersion = 1;
 constexpr const char* kExtension = ".hwcapture";
-constexpr int64_t kLargestFile = int64_t{8} << 30;
 
 c10::IValue copy_of(const c10::IValue& value, int64_t& budget) {
   if (value.isList()) {
@@ -164,7 +163,7 @@ Replay run_again(const c10::impl::GenericDict& capture) {
 
   summarise(
       [&] {
-        const auto wide = widen(op, args, at::kDouble, kLargestFile * 8,
+        const auto wide = widen(op, args, at::kDouble, kLargestTensorFile * 8,
                                 [](const at::Tensor& operand) { return operand; });
         if (!wide) throw Error("this op cannot be run in fp64");
         return call_op(op, *wide);
@@ -228,7 +227,7 @@ std::string save_capture(const Options& options, const Report& report,
 
 Replay replay(const std::filesystem::path& capture) {
   const detail::Quiet quiet;
-  const std::string bytes = detail::read_file(capture, detail::kLargestFile);
+  const std::string bytes = detail::read_file(capture, detail::kLargestTensorFile);
   try {
     c10::IValue value;
     try {

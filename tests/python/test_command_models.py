@@ -120,6 +120,8 @@ def folder(tmp_path_factory):
         for name in old.namelist():
             new.writestr(name, old.read(name).replace(b"X\3\0\0\0cpu", b"X\6\0\0\0cuda:7"))
     (folder / "link.pt").symlink_to("x.pt")
+    with (folder / "huge.pt").open("wb") as sparse:
+        sparse.truncate((8 << 30) + 1)
     return folder
 
 
@@ -221,6 +223,8 @@ def test_no_plan_is_made_when_nothing_is_observed(call, folder):
     [
         ("run batch.pt -i ordered.pt", "save an OrderedDict or other mapping as dict(x)"),
         ("run constant.pt -i legacy.pt", "legacy format"),
+        ("run constant.pt -i huge.pt", "larger than the limit of 8192 MiB"),
+        ("replay huge.pt", "larger than the limit of 8192 MiB"),
         ("run batch.pt -i x.pt", "forward(Dict[str, Tensor] batch)"),
         ("run constant.pt -i 2x8:fp32:1e39", "does not fit fp32"),
         ("run constant.pt -i 2x8:fp64:1e999", "does not fit fp64"),
@@ -233,6 +237,7 @@ def test_no_plan_is_made_when_nothing_is_observed(call, folder):
         ("run constant.pt -i x.pt --html link.pt", "--html would overwrite x.pt"),
         ("show x.pt --html x.pt", "--html would overwrite x.pt"),
         ("run constant.pt -i x.pt --json out --html ./out", "both name"),
+        ("run constant.pt -i x.pt --html .", ". is a folder"),
         ("run constant.pt -i x.pt --json - --html -", "both name"),
         ("diff a.json b.json --html", "diff takes no --json"),
         ("diff a.json b.json --json c.json", "diff takes no --json"),

@@ -1,0 +1,91 @@
+#include "cli/checks.h"
+
+#include <fmt/format.h>
+#include <halfwatch/error.h>
+
+#include <algorithm>
+#include <map>
+
+#include "report/data.h"
+
+namespace halfwatch::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_file(const fs::path& output) { return !output.empty() && output != "-"; }
+
+bool same_file(const fs::path& a, const fs::path& b) {
+  std::error_code error;
+  if (fs::exists(a, error)) return fs::is_regular_file(a, error) && fs::equivalent(a, b, error);
+  const fs::path place = fs::weakly_canonical(fs::absolute(a), error);
+  return !error && place == fs::weakly_canonical(fs::absolute(b), error);
+}
+
+void check_output(std::string_view option, const fs::path& path,
+                  const std::vector<fs::path>& read) {
+  if (!is_file(path)) return;
+  std::error_code error;
+  if (const fs::path folder = path.parent_path();
+      !folder.empty() && !fs::is_directory(folder, error))
+    throw Error(fmt::format("{}: there is no folder {}", option, folder.string()));
+  if (fs::is_directory(path, error))
+    throw Error(fmt::format("{}: {} is a folder; name a file", option, path.string()));
+  if (!fs::exists(path, error)) return;
+  for (const fs::path& file : read) {
+    if (same_file(path, file))
+      throw Error(fmt::format("{} would overwrite {}; choose another name", option, file.string()));
+  }
+}
+
+/// How many ops wrote each dtype. A dtype that only further outputs have is there with 0.
+std::map<std::string, int64_t> ops_by_dtype(const Report& report) {
+  std::map<std::string, int64_t> counts;
+  if (report.counts().dropped_sites == 0) {
+    for (const Site& site : report.sites()) counts[site.dtype] += site.calls;
+    return counts;
+  }
+  for (const OpRecord& op : report.ops()) {
+    int64_t calls = 1;
+    for (const TensorSummary& output : op.outputs) counts[output.dtype] += std::exchange(calls, 0);
+  }
+  return counts;
+}
+
+}  // namespace
+
+void check_outputs(const fs::path& json, const fs::path& html, const std::vector<fs::path>& read) {
+  check_output("--json", json, read);
+  check_output("--html", html, read);
+  if ((json == "-" && html == "-") || (is_file(json) && is_file(html) && same_file(json, html)))
+    throw Error(
+        fmt::format("--json and --html both name {}; give each its own file", json.string()));
+}
+
+Report held_to(const Report& report, const std::string& dtype) {
+  std::map<std::string, int64_t> counts = ops_by_dtype(report);
+  int64_t all = 0;
+  for (const auto& [other, count] : counts) all += count;
+  const auto asked = counts.extract(dtype);
+  const bool most = asked && 2 * asked.mapped() >= all;
+  const bool mismatch = report.first() && report.first()->kind == Kind::dtype_mismatch;
+  if (counts.empty() || (most && !mismatch)) return report;
+
+  const auto& [other, count] =
+      *std::ranges::max_element(counts, {}, [](const auto& item) { return item.second; });
+  const std::string why = fmt::format(
+      "{} of {} ran in {}, as when the model's code names that dtype; trace or export it in {}",
+      count, all, other, dtype);
+  detail::ReportData data = detail::ReportData::of(report);
+  if (most) {
+    data.warnings.push_back(fmt::format("the mismatch may come from --dtype: {}", why));
+  } else if (asked) {
+    data.warnings.push_back(fmt::format("most ops did not run in {}: {}", dtype, why));
+  } else {
+    data.unobserved.push_back({"--dtype", fmt::format("no op ran in {}: {}", dtype, why), 1});
+    data.allow_unobserved = false;
+  }
+  return Report(std::make_shared<const detail::ReportData>(std::move(data)));
+}
+
+}  // namespace halfwatch::cli

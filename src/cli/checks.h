@@ -1,0 +1,22 @@
+#pragma once
+
+// The checks around a run that `halfwatch` and `python -m halfwatch` share.
+
+#include <halfwatch/report.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace halfwatch::cli {
+
+/// Refuses, before the work, an output that has no folder or would replace the other output or a
+/// file that is read. An empty path is no output, and "-" is standard output.
+void check_outputs(const std::filesystem::path& json, const std::filesystem::path& html,
+                   const std::vector<std::filesystem::path>& read);
+
+/// The report of a run that was meant to be in `dtype`, spelt as in reports: not ok if no op was,
+/// and with a warning if most were not, or if one that was not may be behind a dtype_mismatch.
+Report held_to(const Report& report, const std::string& dtype);
+
+}  // namespace halfwatch::cli
