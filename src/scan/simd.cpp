@@ -55,9 +55,11 @@ class Scan {
     }
   }
 
-  // For the four vectors at `at`.
+  // For the four vectors at `at`. Loads of a whole cache line run far enough ahead by themselves,
+  // and a hint only gets in the way of the CPU's own prefetcher.
   static HWY_INLINE void prefetch(const T* at) {
     constexpr size_t kAhead = 768 / sizeof(T);
+    if (hn::Lanes(D()) == kMaxLanes) return;
     for (size_t i = 0; i < 4 * hn::Lanes(D()); i += kMaxLanes) hwy::Prefetch(at + kAhead + i);
   }
 
