@@ -96,32 +96,48 @@ class Scan {
     return true;
   }
 
-  // One instruction less, for a whole block with no magnitude below `bound`. Taking that off every
-  // element keeps their order, and wraps any smaller one round to beyond the finite ones.
-  static HWY_INLINE bool none_below(const T* data, const Encoding& e, T bound, V& high, V& low) {
+  // One instruction less, for whole blocks with no magnitude below `bound`. Taking that off every
+  // element keeps their order, and wraps any smaller one round to beyond the finite ones. Returns
+  // how many elements it took before a block that needs the next loop.
+  static HWY_INLINE size_t none_below(const T* data, size_t count, const Encoding& e, T bound,
+                                      V& high, V& low) {
     const D d;
     const size_t n = hn::Lanes(d);
-    const V shift = hn::Set(d, bound);
-    const V back = hn::Sub(hn::Zero(d), shift);  // an addition can take its load with it
-    V h = hn::Add(hn::LoadU(d, data), back);
-    V l = h;
-    const auto four = [&](const T* at) HWY_ATTR {
-      const V a = hn::Add(hn::LoadU(d, at), back);
-      const V b = hn::Add(hn::LoadU(d, at + n), back);
-      const V c = hn::Add(hn::LoadU(d, at + 2 * n), back);
-      const V x = hn::Add(hn::LoadU(d, at + 3 * n), back);
-      prefetch(at);
-      h = signed_max(h, signed_max(signed_max(a, b), signed_max(c, x)));
-      l = hn::Max(l, hn::Max(hn::Max(a, b), hn::Max(c, x)));
-    };
-    for (const T* at = data; at < data + kBlock; at += 8 * n) {
-      four(at);
-      four(at + 4 * n);
+    const V back = hn::Set(d, static_cast<T>(-bound));  // an addition can take its load with it
+    size_t taken = 0;
+    V taken_high = hn::Add(hn::LoadU(d, data), back);
+    V taken_low = taken_high;
+    for (; taken + kBlock <= count; taken += kBlock, data += kBlock) {
+      V h = taken_high;
+      V l = taken_low;
+      V other_h = h;
+      V other_l = l;
+      // Two chains and not a tree, whose loads the compiler would issue backwards: that upsets the
+      // CPU's prefetcher.
+      const auto two = [&](const T* at) HWY_ATTR {
+        const V a = hn::Add(hn::LoadU(d, at), back);
+        h = signed_max(h, a);
+        l = hn::Max(l, a);
+        const V b = hn::Add(hn::LoadU(d, at + n), back);
+        other_h = signed_max(other_h, b);
+        other_l = hn::Max(other_l, b);
+      };
+      for (const T* at = data; at < data + kBlock; at += 4 * n) {
+        prefetch(at);
+        two(at);
+        two(at + 2 * n);
+      }
+      h = signed_max(h, other_h);
+      l = hn::Max(l, other_l);
+      if (!at_most(h, l, e.largest - bound)) break;
+      taken_high = h;
+      taken_low = l;
     }
-    if (!at_most(h, l, e.largest - bound)) return false;
-    high = signed_max(high, hn::Add(h, shift));
-    low = hn::Max(low, hn::Add(l, shift));
-    return true;
+    if (taken > 0) {
+      high = signed_max(high, hn::Sub(taken_high, back));
+      low = hn::Max(low, hn::Sub(taken_low, back));
+    }
+    return taken;
   }
 
   // The minimum is the complement's maximum.
@@ -204,19 +220,17 @@ class Scan {
     V least = hn::Not(hn::Zero(d));
     bool had_zeros = false;
     bool had_special = false;
-    T bound = 0;           // no less than the least magnitude so far
-    bool settled = false;  // the last block did not lower it
+    T bound = 0;      // no less than the least magnitude so far
+    int lowered = 0;  // how many blocks in a row have lowered it
     const auto block = [&](const T* from, size_t size) HWY_ATTR {
       const uint64_t zeros = tally.zeros;
       const uint64_t special = tally.nan + tally.pos_inf + tally.neg_inf;
-      if (size % (4 * hn::Lanes(d)) == 0 && !had_zeros && !had_special) {
-        if (settled && size == kBlock && none_below(from, e, bound, high, low)) return;
-        if (plain(from, size, e, high, low, least)) {
-          if (size < kBlock) return;
-          const T before = std::exchange(bound, smallest_of(least));
-          settled = bound == before;
-          return;
-        }
+      if (size % (4 * hn::Lanes(d)) == 0 && !had_zeros && !had_special &&
+          plain(from, size, e, high, low, least)) {
+        if (size < kBlock) return;
+        const T before = std::exchange(bound, smallest_of(least));
+        lowered = bound == before ? 0 : lowered + 1;
+        return;
       }
       if (had_special || e.minus_zero_nan || !with_zeros(from, size, e, high, low, least, tally)) {
         with_anything(from, size, e, high, low, least, tally);
@@ -241,7 +255,15 @@ class Scan {
       count -= head;
     }
     const size_t whole = count - count % lanes;
-    for (size_t i = 0; i < whole; i += kBlock) block(data + i, std::min(kBlock, whole - i));
+    for (size_t i = 0; i < whole; i += kBlock) {
+      if (bound != 0 && lowered < 2 && !had_zeros && !had_special) {
+        const size_t taken = none_below(data + i, whole - i, e, bound, high, low);
+        if (taken > 0) lowered = 0;
+        i += taken;
+        if (i == whole) break;
+      }
+      block(data + i, std::min(kBlock, whole - i));
+    }
     partial(data + whole, count - whole);
 
     add_range(tally, e, largest_lane(high), largest_lane(low), smallest_of(least));

@@ -82,6 +82,25 @@ TEST_P(Scan, ValuesJustOutsideARangeThatHasSettled) {
   }
 }
 
+TEST_P(Scan, StretchesOfDifferentRangesInAnyOrder) {
+  at::manual_seed(3);
+  std::mt19937 random(3);
+  const auto below = [&](int64_t n) { return static_cast<int64_t>(random() % n); };
+  for (const at::ScalarType dtype : kDtypes) {
+    for (int round = 0; round < 20; ++round) {
+      at::Tensor x = at::rand({below(2) == 0 ? 32768 : 30000 + below(3000)}) + 1;
+      for (int64_t from = 0; from < x.numel();) {
+        const int64_t to = from + 1 + below(9000);
+        x.slice(0, from, to) *=
+            std::ldexp(below(3) - 1 + (below(8) == 0 ? 0 : 0.5), static_cast<int>(below(9) - 4));
+        from = to;
+      }
+      x = x.to(dtype).to(device());
+      ASSERT_EQ(stats(x), reference_stats(x)) << dtype << " in round " << round;
+    }
+  }
+}
+
 TEST_P(Scan, RandomBitsInRandomLayouts) {
   at::manual_seed(1);
   std::mt19937 random(1);
