@@ -41,6 +41,7 @@ test-cpp: configure
 python: ## The Python package and the command, with transformers, in .venv
 	@$(SETUP) has-python || { echo "The binding needs torch as a Python package"; exit 1; }
 	@$(SETUP) pip python
+	@$(SETUP) python-headers
 	@$(call configure,release,$(BUILD),-DHALFWATCH_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(PYTHON)))
 	$(call build,halfwatch_python halfwatch_cli)
 	@$(SETUP) install $(BUILD)

@@ -20,10 +20,14 @@ torch_of() {
   "$1" -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])" 2>/dev/null
 }
 
+make_venv() {
+  [[ ! -x $VENV/bin/pip ]] || return 0
+  python3 -c "import ensurepip" 2>/dev/null || system_packages python3-venv
+  python3 -m venv "$VENV" >&2 || fail "python3 cannot make a virtual environment: install python3-venv"
+}
+
 install_with_pip() {
-  if [[ ! -x $VENV/bin/pip ]]; then
-    python3 -m venv "$VENV" >&2 || fail "python3 cannot make a virtual environment: install python3-venv"
-  fi
+  make_venv
   say "installing $* into $VENV"
   "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
 }
@@ -63,7 +67,7 @@ share_torch() {
     torch_of "$VENV/bin/python" >/dev/null || install_with_pip "torch==$TORCH"
     return
   fi
-  [[ -x $VENV/bin/python ]] || python3 -m venv "$VENV"
+  make_venv
   if ! torch_of "$VENV/bin/python" >/dev/null; then
     site=$("$VENV/bin/python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
     dirname "$torch" >"$site/users_torch.pth"
@@ -85,6 +89,11 @@ case $1 in
     echo "$torch"
     ;;
   has-python) [[ -e $(find_torch)/__init__.py ]] ;;
+  python-headers)
+    header=$("$VENV/bin/python" -c "import sysconfig; print(sysconfig.get_path('include'))")/Python.h
+    [[ -e $header ]] || system_packages python3-dev
+    [[ -e $header ]] || fail "the binding needs $header: install python3-dev"
+    ;;
   pip)
     share_torch
     for group in "${@:2}"; do
