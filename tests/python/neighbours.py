@@ -1,24 +1,16 @@
 """Variations on cases.py: in place, strided, in one row only, in bf16. Model-labelled."""
 
+import functools
 import math
 
 import torch
 import torch.nn.functional as F
 
-from cases import BF16, CAST, FP16, FP16_MIN, LINEAR, MATMUL, SOFTMAX, Case, Setup, additive, future
+import cases
+from cases import BF16, CAST, FP16_MIN, LINEAR, MATMUL, SOFTMAX, additive, future
 
 NEIGHBOURS = []
-
-
-def case(kind=None, ops=(), dtype=FP16):
-    def register(make):
-        def build(wide=False):
-            return make(Setup(dtype, wide))
-
-        NEIGHBOURS.append(Case(make.__name__, "", build, kind, frozenset(ops)))
-        return make
-
-    return register
+case = functools.partial(cases.case, into=NEIGHBOURS)
 
 
 def dirty(s, *shape):

@@ -2,15 +2,13 @@
 
 import collections
 import json
-import subprocess
-import zipfile
 from typing import NamedTuple
 
 import pytest
 import torch
 
+from commands import COMMAND, assert_refused, execute, rewrite_archive
 from models import Norm
-from test_commands import COMMAND
 
 
 class Constant(torch.nn.Module):
@@ -116,9 +114,11 @@ def folder(tmp_path_factory):
     for name, value in inputs.items():
         torch.save(value, folder / f"{name}.pt")
     torch.save(x, folder / "legacy.pt", _use_new_zipfile_serialization=False)
-    with zipfile.ZipFile(folder / "x.pt") as old, zipfile.ZipFile(folder / "gpu.pt", "w") as new:
-        for name in old.namelist():
-            new.writestr(name, old.read(name).replace(b"X\3\0\0\0cpu", b"X\6\0\0\0cuda:7"))
+    rewrite_archive(
+        folder / "x.pt",
+        folder / "gpu.pt",
+        lambda _, data: data.replace(b"X\3\0\0\0cpu", b"X\6\0\0\0cuda:7"),
+    )
     (folder / "link.pt").symlink_to("x.pt")
     with (folder / "huge.pt").open("wb") as sparse:
         sparse.truncate((8 << 30) + 1)
@@ -127,11 +127,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def call(folder):
-    def call(line):
-        done = subprocess.run([COMMAND, *line.split()], cwd=folder, capture_output=True, text=True)
-        return done.returncode, done.stdout, done.stderr
-
-    return call
+    return lambda line: execute(folder, COMMAND, *line.split())
 
 
 @pytest.fixture
@@ -244,6 +240,4 @@ def test_no_plan_is_made_when_nothing_is_observed(call, folder):
     ],
 )
 def test_misuse_gets_one_line_with_the_cause(call, line, cause):
-    code, out, err = call(line)
-    assert (code, out, err.count("\n")) == (2, "", 1), err
-    assert cause in err
+    assert_refused(call(line), cause)

@@ -2,13 +2,13 @@
 
 import importlib
 import json
-import subprocess
 import sys
 
 import pytest
 import torch
 
 import halfwatch
+from commands import MODULE, execute
 from halfwatch import __main__ as command
 from test_command_models import Batch, Constant, Promoted, Recast
 
@@ -58,17 +58,11 @@ def folder(tmp_path_factory):
     return folder
 
 
-def process(folder, *words):
-    line = [sys.executable, "-m", "halfwatch", *words]
-    done = subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=120)
-    return done.returncode, done.stdout, done.stderr
-
-
 @pytest.fixture
 def script(tmp_path):
     def script(text, *options):
         (tmp_path / "script.py").write_text(PRELUDE + text)
-        return process(tmp_path, *options, "script.py")
+        return execute(tmp_path, *MODULE, *options, "script.py")
 
     return script
 
@@ -217,7 +211,7 @@ def test_the_module_of_an_output_type_is_imported(tmp_path, monkeypatch):
 
     path = tmp_path / "model.pt2"
     torch.export.save(torch.export.export(Model(), (torch.ones(2),)), path)
-    code, _, err = process(source.parent, path)
+    code, _, err = execute(source.parent, *MODULE, path)
     assert (code, err) == (0, "halfwatch: ok, 1 ops observed\n")
-    code, _, err = process(tmp_path, path)
+    code, _, err = execute(tmp_path, *MODULE, path)
     assert (code, "own_output.Output" in err, "No module named" in err) == (2, True, True), err

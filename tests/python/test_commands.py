@@ -6,16 +6,15 @@ import pty
 import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
 import halfwatch
+from commands import COMMAND, MODULE, assert_refused, execute, rewrite_archive
 from models import Stack, big
 
-COMMAND = Path(halfwatch.__file__).parent / "bin/halfwatch"
 HERE = Path(__file__).parent
 
 
@@ -32,28 +31,23 @@ def folder(tmp_path_factory):
     torch.save((x / 100,), folder / "small.pt")
     (folder / "cut.pt").write_bytes((folder / "model.pt").read_bytes()[:2000])
     (folder / "model.onnx").write_bytes(b"\x08\x09\x12\x07pytorch")
-    with (
-        zipfile.ZipFile(folder / "model.pt") as old,
-        zipfile.ZipFile(folder / "newer.pt", "w") as new,
-    ):
-        for name in old.namelist():
-            new.writestr(name, "99\n" if name.endswith("version") else old.read(name))
+    rewrite_archive(
+        folder / "model.pt",
+        folder / "newer.pt",
+        lambda name, data: b"99\n" if name.endswith("version") else data,
+    )
     shutil.copy(HERE / "models.py", folder)
     return folder
 
 
 @pytest.fixture
 def call(folder):
-    def call(line, program=(COMMAND,)):
-        done = subprocess.run([*program, *line.split()], cwd=folder, capture_output=True, text=True)
-        return done.returncode, done.stdout, done.stderr
-
-    return call
+    return lambda line, program=(COMMAND,): execute(folder, *program, *line.split())
 
 
 @pytest.fixture
 def module(call):
-    return lambda line: call(line, (sys.executable, "-m", "halfwatch"))
+    return lambda line: call(line, MODULE)
 
 
 @pytest.mark.parametrize(
@@ -101,9 +95,7 @@ def test_verdicts_and_exit_status(call, line, status, text):
     ],
 )
 def test_misuse_gets_one_line_with_the_cause(call, line, cause):
-    code, out, err = call(line)
-    assert (code, out, err.count("\n")) == (2, "", 1), err
-    assert cause in err
+    assert_refused(call(line), cause)
 
 
 def test_from_a_finding_to_a_plan_and_a_replay_in_another_process(call, folder):
