@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,14 +12,15 @@ from ._options import make_options, modules_of, tensors_in
 from ._patches import patched
 
 Model = torch.nn.Module | None
+T = TypeVar("T")
 
 
 def _call(
-    function: Callable[[Callable[[], list[torch.Tensor]], _C.Options], Any],
+    function: Callable[[Callable[[], list[torch.Tensor]], _C.Options], T],
     fn: Callable[[], object],
     model: Model,
     options: dict[str, Any],
-) -> Any:
+) -> T:
     chosen = make_options(model, options)
     with patched(model):
         return function(lambda: tensors_in(fn()), chosen)
@@ -34,24 +35,21 @@ def forecast(
     """Runs `fn` as it is, and reports what would fail if its model were converted to `dtype`."""
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    report: _C.Report = _call(lambda f, o: _C.forecast(f, dtype, o), fn, model, options)
-    return report
+    return _call(lambda f, o: _C.forecast(f, dtype, o), fn, model, options)
 
 
 def compare(
     fn: Callable[[], object], model: Model = None, *, tolerance: float = 0.1, **options: Any
 ) -> _C.Report:
     """Watches `fn` beside an fp64 shadow of it, which also finds precision_loss."""
-    report: _C.Report = _call(lambda f, o: _C.compare(f, o, tolerance), fn, model, options)
-    return report
+    return _call(lambda f, o: _C.compare(f, o, tolerance), fn, model, options)
 
 
 def repeat(
     fn: Callable[[], object], times: int, model: Model = None, **options: Any
 ) -> _C.Difference | None:
     """Calls `fn` `times` times, and names the first op whose statistics vary."""
-    found: _C.Difference | None = _call(lambda f, o: _C.repeat(f, times, o), fn, model, options)
-    return found
+    return _call(lambda f, o: _C.repeat(f, times, o), fn, model, options)
 
 
 def find_plan(
@@ -63,8 +61,7 @@ def find_plan(
     **options: Any,
 ) -> _C.Plan:
     """Finds the sites to compute in fp32. If none help, `verified` is false and `reason` tells."""
-    plan: _C.Plan = _call(lambda f, o: _C.find_plan(f, o, tolerance, progress), fn, model, options)
-    return plan
+    return _call(lambda f, o: _C.find_plan(f, o, tolerance, progress), fn, model, options)
 
 
 class Apply:
