@@ -10,8 +10,8 @@
 
 namespace halfwatch::cli {
 
-/// Refuses, before the work, an output that has no folder or would replace the other output or a
-/// file that is read. An empty path is no output, and "-" is standard output.
+/// Refuses, before the work, an output that is a folder, lies in none, or would replace the other
+/// output or a file that is read. An empty path is no output, and "-" is standard output.
 void check_outputs(const std::filesystem::path& json, const std::filesystem::path& html,
                    const std::vector<std::filesystem::path>& read);
 

@@ -70,8 +70,8 @@ class Scan {
   }
 
   // In all the loops, `high` is the signed maximum, `low` the unsigned maximum (the most negative
-  // value), and `least` the minimum of magnitude - 1. All but the last leave them alone, and return
-  // false, if the block needs the next loop.
+  // value), and `least` the minimum of magnitude - 1. All but the last leave them alone for a
+  // block that needs the next loop.
   static HWY_INLINE bool plain(const T* data, size_t count, const Encoding& e, V& high, V& low,
                                V& least) {
     const D d;
