@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "scan/tally.h"
+#include "core/tally.h"
 #include "scan/view.h"
 
 namespace halfwatch::detail::cuda {

@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "scan/tally.h"
+#include "core/tally.h"
 #include "scan/view.h"
 
 namespace halfwatch::detail::cuda {

@@ -1,8 +1,8 @@
-file(READ report/page.html HALFWATCH_PAGE)
-file(READ report/page.js page_script)
+file(READ render/page.html HALFWATCH_PAGE)
+file(READ render/page.js page_script)
 string(REPLACE "/*SCRIPT*/" "${page_script}" HALFWATCH_PAGE "${HALFWATCH_PAGE}")
-configure_file(report/page.h.in generated/report/page.h @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report/page.html report/page.js)
+configure_file(render/page.h.in generated/render/page.h @ONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS render/page.html render/page.js)
 
 # What the library's own sources, and the tests of its parts, compile with.
 add_library(halfwatch_internal INTERFACE)
@@ -12,25 +12,29 @@ target_link_libraries(halfwatch_internal INTERFACE
 
 # These need few or none of LibTorch's headers.
 add_library(halfwatch_plain OBJECT
-  hook/compiled.cpp hook/op_table.cpp hook/torch_version.cpp
-  report/document.cpp report/html.cpp report/json.cpp report/report.cpp report/sites.cpp
-  report/text.cpp report/totals.cpp
-  scan/format.cpp scan/pool.cpp scan/simd.cpp scan/view.cpp)
+  core/format.cpp core/op_table.cpp core/report.cpp core/sites.cpp core/torch_version.cpp core/totals.cpp
+  scan/pool.cpp scan/simd.cpp scan/view.cpp
+  shadow/patches.cpp
+  verdict/elements.cpp
+  render/document.cpp render/fixes.cpp render/html.cpp render/json.cpp render/text.cpp render/wording.cpp
+  watch/packages.cpp)
 # The command and the binding use these too.
-add_library(halfwatch_files OBJECT report/files.cpp report/words.cpp)
+add_library(halfwatch_files OBJECT core/files.cpp render/words.cpp)
 target_include_directories(halfwatch_files INTERFACE .)
 
 add_library(halfwatch_core OBJECT
-  hook/common_ops.cpp hook/frame.cpp hook/fusion.cpp hook/hook.cpp hook/host.cpp
-  hook/inferred_names.cpp hook/module_index.cpp hook/op.cpp hook/script_names.cpp
-  remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/find_plan.cpp remedy/forecast.cpp
-  remedy/plan.cpp remedy/shadows.cpp
+  core/filters.cpp core/op.cpp
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
-  verdict/capture.cpp verdict/comparisons.cpp verdict/consumers.cpp verdict/judge.cpp
-  verdict/ledger.cpp verdict/operands.cpp verdict/origin.cpp verdict/record.cpp verdict/replay.cpp
-  verdict/rules.cpp verdict/step.cpp verdict/suspects.cpp verdict/thrown.cpp
-  watch/backlog.cpp watch/collectives.cpp watch/intake.cpp watch/monitor.cpp
-  watch/routine.cpp watch/session.cpp watch/watch.cpp)
+  naming/host.cpp naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp
+  trace/record.cpp trace/step.cpp trace/storage.cpp
+  shadow/dense.cpp shadow/elements.cpp shadow/layout.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
+  verdict/bounds.cpp verdict/damage.cpp verdict/detect.cpp verdict/docket.cpp verdict/follow.cpp
+  verdict/judge.cpp verdict/marked.cpp verdict/thrown.cpp
+  watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/intake.cpp watch/ledger.cpp
+  watch/monitor.cpp watch/routine.cpp watch/session.cpp
+  sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp
+  remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp remedy/find_plan.cpp
+  remedy/forecast.cpp remedy/plan.cpp)
 target_precompile_headers(halfwatch_core PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <ATen/record_function.h>
   <fmt/format.h> <algorithm> <filesystem> <map> <span>)

@@ -66,6 +66,9 @@ struct Finding {
   std::optional<int> rank;
   std::string label;    ///< of the watch that found it
   std::string capture;  ///< the file that it was saved to, or empty
+  /// What the verdict rests on: "replay", "bound", "mask", "statistics" or "exception". Empty in a
+  /// stored report that does not say.
+  std::string evidence;
 };
 
 /// The totals of one op in one module, or (with `op` empty) of a module and all below it.
@@ -78,7 +81,7 @@ struct Site {
   double headroom = 0;  ///< bits from the largest value to the format's limit; Inf for no value
 };
 
-/// Work that the watch could not read.
+/// Work that the watch could not read, or a suspect about which it has no evidence.
 struct Unobserved {
   std::string op;
   std::string reason;

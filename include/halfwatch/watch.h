@@ -107,15 +107,32 @@ auto output_under(Watch& watch, Fn& fn) {
   return output;
 }
 
+/// Ends a watch that an exception has cut short, and keeps its report for last_report().
+HALFWATCH_API void finish_interrupted(Watch& watch) noexcept;
+
+template <class Fn>
+auto run_under(Watch& watch, Fn& fn) {
+  try {
+    auto output = output_under(watch, fn);
+    return Watched<decltype(output)>{std::move(output), watch.finish()};
+  } catch (...) {
+    finish_interrupted(watch);
+    throw;
+  }
+}
+
 }  // namespace detail
+
+/// The report of the last `run`, `compare` or `forecast` on this thread that an exception ended, or
+/// an empty one if there is none.
+HALFWATCH_API Report last_report();
 
 /// Calls `fn` under a watch: `auto [output, report] = halfwatch::run(fn);`
 template <class Fn>
 auto run(Fn&& fn, Options options = {},
          std::source_location where = std::source_location::current()) {
   Watch watch(std::move(options), where);
-  auto output = detail::output_under(watch, fn);
-  return Watched<decltype(output)>{std::move(output), watch.finish()};
+  return detail::run_under(watch, fn);
 }
 
 }  // namespace halfwatch

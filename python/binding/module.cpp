@@ -158,6 +158,9 @@ void bind_watching(py::module_& module) {
   module.def("hook_key", detail::hook_key);
   module.def("declare_unobserved", detail::declare_unobserved);
   module.def("delay_scans", detail::delay_scans);
+  module.def("use_shortcuts", detail::use_shortcuts);
+  module.def("last_report", last_report);
+  module.def("set_last_report", detail::set_last_report);
   module.def("stats", py::overload_cast<const at::Tensor&>(stats), py::arg("tensor"));
 }
 

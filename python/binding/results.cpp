@@ -9,7 +9,7 @@
 #include <sstream>
 
 #include "cli/checks.h"
-#include "report/files.h"
+#include "core/files.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -79,6 +79,7 @@ void bind_parts(py::module_& module) {
       .def_readonly("rank", &Finding::rank)
       .def_readonly("label", &Finding::label)
       .def_readonly("capture", &Finding::capture)
+      .def_readonly("evidence", &Finding::evidence)
       .def("__str__", text_of<Finding>)
       .def("__repr__", repr_of({"kind", "op", "scope", "index"}));
   py::class_<Site>(module, "Site")

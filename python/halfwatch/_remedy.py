@@ -10,6 +10,7 @@ import torch
 from . import _C
 from ._options import make_options, modules_of, tensors_in
 from ._patches import patched
+from ._watch import add_diagnosis
 
 Model = torch.nn.Module | None
 T = TypeVar("T")
@@ -26,6 +27,27 @@ def _call(
         return function(lambda: tensors_in(fn()), chosen)
 
 
+def _analyse(
+    function: Callable[[Callable[[], list[torch.Tensor]], _C.Options], _C.Report],
+    fn: Callable[[], object],
+    model: Model,
+    options: dict[str, Any],
+) -> _C.Report:
+    started = False
+
+    def start() -> object:
+        nonlocal started
+        started = True
+        return fn()
+
+    try:
+        return _call(function, start, model, options)
+    except BaseException as error:
+        if started:
+            add_diagnosis(error, _C.last_report())
+        raise
+
+
 def forecast(
     fn: Callable[[], object],
     dtype: torch.dtype = torch.float16,
@@ -35,14 +57,14 @@ def forecast(
     """Runs `fn` as it is, and reports what would fail if its model were converted to `dtype`."""
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    return _call(lambda f, o: _C.forecast(f, dtype, o), fn, model, options)
+    return _analyse(lambda f, o: _C.forecast(f, dtype, o), fn, model, options)
 
 
 def compare(
     fn: Callable[[], object], model: Model = None, *, tolerance: float = 0.1, **options: Any
 ) -> _C.Report:
     """Watches `fn` beside an fp64 shadow of it, which also finds precision_loss."""
-    return _call(lambda f, o: _C.compare(f, o, tolerance), fn, model, options)
+    return _analyse(lambda f, o: _C.compare(f, o, tolerance), fn, model, options)
 
 
 def repeat(

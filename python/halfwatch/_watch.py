@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from . import _C
-from ._options import make_options, modules_of, tensors_in
+from ._options import FindingError, make_options, modules_of, tensors_in
 from ._patches import patched
 
 T = TypeVar("T")
@@ -98,9 +98,23 @@ def run(
     fn: Callable[[], T], model: torch.nn.Module | None = None, **options: Any
 ) -> tuple[T, _C.Report]:
     """Calls `fn` under a watch. A fault in what it returns counts, whatever else has read it."""
-    with Watch(model, **options) as running:
-        output = running._call(fn)
+    running = Watch(model, **options)
+    try:
+        with running:
+            output = running._call(fn)
+    except BaseException as error:
+        if running._report is not None:
+            _C.set_last_report(running._report)
+            add_diagnosis(error, running._report)
+        raise
     return output, running.report
+
+
+def add_diagnosis(error: BaseException, report: _C.Report) -> None:
+    """A NaN usually ends in an exception of its own, far from where it began."""
+    if (report.first or report.unobserved) and not isinstance(error, FindingError):
+        # What add_note does, which Python 3.10 lacks.
+        vars(error).setdefault("__notes__", []).append(str(report).rstrip())
 
 
 class Scope:

@@ -5,7 +5,7 @@
 
 #include <fstream>
 
-#include "report/files.h"
+#include "core/files.h"
 
 namespace halfwatch::cli {
 

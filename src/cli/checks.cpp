@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <map>
 
-#include "report/data.h"
+#include "core/data.h"
 
 namespace halfwatch::cli {
 namespace {

@@ -10,8 +10,8 @@
 
 #include "cli/checks.h"
 #include "cli/dtypes.h"
-#include "report/files.h"
-#include "report/words.h"
+#include "core/files.h"
+#include "render/words.h"
 
 namespace halfwatch::cli {
 namespace {

@@ -15,8 +15,8 @@
 
 #include "cli/archive.h"
 #include "cli/dtypes.h"
-#include "hook/quiet.h"
-#include "report/files.h"
+#include "core/files.h"
+#include "core/quiet.h"
 
 namespace halfwatch::cli {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "cli/checks.h"
 #include "cli/commands.h"
-#include "report/words.h"
+#include "render/words.h"
 
 namespace halfwatch::cli {
 namespace {

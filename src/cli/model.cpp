@@ -13,7 +13,7 @@
 #include "cli/archive.h"
 #include "cli/dtypes.h"
 #include "cli/inputs.h"
-#include "report/words.h"
+#include "render/words.h"
 
 namespace halfwatch::cli {
 namespace {

@@ -11,13 +11,16 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "hook/host.h"
-#include "hook/namer.h"
-#include "hook/quiet.h"
-#include "remedy/shadows.h"
-#include "report/words.h"
-#include "verdict/rules.h"
-#include "verdict/step.h"
+#include "core/filters.h"
+#include "core/quiet.h"
+#include "naming/host.h"
+#include "naming/namer.h"
+#include "render/words.h"
+#include "scan/tensor.h"
+#include "shadow/dense.h"
+#include "shadow/replay.h"
+#include "sources/frames.h"
+#include "watch/collectives.h"
 
 namespace halfwatch {
 namespace detail {
@@ -50,14 +53,17 @@ class Enforcer final : public Listener {
       replaced = wide && run_instead(call, *wide);
       if (!replaced) throw;
     }
-    if (!wide && !call.op.is(kMutates)) return;
+    if (!wide && !call.op.is(kMutates | kCollective)) return;
     const auto lock = lock_politely(mutex_);
     const Quiet quiet;
-    if (wide) take_values(call, *wide);
-    for (Rule* rule : matches) rule->hit |= call.planned.defined() || replaced;
-    if (!call.planned.defined())
-      for_each_mutated(call.op, call.args,
-                       [&](const at::Tensor& tensor) { shadows_.follow(tensor); });
+    const bool widened = wide && take_values(call, *wide);
+    for (Rule* rule : matches) rule->hit |= widened || replaced;
+    if (widened) return;
+    for_each_mutated(call.op, call.args,
+                     [&](const at::Tensor& tensor) { shadows_.follow(tensor); });
+    // A collective writes after it has returned, and may write the very value that was there.
+    if (!call.op.is(kCollective)) return;
+    for (const at::Tensor& tensor : Collectives::targets(call)) shadows_.forget(tensor);
   }
 
   std::vector<Plan::Entry> unmatched() {
@@ -142,16 +148,17 @@ class Enforcer final : public Listener {
     return true;
   }
 
-  void take_values(Call& call, const std::vector<c10::IValue>& wide_args) {
+  /// Returns whether any output got them.
+  bool take_values(Call& call, const std::vector<c10::IValue>& wide_args) {
     c10::SmallVector<std::pair<at::Tensor, size_t>, 2> outputs;
     for_each_output(call.op, call.args, call.results,
                     [&](const at::Tensor& tensor, size_t ordinal) {
                       if (is_plain(tensor) && !is_view(call.op, call.args, tensor))
                         outputs.emplace_back(tensor, ordinal);
                     });
-    if (outputs.empty()) return;
+    if (outputs.empty()) return false;
     const std::vector<at::Tensor> wide = try_op(call.op, wide_args);
-
+    bool taken = false;
     for (const auto& [output, ordinal] : outputs) {
       if (ordinal >= wide.size() || wide[ordinal].sizes() != output.sizes()) continue;
       // A cast to fp64 is widened to fp32, which is no gain unless the operand had a shadow.
@@ -160,8 +167,9 @@ class Enforcer final : public Listener {
       output.copy_(wide[ordinal]);
       if (output.is_floating_point() && output.itemsize() < 4)
         shadows_.write(output, wide[ordinal]);
-      if (!call.planned.defined()) call.planned = wide[ordinal];
+      taken = true;
     }
+    return taken;
   }
 
   std::mutex mutex_;

@@ -8,18 +8,20 @@
 
 #include <algorithm>
 
-#include "hook/quiet.h"
-#include "remedy/shadows.h"
-#include "report/words.h"
-#include "watch/session.h"
+#include "core/quiet.h"
+#include "remedy/distance.h"
+#include "scan/tensor.h"
+#include "shadow/dense.h"
+#include "shadow/replay.h"
+#include "sources/analyse.h"
 
 namespace halfwatch::detail {
 namespace {
 
 /// A rounding error that an op has blown up.
 struct Ruin {
-  std::shared_ptr<Origin> culprit;
-  Record where;
+  Lead culprit;
+  int64_t index;  // of that op, which is the last on the culprit's trail
   double error;
   int unread = 0;  // tensors that it has ruined and that no op has read
   bool in_result = false;
@@ -28,7 +30,7 @@ struct Ruin {
 struct Drift : Shadowed {
   using Shadowed::Shadowed;
 
-  std::shared_ptr<Origin> culprit;
+  Lead culprit;
   std::shared_ptr<Ruin> ruin;
   double relative = 0;
   double absolute = 0;
@@ -45,18 +47,24 @@ class Comparison final : public Analysis {
 
   void after(Step& step) override {
     auto early = prepared_.extract(step.serial);
-    if (step.index == 0 || step.outputs.empty()) return;
     const Quiet quiet;
+    if (step.op->is(kCollective)) {
+      for (const Value& output : step.outputs) drifts_.forget(output.tensor);
+      return;
+    }
+    if (step.float_outputs().empty()) return follow_integers(step);
+    if (step.index == 0) return;
+    session_.judge.trace(step);
     const Operands operands = early ? std::move(early.mapped()) : prepare(step);
     const auto wide = try_op(*step.op, operands.shadows);
     const auto from_actual = operands.actual ? try_op(*step.op, operands.actual) : wide;
     const Inherited inherited = inherit(step);
-    if (wide.empty() && !step.inputs.empty()) {
+    if (wide.empty() && !step.float_inputs().empty()) {
       session_.ledger.warn(fmt::format(
           "{} cannot be run again in fp64, so its shadow restarts from the narrow result",
           step.op->name));
     }
-    for (Value& output : step.outputs) {
+    for (Value& output : step.float_outputs()) {
       const at::Tensor truth = counterpart(wide, output);
       if (truth.defined()) {
         track(step, output, with_masks(step, output, truth),
@@ -67,6 +75,16 @@ class Comparison final : public Analysis {
     }
   }
 
+  /// An index that rounding has put out of range.
+  void thrown(Step& step, std::string_view message) override {
+    const Quiet quiet;
+    const Lead culprit = culprit_of_integers(step);
+    if (!culprit || try_op(*step.op, with_true_integers(step)).empty()) return;
+    session_.judge.docket.convict(culprit.through(step), {.effect = Effect::wide_run_does_not_throw,
+                                                          .evidence = Evidence::replay,
+                                                          .message = std::string(message)});
+  }
+
   void result(const at::Tensor& tensor) override {
     const Quiet quiet;
     has_results_ = true;
@@ -75,7 +93,7 @@ class Comparison final : public Analysis {
     Distance distance;
     distance.add(tensor, drifts_.values(tensor));
     if (!too_far(distance)) return;
-    const auto ruin = drift->ruin ? drift->ruin : new_ruin(drift->culprit, {}, distance);
+    const auto ruin = drift->ruin ? drift->ruin : new_ruin(drift->culprit, 0, distance);
     ruin->in_result = true;
     result_error_ = std::max(result_error_, distance.relative());
   }
@@ -90,24 +108,25 @@ class Comparison final : public Analysis {
     const auto found = std::ranges::find_if(ruins_, guilty);
     // A range fault explains a wrong result by itself. A pole may be rounding's doing.
     const Origin* first = ledger.first_finding();
-    if (found != ruins_.end() && (first == nullptr || first->finding.kind == Kind::nan)) {
+    if (found != ruins_.end() && (first == nullptr || first->kind() == Kind::nan)) {
       const Ruin& ruin = **found;
       if (std::isinf(ruin.error)) {
         ledger.retract([&](const Origin& origin) {
-          return origin.finding.kind == Kind::nan && origin.finding.index == ruin.where.index;
+          return origin.kind() == Kind::nan && origin.record.index == ruin.index;
         });
       }
-      const std::string result = has_results_ && std::isfinite(result_error_)
-                                     ? fmt::format("; the result is {} off", percent(result_error_))
-                                     : "";
-      session_.judge.convict(ruin.culprit, trail_of(ruin), effect_of(ruin) + result);
+      session_.judge.docket.convict(ruin.culprit, {.effect = Effect::far_from_wide,
+                                                   .evidence = Evidence::replay,
+                                                   .error = ruin.error,
+                                                   .result_error = result_error_});
     }
-    for (const auto& ruin : ruins_) {
-      if (ruin->culprit->convicted || std::isinf(ruin->error) || first != nullptr) continue;
-      ruin->culprit->finding.consequence =
-          chain(trail_of(*ruin), effect_of(*ruin) + ", but not the result");
-      ledger.note(ruin->culprit);
+    for (const auto& ruin : std::exchange(ruins_, {})) {
+      if (std::isinf(ruin->error) || first != nullptr) continue;
+      Docket::note(
+          ruin->culprit,
+          {.effect = Effect::not_in_result, .evidence = Evidence::replay, .error = ruin->error});
     }
+    integers_.clear();
     drifts_.clear();
   }
 
@@ -117,41 +136,26 @@ class Comparison final : public Analysis {
     std::optional<std::vector<c10::IValue>> actual;  // absent if the same
   };
   struct Inherited {
-    std::shared_ptr<Origin> culprit;
+    Lead culprit;
     std::shared_ptr<Ruin> ruin;
   };
-
-  static std::string percent(double share) { return fmt::format("{}%", number(100 * share)); }
 
   /// A mask is meant to swallow what it is added to, as fp32's does, but fp64 would keep that.
   static at::Tensor with_masks(const Step& step, const Value& output, const at::Tensor& wide) {
     constexpr double kSwallowsInFp32 = 1e8;
     const double masked = -std::min(limits(output.dtype).max / 2, kSwallowsInFp32);
-    const Stats stats = output.ticket.stats.value_or(Stats());
     if (!wide.defined() || !step.op->is(kAdds | kCopies) || output.tensor.itemsize() < 2 ||
-        !(stats.min <= masked || stats.neg_inf > 0)) {
+        !output.mask) {
       return wide;
     }
     return output.tensor.to(at::kDouble).where(wide <= masked, wide);
-  }
-
-  static std::vector<Record> trail_of(const Ruin& ruin) {
-    const bool elsewhere =
-        ruin.where.op != nullptr && ruin.where.index != ruin.culprit->finding.index;
-    return elsewhere ? std::vector{ruin.where} : std::vector<Record>();
-  }
-
-  static std::string effect_of(const Ruin& ruin) {
-    return std::isinf(ruin.error)
-               ? "the output is Inf or NaN where the fp64 run's is finite"
-               : fmt::format("the output is {} off the fp64 run's", percent(ruin.error));
   }
 
   [[nodiscard]] bool too_far(const Distance& distance) const {
     return distance.relative() > tolerance_ || distance.relative_largest() > 2 * tolerance_;
   }
 
-  Operands prepare(const Step& step) const {
+  Operands prepare(const Step& step) {
     const Quiet quiet;
     constexpr int64_t kAny = std::numeric_limits<int64_t>::max();
     bool drifted = false;
@@ -168,11 +172,49 @@ class Comparison final : public Analysis {
     return operands;
   }
 
+  /// The arguments as the fp64 run would have them, integers included.
+  std::optional<std::vector<c10::IValue>> with_true_integers(const Step& step) {
+    if (step.opaque || !repeatable(*step.op, step.args)) return std::nullopt;
+    auto args = arguments_with(step, [&](const Value* input, const at::Tensor& given, size_t) {
+      if (given.is_floating_point())
+        return drifts_.values(given).to(at::kDouble, false, /*copy=*/true);
+      return (input != nullptr ? integers_.values(given) : given).clone();
+    });
+    for (size_t i = 0; i < args.size(); ++i)
+      args[i] = widened_option(args[i], step.op->parameters[i], at::kDouble);
+    return args;
+  }
+
+  Lead culprit_of_integers(const Step& step) {
+    for (const Value& input : step.inputs) {
+      if (!input.floating() && integers_.has(input.tensor))
+        return integers_.find(input.tensor)->culprit;
+    }
+    return {};
+  }
+
+  /// Integers that were cast from drifted values. They are not put into the shadow run, where a
+  /// tie that fell the other way would count as an error.
+  void follow_integers(const Step& step) {
+    Lead culprit = culprit_of_integers(step);
+    if (!culprit && step.op->is(kCasts)) culprit = inherit(step).culprit;
+    const auto wide = culprit && !step.op->is(kMutates) ? try_op(*step.op, with_true_integers(step))
+                                                        : std::vector<at::Tensor>();
+    for (const Value& output : step.outputs) {
+      const at::Tensor truth = counterpart(wide, output);
+      if (truth.defined() && !truth.equal(output.tensor)) {
+        integers_.write(output.tensor, truth).culprit = culprit;
+      } else {
+        integers_.follow(output.tensor);
+      }
+    }
+  }
+
   /// What the operand with the largest error brings along.
   Inherited inherit(const Step& step) {
     Inherited inherited;
     double most = 0;
-    for (const Value& input : step.inputs) {
+    for (const Value& input : step.float_inputs()) {
       Drift* drift = drifts_.find(input.tensor);
       if (drift == nullptr) continue;
       if (drift->ruin && !std::exchange(drift->read, true)) --drift->ruin->unread;
@@ -184,10 +226,9 @@ class Comparison final : public Analysis {
     return inherited;
   }
 
-  std::shared_ptr<Ruin> new_ruin(std::shared_ptr<Origin> culprit, Record where,
-                                 const Distance& distance) {
+  std::shared_ptr<Ruin> new_ruin(Lead culprit, int64_t index, const Distance& distance) {
     return ruins_.emplace_back(
-        std::make_shared<Ruin>(Ruin{std::move(culprit), std::move(where), distance.relative()}));
+        std::make_shared<Ruin>(Ruin{std::move(culprit), index, distance.relative()}));
   }
 
   void track(Step& step, Value& output, const at::Tensor& truth, const at::Tensor& from_actual,
@@ -211,25 +252,19 @@ class Comparison final : public Analysis {
     // Of two like errors the earlier is to blame, since widening the later one alone would not
     // help.
     if (!inherited.culprit || own.squares > 4 * brought.squares) {
-      const std::string format = dtype_name(output.dtype);
-      drift.culprit = session_.judge.originate(
-          step, Kind::precision_loss,
-          fmt::format(
-              "rounding to {} moves values by up to {}, and later ops depend on what is lost",
-              format, number(own.largest)),
-          /*brief=*/true);
-      drift.culprit->finding.remedy = fmt::format(
-          "keep the result of {} in fp32, up to the op that amplifies its error", step.op->name);
+      drift.culprit = session_.judge.docket.open(
+          step, &output, {.cause = Cause::rounding, .value = own.largest}, /*routine=*/true);
     }
     drift.ruin = !too_far(total)  ? nullptr
                  : inherited.ruin ? inherited.ruin
-                                  : new_ruin(drift.culprit, record_of(step), total);
+                                  : new_ruin(drift.culprit.through(step), step.index, total);
     if (drift.ruin && !drift.read) ++drift.ruin->unread;
   }
 
   Session& session_;
   double tolerance_;
   Shadows<Drift> drifts_;
+  Shadows<Drift> integers_;
   std::map<int64_t, Operands> prepared_;
   std::vector<std::shared_ptr<Ruin>> ruins_;
   bool has_results_ = false;

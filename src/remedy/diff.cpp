@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <span>
 
-#include "hook/op_table.h"
-#include "report/sites.h"
-#include "report/words.h"
-#include "scan/format.h"
-#include "scan/summary.h"
+#include "core/format.h"
+#include "core/op_table.h"
+#include "core/summary.h"
+#include "core/thresholds.h"
+#include "render/words.h"
 
 namespace halfwatch {
 namespace detail {
@@ -23,9 +23,10 @@ bool is_cast(const OpRecord& op) {
 }
 
 /// Masks are as low as their format goes, so they differ between formats and mean the same.
+/// A report does not say where a value came from, so only its size can tell.
 bool has_mask(const TensorSummary& tensor, const Stats& stats) {
   const Limits* format = limits(tensor.dtype);
-  return stats.neg_inf > 0 || (format != nullptr && stats.min <= -kMaskShare * format->max);
+  return stats.neg_inf > 0 || (format != nullptr && stats.min <= -kAtLimit * format->max);
 }
 
 /// Empty if the two agree.

@@ -7,11 +7,12 @@
 #include <algorithm>
 #include <iostream>
 
-#include "hook/quiet.h"
-#include "remedy/shadows.h"
-#include "report/words.h"
-#include "scan/summary.h"
-#include "watch/session.h"
+#include "core/quiet.h"
+#include "core/summary.h"
+#include "remedy/distance.h"
+#include "render/words.h"
+#include "shadow/replay.h"
+#include "sources/analyse.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -52,12 +53,12 @@ class Flow final : public Analysis {
     if (step.index == 0 || !repeatable(*step.op, step.args)) return;
     Node node{step.op, step.scope, {}, false};
     bool narrow = false;
-    for (const Value& input : step.inputs) {
+    for (const Value& input : step.float_inputs()) {
       node.producers.push_back(input.storage->writer_index);
       node.out_of_range |= input.storage->stats && infinite(*input.storage->stats) > 0;
       narrow |= c10::elementSize(input.dtype) < 4;
     }
-    for (const Value& output : step.outputs) {
+    for (const Value& output : step.float_outputs()) {
       node.out_of_range |= output.ticket.stats && infinite(*output.ticket.stats) > 0;
       narrow |= c10::elementSize(output.dtype) < 4;
     }

@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <ostream>
 
-#include "report/document.h"
-#include "report/files.h"
-#include "report/words.h"
+#include "core/files.h"
+#include "render/document.h"
+#include "render/words.h"
 
 namespace halfwatch {
 namespace {

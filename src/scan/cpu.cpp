@@ -9,7 +9,7 @@
 #include <cstring>
 #include <vector>
 
-#include "hook/quiet.h"
+#include "core/quiet.h"
 #include "scan/simd.h"
 
 namespace halfwatch::detail {

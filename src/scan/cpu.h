@@ -1,6 +1,6 @@
 #pragma once
 
-#include "scan/tally.h"
+#include "core/tally.h"
 #include "scan/view.h"
 
 namespace halfwatch::detail {

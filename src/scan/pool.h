@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "scan/tally.h"
+#include "core/tally.h"
 #include "scan/view.h"
 
 namespace halfwatch::detail {

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "scan/tally.h"
+#include "core/tally.h"
 
 namespace halfwatch::detail {
 

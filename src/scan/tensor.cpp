@@ -4,7 +4,7 @@
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
-#include "hook/quiet.h"
+#include "core/quiet.h"
 #include "scan/cuda.h"
 
 namespace halfwatch::detail {

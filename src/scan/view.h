@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "scan/format.h"
+#include "core/format.h"
 
 namespace halfwatch::detail {
 

@@ -1,136 +1,108 @@
 #pragma once
 
-#include <list>
-#include <span>
+#include <halfwatch/options.h>
 
-#include "hook/namer.h"
-#include "scan/summary.h"
-#include "scan/tensor.h"
-#include "verdict/ledger.h"
+#include <deque>
+
+#include "verdict/damage.h"
 
 namespace halfwatch::detail {
 
-/// Follows suspect values from op to op, in the order the ops ran, and judges them where they end.
+/// Detects suspect values, follows them from op to op in the order the ops ran, and settles them.
 /// docs/findings.md states the rules. Not thread-safe.
 class Judge {
  public:
-  Judge(const Options& options, Ledger& ledger, Scanner& scanner, const Namer& namer)
-      : options_(options), ledger_(ledger), scanner_(scanner), namer_(namer) {}
+  Judge(const Options& options, Verdicts& verdicts, Scanner& scanner, const Namer& namer,
+        bool shortcuts);
 
-  /// The step's statistics must have arrived.
+  /// The step's statistics must have arrived. A failure leaves the step's suspects unsettled, and
+  /// is thrown only after its writes are recorded.
   void judge(Step& step);
 
   // An op whose operands are in the clear, and whose one output is in mid range, needs only
   // begin().
   static bool in_the_clear(const Storage& storage) {
-    return !storage.taint && !(storage.stats && non_finite(*storage.stats) > 0);
+    return !storage.suspect() && !(storage.stats && non_finite(*storage.stats) > 0);
   }
-  [[nodiscard]] bool mid_range(const Stats& stats, at::ScalarType dtype) const {
-    return non_finite(stats) + stats.zeros == 0 && peak(stats) < limits(dtype).max * near_miss_;
+  [[nodiscard]] bool mid_range(const Stats& stats, const Limits& format) const {
+    return non_finite(stats) + stats.zeros == 0 && peak(stats) < format.max * near_miss_;
   }
   void begin(int64_t serial) {
     last_op_threw_ = false;
-    if (!tainted_.empty()) retire_dead(serial);
+    if (!listed_.empty()) retire_dead(serial);
   }
 
-  /// For an op that makes only booleans, which has no number (comparisons.cpp).
-  static void tested(const Step& step);
-  /// For an op that threw, once all earlier steps are judged (thrown.cpp).
-  void thrown(Step& step, std::string_view message);
-  /// For a step whose one input leaves the watch, or was given to Watch::record.
-  void result(Step& step);
+  /// Sets `mask` in the step's values, for an analysis that sees the step before it is judged.
+  void trace(Step& step);
+  /// For an op that threw, once all earlier steps are judged. Returns whether it found the cause.
+  bool thrown(Step& step, std::string_view message);
   /// Judges what nothing has consumed.
   void finish();
 
-  /// An origin at this step (origin.cpp). A brief one costs no scan and no copy of an operand.
-  std::shared_ptr<Origin> originate(Step& step, Kind kind, std::string reason, bool brief = false);
-  void convict(const std::shared_ptr<Origin>& origin, std::vector<Record> trail,
-               std::string_view effect);
-  void note_near_miss(Step& step, double largest, const Limits& format);
+  void note_near_miss(Step& step, const Value& output, double largest, const Limits& format);
+  /// Opens a case with the operands' statistics in it.
+  Lead open(Step& step, const Value* output, Diagnosis diagnosis);
+
+  Docket docket;
 
  private:
-  using TaintPtr = std::shared_ptr<Taint>;
-  using Wide = std::vector<at::Tensor>;
-
-  /// An operand that holds a suspect value.
+  /// An operand that holds a suspect value, and the statistics of what it views.
   struct Carrier {
-    Value* value;
-    TaintPtr taint;
+    [[nodiscard]] c10::SmallVector<Suspect*, 2> suspects() const {
+      c10::SmallVector<Suspect*, 2> present;
+      if (marked) present.push_back(marked.get());
+      if (damage) present.push_back(damage.get());
+      return present;
+    }
+
+    Value* input;
     Stats stats;
+    std::shared_ptr<Damage> damage;
+    std::shared_ptr<Marked> marked;
   };
   using Carriers = c10::SmallVector<Carrier, 2>;
+  struct Found {
+    std::shared_ptr<Damage> damage;
+    std::shared_ptr<Marked> marked;
+    Stats blamed;  // of the operand that the mark came from
+  };
 
-  // judge.cpp: the way through.
-  void examine(Step& step, Carriers& carriers, std::span<TaintPtr> taints);
-  void remember(Step& step, Value& output, TaintPtr taint);
-  void overwrite_taint(Step& step, Value& output);
-  static void hold(const TaintPtr& taint);
+  // judge.cpp
+  Carriers find_carriers(Step& step);
+  void suspect_outside(Step& step, Carrier& carrier);
+  void check_gradients(Step& step, const Carriers& carriers);
+  void convict_as_result(const Suspect& suspect, const Stats& stats);
+  void judge_result(Step& step, const Carriers& carriers);
+  void record(const Step& step, const Value& output, Found found);
   void retire(Storage& storage, bool alive);
-  void release(const Taint& taint);
   void retire_dead(int64_t serial);
 
-  // operands.cpp: what went in.
-  static const Stats* known(const Value& input);
-  const Stats* measure(Step& step, Value& input, bool afresh = false);
-  static void note_outside(const Value& input);
-  Carriers find_carriers(Step& step, bool spoiled);
-  TaintPtr taint_from_outside(Step& step, Value& input, const Stats& stats);
-  Wide replay(Step& step, const Carriers& carriers = {});
-  bool held_by_plan(const Step& step, const Value& output);
-  void keep_shadow(Taint& taint, const at::Tensor& narrow, const at::Tensor& wide);
-
-  // suspects.cpp: what is born.
-  TaintPtr born(Step& step, Value& output, bool infinite_operands);
-  TaintPtr born_of_pole(Step& step, Value& output, bool infinite_operands);
-  TaintPtr overflowed(Step& step, Value& output, const at::Tensor& wide, Taint::Form form);
-  TaintPtr finite_suspect(Step& step, Value& output);
-  TaintPtr lost_to_zero(Step& step, Value& output, std::optional<double> flushed_scalar);
-  TaintPtr collapsed(Step& step, Value& output, const at::Tensor& wide);
-  std::shared_ptr<Origin> flush_origin(Step& step, Value& output);
-
-  // consumers.cpp: how it goes on or ends.
-  TaintPtr pass_on(Step& step, Value& output, Carriers& carriers);
-  TaintPtr absorb(Step& step, Carriers& carriers);
-  bool settled_by_table(Step& step, Carrier& carrier, TaintPtr& next);
-  TaintPtr absorb_by_replay(Step& step, Value& output, Carriers& open);
-  static double true_product(const Step& step, const Value& zeroed, double lost);
-  TaintPtr absorb_by_records(Step& step, Value& output, Carrier& carrier);
-  TaintPtr convict_here(Step& step, const Carrier& carrier, std::string_view effect);
-  static TaintPtr continued(const Step& step, const Carrier& carrier, Taint::Form form,
-                            const Stats& stats);
-
-  // origin.cpp
-  TensorSummary describe_operand(Step& step, Value& input, bool brief = false);
-  std::optional<Snapshot> snapshot(Step& step);
+  // follow.cpp
+  void examine(Step& step, Value& output, const Carriers& carriers, Found& found);
+  void follow_marked(Step& step, const Value& output, const Carrier& carrier, const Marked& marked,
+                     Obstacle obstacle, Found& found);
+  std::shared_ptr<Damage> follow_damage(Step& step, Value& output, const Carriers& carriers,
+                                        const Signs& signs, Found& found);
+  bool settle_by_bound(Step& step, const Value& output, Damage& damage);
+  Lead open_flush(Step& step, const Value& output, const Signs& signs, bool routine);
+  void settle_by_replay(Step& step, Value& output, Damage& damage, Found& found);
+  void do_without_replay(Step& step, Value& output, const Carriers& carriers, const Signs& signs,
+                         Obstacle obstacle, Found& found);
+  void mark_singular(Step& step, const Value& output, bool replayed, Found& found);
+  void postpone(const std::shared_ptr<Damage>& damage);
 
   const Options& options_;
-  Ledger& ledger_;
   Scanner& scanner_;
-  const Namer& namer_;
-  std::list<std::shared_ptr<Storage>> tainted_;
+  Means means_;
   double near_miss_ = std::exp2(-options_.near_miss_bits);
+  std::vector<std::shared_ptr<Storage>> listed_;
+  std::deque<std::weak_ptr<Damage>> recipes_;  // oldest first
+  // Flushed tensors that died unread. They count only if the watch is not told of the results.
+  std::vector<Suspect> dropped_;
+  bool results_known_ = false;
+  size_t sweep_recipes_at_ = 0;
   size_t retire_at_ = 0;
-  int64_t shadow_bytes_ = 0;
   bool last_op_threw_ = false;
 };
-
-/// How a narrow result departs from the wide one. Both are finite where it matters.
-struct Deviation {
-  bool wrong = false;           // off by more than rounding, against the largest value of its row
-  bool wrong_non_zero = false;  // the same, in an element that is not zero
-  bool zeroed = false;          // some element is zero and should not be
-  bool lost = false;            // one of those would have fitted, and is not tiny in its row
-  double largest_zeroed = 0;
-};
-Deviation deviation(const at::Tensor& narrow, const at::Tensor& wide);
-
-/// "mean -> rsqrt (op 415): " and the effect.
-std::string chain(const std::vector<Record>& trail, std::string_view effect);
-
-/// The wide counterpart of an output, or an undefined tensor.
-at::Tensor counterpart(const std::vector<at::Tensor>& wide, const Value& output);
-
-/// The first scalar argument that the dtype would flush to zero.
-std::optional<double> flushed_scalar(const Step& step, const Limits& format);
 
 }  // namespace halfwatch::detail

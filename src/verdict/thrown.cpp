@@ -1,12 +1,10 @@
 // Ops that threw. An exception is filed only if both its message and the operands show the cause.
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
-#include "hook/quiet.h"
-#include "report/words.h"
+#include "core/quiet.h"
 #include "scan/tensor.h"
+#include "shadow/replay.h"
 #include "verdict/judge.h"
 
 namespace halfwatch::detail {
@@ -58,21 +56,11 @@ std::vector<at::ScalarType> dtypes_of(const Step& step) {
 
 bool is_narrow(at::ScalarType dtype) { return encoding(format_of(dtype).value()).bytes < 4; }
 
-std::string narrowing(const Step& step, at::ScalarType dtype) {
-  for (const Value& input : step.inputs) {
-    const Storage& storage = *input.storage;
-    if (input.dtype != dtype || storage.narrowed.by == nullptr) continue;
-    return fmt::format("; {} (op {}) made the tensor {}", storage.narrowed.by->name,
-                       storage.narrowed.index, dtype_name(dtype));
-  }
-  return {};
-}
-
 /// The operand to convert: one of the rarest dtype, and of those the last.
 Value* odd_one_out(Step& step) {
   Value* odd = nullptr;
-  ptrdiff_t fewest = std::ssize(step.inputs) - 1;
-  for (Value& input : step.inputs) {
+  ptrdiff_t fewest = std::ranges::distance(step.float_inputs()) - 1;
+  for (Value& input : step.float_inputs()) {
     const ptrdiff_t alike = std::ranges::count(step.inputs, input.dtype, &Value::dtype);
     const bool weight =
         odd != nullptr && alike == fewest && step.op->parameters[input.position].name == "weight";
@@ -85,51 +73,51 @@ Value* odd_one_out(Step& step) {
 
 }  // namespace
 
-void Judge::thrown(Step& step, std::string_view message) {
+bool Judge::thrown(Step& step, std::string_view message) {
   const Quiet quiet;
   last_op_threw_ = true;
-  const std::string_view line = first_line(message);
-  const std::string text = lowered(line);
+  const std::string text = lowered(first_line(message));
   const std::vector<at::ScalarType> dtypes = dtypes_of(step);
-  const auto file = [&](Kind kind, std::string reason, std::string remedy) {
-    const auto origin = originate(step, kind, std::move(reason));
-    origin->finding.remedy = std::move(remedy);
-    convict(origin, {}, fmt::format("the op threw: {}", line));
+  const auto file = [&](Diagnosis diagnosis, at::ScalarType dtype) {
+    diagnosis.format = &limits(dtype);
+    for (const Value& input : step.inputs | std::views::reverse) {
+      const Narrowed& narrowed = input.storage->narrowed;
+      diagnosis.on_gpu |= input.tensor.is_cuda();
+      if (input.dtype != dtype || narrowed.by == nullptr) continue;
+      diagnosis.narrowed_by = narrowed.by->name;
+      diagnosis.narrowed_at = narrowed.index;
+    }
+    docket.convict(open(step, nullptr, std::move(diagnosis)),
+                   {.effect = Effect::threw,
+                    .evidence = Evidence::exception,
+                    .message = std::string(first_line(message))});
+    return true;
   };
 
   if (mentions(text, {"without overflow"}) && mentions(text, {"half", "float", "double"})) {
-    auto scalars = scalars_of(*step.op, step.args);
-    for (Value& input : step.inputs) {
-      const Stats* stats = input.shape.empty() ? measure(step, input) : nullptr;
+    Scalars scalars = step.scalars();
+    for (Value& input : step.float_inputs()) {
+      const Stats* stats = input.shape.empty() ? Operands(step, scanner_).exactly(input) : nullptr;
       if (stats != nullptr) scalars.push_back(stats->max);
     }
     for (const at::ScalarType dtype : dtypes) {
-      const Limits& format = limits(dtype);
       const auto* scalar = std::ranges::find_if(
-          scalars, [&](double x) { return std::isfinite(x) && std::abs(x) > format.max; });
-      if (scalar == scalars.end()) continue;
-      return file(Kind::scalar_overflow,
-                  fmt::format("the scalar {:.8g} is past the {} limit of {:.8g}{}", *scalar,
-                              format.name, format.max, narrowing(step, dtype)),
-                  "take the value from the limits of the tensor that it goes into, as in "
-                  "finfo(tensor.dtype).min");
+          scalars, [&](double x) { return std::isfinite(x) && std::abs(x) > limits(dtype).max; });
+      if (scalar != scalars.end())
+        return file({.cause = Cause::scalar_too_large, .value = *scalar}, dtype);
     }
   }
 
-  const bool about_types = mentions(text, {"type", "half", "float", "double"});
-  Value* odd = odd_one_out(step);
-  if (odd != nullptr && about_types &&
+  const Value* odd = odd_one_out(step);
+  if (odd != nullptr && mentions(text, {"type", "half", "float", "double"}) &&
       !mentions(text, {"not implemented for", "long", "integ", "bool"})) {
-    const TensorSummary operand = describe_operand(step, *odd);
-    const Value& other = *std::ranges::find_if(
-        step.inputs, [&](const Value& input) { return input.dtype != odd->dtype; });
-    const std::string wanted = dtype_name(other.dtype);
-    return file(Kind::dtype_mismatch,
-                fmt::format("operand '{}' is {}, from {}, but '{}' is {}{}", operand.name,
-                            operand.dtype, operand.from, step.op->parameters[other.position].name,
-                            wanted, narrowing(step, other.dtype)),
-                fmt::format("convert '{}' to {}, or run the op with all its operands in fp32",
-                            operand.name, wanted));
+    const Value& other = *std::ranges::find_if(step.inputs, [&](const Value& input) {
+      return input.floating() && input.dtype != odd->dtype;
+    });
+    return file({.cause = Cause::mixed_dtypes,
+                 .operand = static_cast<size_t>(odd - step.inputs.data()),
+                 .other_operand = step.op->parameters[other.position].name},
+                other.dtype);
   }
   for (const at::ScalarType dtype : dtypes) {
     const bool named = mentions(text, {lowered(c10::toString(dtype)), "float16", "low precision"});
@@ -137,14 +125,9 @@ void Judge::thrown(Step& step, std::string_view message) {
     // An op that wants integers is the caller's mistake, which fp32 would not mend.
     const auto wide = message_in_fp32(step, options_.replay_bytes);
     if (named && says_no_kernel(text) ? wide && says_no_kernel(*wide) : wide != "") continue;
-    const bool on_gpu = !step.inputs.empty() && step.inputs[0].tensor.is_cuda();
-    return file(Kind::unsupported_dtype,
-                fmt::format("the op has no {} kernel for the {}{}", dtype_name(dtype),
-                            on_gpu ? "GPU" : "CPU", narrowing(step, dtype)),
-                fmt::format("convert the operands of {} to fp32, and its result back",
-                            step.op->short_name()));
+    return file({.cause = Cause::no_kernel}, dtype);
   }
-  ledger_.warn(fmt::format("{} threw: {}", step.op->name, line));
+  return false;
 }
 
 }  // namespace halfwatch::detail

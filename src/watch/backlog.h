@@ -2,12 +2,12 @@
 
 #include <deque>
 
-#include "verdict/step.h"
+#include "trace/step.h"
 
 namespace halfwatch::detail {
 
-/// Steps whose statistics have not arrived, or that must wait for such a step. They keep their
-/// tensors for replay; past the byte budget the oldest keep only weak references.
+/// Steps whose statistics have not arrived, or that must wait for such a step. They hold their
+/// tensors' memory, in case they have to be replayed.
 class Backlog {
  public:
   explicit Backlog(int64_t budget) : budget_(budget) {}
@@ -17,19 +17,21 @@ class Backlog {
   static void redeem(Step& step);
 
   [[nodiscard]] bool empty() const { return steps_.empty(); }
-  [[nodiscard]] size_t size() const { return steps_.size(); }
-  [[nodiscard]] const Step& oldest() const { return steps_.front(); }
+  /// Whether the oldest step must be judged before `bytes` more are held, even if that is a wait.
+  [[nodiscard]] bool full(int64_t bytes) const {
+    return steps_.size() > kLongest || budget_.room() < bytes;
+  }
+  [[nodiscard]] const Step& oldest() const { return *steps_.front(); }
 
-  void push(Step&& step);
-  Step pop();
+  void push(const Step& step) { steps_.push_back(keep(step, budget_, /*hold_outputs=*/true)); }
+  std::shared_ptr<Step> pop();
+  void clear() { steps_.clear(); }
 
  private:
-  void let_go(Step& step);
+  static constexpr size_t kLongest = 4096;
 
-  int64_t budget_;
-  int64_t held_ = 0;
-  size_t first_holding_ = 0;
-  std::deque<Step> steps_;
+  Budget budget_;
+  std::deque<std::shared_ptr<Step>> steps_;
 };
 
 }  // namespace halfwatch::detail

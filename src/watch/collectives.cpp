@@ -47,7 +47,7 @@ std::optional<int> Collectives::rank(const Call& call) {
 void Collectives::started(const Call& call, const Step& step) {
   prune();
   const auto work = holder_of(call.results, "Work");
-  for (const Value& output : step.outputs) {
+  for (const Value& output : step.float_outputs()) {
     Flight flight{step.op,
                   WeakTensor(output.tensor.getIntrusivePtr()),
                   output.storage,

@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "hook/hook.h"
-#include "verdict/step.h"
+#include "core/call.h"
+#include "trace/step.h"
 
 namespace halfwatch::detail {
 

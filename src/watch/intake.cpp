@@ -1,17 +1,23 @@
 // From a call's tensors to a step's values, and their scans.
 
 #include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/graph_task.h>
 
-#include "hook/quiet.h"
+#include "core/quiet.h"
 #include "scan/cuda.h"
 #include "scan/tensor.h"
-#include "verdict/capture.h"
 #include "watch/session.h"
 
 namespace halfwatch::detail {
 namespace {
 
-constexpr size_t kMostStrangers = 4096;
+constexpr size_t kMostUntracked = 4096;
+
+/// Integers and booleans are followed too, but only in plain memory.
+Readable followed(const at::Tensor& tensor) {
+  if (!is_exact(tensor)) return readable(tensor);
+  return {is_plain(tensor) ? tensor : at::Tensor()};
+}
 
 }  // namespace
 
@@ -26,14 +32,14 @@ std::optional<at::ScalarType> Session::autocast_dtype() {
 void Session::adopt(const c10::IValue& filled) {
   for_each_tensor(filled, [&](const at::Tensor& tensor) {
     const Storage* storage = storages_.find(tensor);
-    if (storage == nullptr || storage->taint) return;
+    if (storage == nullptr || storage->suspect()) return;
     storages_.erase(tensor);
     storages_[tensor]->last_write = serial_;
   });
 }
 
 /// Nothing may be launched or waited for while a stream records a graph.
-void Session::touch(const at::Tensor& tensor) {
+void Session::throw_if_capturing(const at::Tensor& tensor) {
   if (!tensor.is_cuda()) return;
   gpu_ = tensor.device();
   if (cuda::capturing(*gpu_)) throw Error(cuda::kCaptured);
@@ -47,56 +53,77 @@ void Session::read_inputs(Step& step) {
   const Op& op = *step.op;
   step.serial = ++serial_;
   if (op.is(kCollective)) return;
+  step.backward = torch::autograd::get_current_graph_task_id() != -1;
+  std::pair<size_t, size_t> next{0, 0};  // an argument, and the place in its list
   for_each_input(op, step.args, [&](const at::Tensor& tensor, size_t position) {
-    if (is_exact(tensor) || is_wrapped_number(tensor) || op.is(kAllocates)) return;
-    at::Tensor values = readable(tensor).tensor;
+    const size_t item = next.first == position ? next.second : 0;
+    next = {position, item + 1};
+    if (is_wrapped_number(tensor) || op.is(kAllocates)) return;
+    at::Tensor values = followed(tensor).tensor;
+    step.opaque |= !values.is_same(tensor) || tensor.is_complex();
     if (!values.defined() || values.numel() == 0) return;
     const std::shared_ptr<Storage>& storage = storages_[values];
-    Value& input = step.inputs.emplace_back(std::move(values), storage, position);
-    if (storage->last_use < 0 && storage->last_write < 0 && packages_.any() &&
-        strangers_.size() < kMostStrangers && storage_of(input.tensor)->resizable())
-      strangers_.push_back(storage->weak);
-    storage->last_use = step.serial;
+    Value& input = step.inputs.emplace_back(std::move(values), storage, position, item);
+    const bool first_use = std::exchange(storage->last_use, step.serial) < 0;
+    if (!input.floating()) return;
+    if (first_use && storage->last_write < 0 && packages_.any() &&
+        untracked_inputs_.size() < kMostUntracked && storage_of(input.tensor)->resizable())
+      untracked_inputs_.push_back(storage->weak);
     if (!needs_first_scan(op, position, input.tensor, storage.get())) return;
-    touch(input.tensor);
+    throw_if_capturing(input.tensor);
     storage->first_scan = {input.offset, input.numel};
     scanner.submit(input.tensor, input.ticket);
   });
-  if (!options.capture_dir.empty()) {
-    step.autocast = autocast_dtype();
-    const auto on_cpu = [](const Value& input) { return input.tensor.is_cpu(); };
-    if (op.is(kMutates) && std::ranges::all_of(step.inputs, on_cpu)) {
-      step.before_write =
-          copy_operands(step.args, std::min(options.capture_bytes, options.replay_bytes));
-    }
-  }
-  if (op.is(kMutates)) save_operands(step);
-  if (analysis != nullptr) analysis->before(step);
-  for_each_mutated(op, step.args, [&](const at::Tensor& tensor) {
-    if (Storage* storage = storages_.find(tensor)) storage->last_write = step.serial;
-  });
+  if (!options.capture_dir.empty()) step.autocast = autocast_dtype();
+  if (op.is(kMutates)) before_write(step);
 }
 
-/// An in-place op that reads an open suspect has to be replayed like any other.
-void Session::save_operands(Step& step) {
-  const auto open = [](const Value& input) {
-    const Taint* taint = input.storage->taint.get();
-    return taint != nullptr && taint->origin && !taint->origin->convicted && taint->shadow;
+/// An in-place op keeps a copy of what it overwrites if it may have to be replayed, and so do the
+/// earlier steps that read it.
+void Session::before_write(Step& step) {
+  c10::SmallVector<Storage*, 2> targets;
+  int64_t bytes = 0;
+  for_each_mutated(*step.op, step.args, [&](const at::Tensor& tensor) {
+    throw_if_capturing(tensor);
+    if (Storage* storage = storages_.find(tensor)) targets.push_back(storage);
+    if (is_plain(tensor)) bytes += static_cast<int64_t>(tensor.nbytes());
+  });
+  std::ranges::sort(targets);
+  catch_up(/*wait=*/false, /*room=*/bytes);
+  const auto damaged = [](const Value& input) {
+    return input.storage->damage && !input.storage->damage->lead->closed();
   };
-  if (std::ranges::none_of(step.inputs, open)) return;
-  int64_t budget = options.replay_bytes;
-  for (const Value& input : step.inputs) budget -= input.numel * int64_t{sizeof(double)};
-  if (budget < 0) return;
+  // While earlier steps wait, the records are not up to date.
+  const bool needed =
+      !options.capture_dir.empty() ||
+      (replayable(step) && (!shortcuts || !backlog_.empty() || !Backlog::ready(step) ||
+                            std::ranges::any_of(step.inputs, damaged) || can_leave_range(step)));
   const Quiet quiet;
+  int64_t room = needed ? options.replay_bytes : 0;
   for (Value& input : step.inputs) {
-    if (!step.op->parameters[input.position].written) continue;
-    touch(input.tensor);
+    if (!std::ranges::binary_search(targets, input.storage.get())) continue;
+    room -= static_cast<int64_t>(input.tensor.nbytes());
+    if (room < 0) break;
     input.saved = input.tensor.clone();
+    detail::save_for_keepers(*input.storage, options.replay_bytes, &input);
   }
+  if (analysis != nullptr) analysis->before(step);
+  for (Storage* storage : targets) {
+    detail::save_for_keepers(*storage, options.replay_bytes);
+    storage->last_write = step.serial;
+  }
+}
+
+void Session::save_for_keepers(const at::Tensor& tensor) {
+  Storage* storage = storages_.find(tensor);
+  if (storage == nullptr || storage->keepers.empty()) return;
+  throw_if_capturing(tensor);
+  detail::save_for_keepers(*storage, options.replay_bytes);
 }
 
 void Session::add_output(Step& step, const at::Tensor& tensor, size_t ordinal) {
-  auto [values, why_not] = readable(tensor);
+  auto [values, why_not] = followed(tensor);
+  step.opaque |= !values.is_same(tensor) || tensor.is_complex();
   if (why_not != nullptr) {
     // Loaders build a model on the meta device first. Filling such tensors computes nothing.
     bool computes = !tensor.is_meta();
@@ -104,13 +131,11 @@ void Session::add_output(Step& step, const at::Tensor& tensor, size_t ordinal) {
     if (computes && !step.op->is(kAllocates)) ledger.unobserved(step.op->name, why_not);
     return;
   }
-  if (values.numel() == 0) return;
+  if (!values.defined() || values.numel() == 0) return;
   const std::shared_ptr<Storage>& storage = storages_[values];
   Value& output = step.outputs.emplace_back(std::move(values), storage, ordinal);
   output.output = true;
-  storage->last_write = std::max(storage->last_write, step.serial);
-  storage->filled = !step.op->is(kCollective) && (storage->filled || output.whole);
-  storage->first_scan = {-1, -1};
+  storage->begin_write(*step.op, step.serial, output.whole);
 }
 
 void Session::read_outputs(Step& step, const Call& call) {
@@ -123,14 +148,12 @@ void Session::read_outputs(Step& step, const Call& call) {
     return collectives_.started(call, step);
   }
   for_each_output(op, step.args, call.results, [&](const at::Tensor& tensor, size_t ordinal) {
-    if (is_exact(tensor)) {
-      (tensor.scalar_type() == at::kBool ? step.makes_booleans : step.makes_integers) = true;
-    } else if (op.is(kCustom) || !is_view(op, step.args, tensor)) {
-      add_output(step, tensor, ordinal);
-    }
+    if (op.is(kCustom) || !is_view(op, step.args, tensor)) add_output(step, tensor, ordinal);
   });
-  if (!op.is(kAllocates) &&
-      (!step.outputs.empty() || (step.makes_integers && !step.inputs.empty()))) {
+  const auto counts = [&](const Value& output) {
+    return output.floating() || (output.dtype != at::kBool && !step.float_inputs().empty());
+  };
+  if (!op.is(kAllocates) && std::ranges::any_of(step.outputs, counts)) {
     step.index = ++ledger.data.counts.ops;
   }
 }
@@ -138,10 +161,10 @@ void Session::read_outputs(Step& step, const Call& call) {
 void Session::scan_outputs(Step& step) {
   step.excluded = ledger.filters() && ledger.excludes(*step.op, step.scope);
   // A suspect value is followed even through an op that is left out.
-  const auto tainted = [](const Value& input) { return input.storage->taint != nullptr; };
-  if (step.excluded && backlog_.empty() && std::ranges::none_of(step.inputs, tainted)) return;
-  for (Value& output : step.outputs) {
-    touch(output.tensor);
+  const auto suspect = [](const Value& input) { return input.storage->suspect(); };
+  if (step.excluded && backlog_.empty() && std::ranges::none_of(step.inputs, suspect)) return;
+  for (Value& output : step.float_outputs()) {
+    throw_if_capturing(output.tensor);
     scanner.submit(output.tensor, output.ticket);
   }
 }

@@ -4,8 +4,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "report/totals.h"
-#include "watch/session.h"
+#include "core/totals.h"
 
 namespace halfwatch {
 
@@ -23,8 +22,9 @@ struct Monitor::State {
 };
 
 Monitor::Monitor(Options options, int64_t sample_every) {
-  const detail::Session trial(options);  // refuses bad options now, not in the first request
-  detail::install_hook();
+  {
+    const Watch trial(options);
+  }  // refuses bad options now, not in the first request
   state_ = std::make_unique<State>(std::move(options));
   set_sample_every(sample_every);
 }

@@ -1,5 +1,5 @@
-// Most ops make one new CPU tensor in mid range, from operands with nothing against them. This is
-// what the way through Step and Judge comes to for those, at half the cost.
+// Most ops make one new CPU tensor in mid range, from inputs with no tracked NaN, Inf or underflow.
+// The judge would have nothing to say about those, so they are recorded without a Step.
 
 #include "scan/cpu.h"
 #include "scan/tensor.h"
@@ -15,7 +15,9 @@ namespace {
          storage_of(tensor)->data() != nullptr;
 }
 
-/// Of a tensor that covers its storage.
+/// These two are for a tensor that covers its storage.
+Extent all_of(const at::Tensor& tensor) { return {tensor.scalar_type(), true, 0, tensor.numel()}; }
+
 Stats scan_storage(const at::Tensor& tensor) {
   View view;  // NOLINT(*-member-init): the unused dimensions are left alone
   view.data = storage_of(tensor)->data();
@@ -32,14 +34,14 @@ const Storage* Session::first_sight(const at::Tensor& outside) {
   if (non_finite(stats) > 0) return nullptr;
   Storage& storage = *storages_[outside];
   storage.first_scan = {0, outside.numel()};
-  storage.keep(stats, outside.scalar_type(), 0, /*whole=*/true);
+  storage.scanned_outside(all_of(outside), stats);
   return &storage;
 }
 
 bool Session::routine(const Call& call, std::optional<Stats>& stats) {
   const Op& op = call.op;
   if (!may_be_routine_ || op.is(kAllocates | kCustom | kCollective | kNormalizes) ||
-      call.planned.defined() || !backlog_.empty() || packages_.any() || call.results.size() != 1 ||
+      !backlog_.empty() || packages_.any() || call.results.size() != 1 ||
       !call.results[0].isTensor()) {
     return false;
   }
@@ -48,34 +50,38 @@ bool Session::routine(const Call& call, std::optional<Stats>& stats) {
   const at::ScalarType dtype = output.scalar_type();
 
   bool clear = true;
-  Narrowing narrowing(op, ledger.data.counts.ops + 1, dtype);
+  bool may_bring_mask = false;  // an operand that has not been scanned
+  Lineage lineage(op, ledger.data.counts.ops + 1, dtype);
   for_each_input(op, call.args, [&](const at::Tensor& input, size_t position) {
-    if (is_exact(input) || is_wrapped_number(input)) return;
-    clear = clear && is_ordinary(input);
-    if (!clear) return;
+    if (!clear || is_wrapped_number(input)) return;
     const Storage* storage = storages_.find(input);
+    if (is_exact(input)) {
+      clear = storage == nullptr || !storage->suspect();
+      return;
+    }
+    clear = is_ordinary(input);
+    if (!clear) return;
     if (storage == nullptr && needs_first_scan(op, position, input, storage) &&
         covers_storage(input))
       storage = first_sight(input);
     clear = !needs_first_scan(op, position, input, storage) &&
-            (storage == nullptr || (Judge::in_the_clear(*storage) && !storage->unwritten));
-    narrowing.add(input.scalar_type(), input.dim(), storage);
+            (storage == nullptr || (Judge::in_the_clear(*storage) && storage->unwritten <= 0));
+    may_bring_mask |= (storage == nullptr || !storage->stats) && Lineage::passes_mask(op, position);
+    lineage.add(input.scalar_type(), input.dim(), position, storage);
   });
   if (!clear || storages_.find(output) != nullptr) return false;
 
   stats = scan_storage(output);
-  if (!judge.mid_range(*stats, dtype)) return false;
+  if (!judge.mid_range(*stats, limits(dtype)) || (may_bring_mask && stats->min <= -kMaskMagnitude))
+    return false;
 
   const int64_t index = ++ledger.data.counts.ops;
   judge.begin(++serial_);
+  const Provenance from = lineage.result(stats, [&] { return scalars_of(op, call.args); });
   Storage& storage = *storages_[output];
-  storage.last_write = serial_;
-  storage.filled = true;
-  storage.narrowed = narrowing.result();
-  storage.writer = &op;
-  storage.writer_index = index;
-  storage.keep(stats, dtype, 0, /*whole=*/true);
-  ledger.record(index, op, namer.name(call, call.results), output, *stats);
+  storage.begin_write(op, serial_, /*whole=*/true);
+  storage.end_write(op, index, all_of(output), stats, from);
+  ledger.record(index, op, namer.name(call, call.results), output, *stats, from.mask);
   return true;
 }
 

@@ -5,18 +5,16 @@
 
 #include <charconv>
 
-#include "hook/host.h"
-#include "hook/quiet.h"
-#include "report/words.h"
+#include "core/quiet.h"
+#include "naming/host.h"
 #include "scan/cuda.h"
 #include "scan/tensor.h"
 
 namespace halfwatch::detail {
 namespace {
 
-constexpr size_t kLongestBacklog = 4096;
-
 std::atomic<int> scan_delay{0};
+std::atomic<bool> take_shortcuts{true};
 
 const Options& validated(const Options& options) { return validate(options), options; }
 
@@ -31,6 +29,8 @@ std::optional<int> rank_from_environment() {
 }  // namespace
 
 void delay_scans(int batch) { scan_delay = batch; }
+
+void use_shortcuts(bool enabled) { take_shortcuts = enabled; }
 
 void validate(const Options& options) {
   const auto at_least = [](const char* name, auto value, int least) {
@@ -51,10 +51,11 @@ void validate(const Options& options) {
 
 Session::Session(Options chosen)
     : options(std::move(chosen)),
+      shortcuts(take_shortcuts),
       scanner(scan_delay),
       ledger(validated(options)),
-      judge(options, ledger, scanner, namer),
-      may_be_routine_(scan_delay == 0 && !ledger.filters()),
+      judge(options, ledger, scanner, namer, shortcuts),
+      may_be_routine_(shortcuts && scan_delay == 0 && !ledger.filters()),
       backlog_(options.replay_bytes) {
   nested = options.nested;
   namer.set_model(options.model);
@@ -80,8 +81,15 @@ bool Session::guarded(std::string_view op, const Fn& fn) {
 
 void Session::handle(Call& call, Proceed proceed) {
   const Op& op = call.op;
-  if ((call.inside_custom_op && !nested) || (op.is(kMetadata) && !op.is(kAllocates)))
-    return proceed();
+  if (call.inside_custom_op && !nested) return proceed();
+  if (op.is(kCollective) || (op.is(kMetadata) && !op.is(kAllocates))) {
+    // The one writes although its schema does not say so, and the other counts as a write.
+    guarded(op.name, [&] {
+      for (const c10::IValue& arg : call.args.slice(0, call.args.empty() ? 0 : 1))
+        for_each_tensor(arg, [&](const at::Tensor& tensor) { save_for_keepers(tensor); });
+    });
+    if (op.is(kMetadata)) return proceed();
+  }
   if (op.is(kAdopts)) {
     guarded(op.name, [&] { adopt(call.args[0]); });
     return proceed();
@@ -130,8 +138,6 @@ void Session::complete(Step& step, const Call& call, const std::optional<Stats>&
   const Op& op = *step.op;
   if (op.is(kMutates | kAllocates)) packages_.refresh();
   if (!package_seen_ && packages_.calling()) package_ran();
-  step.widened = call.planned.defined();
-  if (step.widened) step.planned = call.planned;
   step.seen_inside = nested && op.is(kCustom) && serial_ > step.serial;
   step.results = call.results;
   read_outputs(step, call);
@@ -144,75 +150,72 @@ void Session::complete(Step& step, const Call& call, const std::optional<Stats>&
     }
   } else if (options.poison_empty && op.is(kAllocates) && op.is(kShapeOnly)) {
     const Quiet quiet;
-    for (const Value& output : step.outputs) {
-      touch(output.tensor);
+    for (const Value& output : step.float_outputs()) {
+      throw_if_capturing(output.tensor);
       output.tensor.fill_(std::numeric_limits<double>::quiet_NaN());
     }
   }
-  const bool tests = step.makes_booleans && !step.inputs.empty();
-  if (step.index != 0 || !step.outputs.empty() || tests || !Backlog::ready(step) ||
-      analysis != nullptr)
+  step.reads_out = call.results.size() == 1 && call.results[0].isScalar();
+  if (!step.outputs.empty() || step.reads_out || !Backlog::ready(step) || analysis != nullptr)
     submit(step);
 }
 
 void Session::failed(Step& step, const Call& call, const std::exception& error) {
   if (dynamic_cast<const FindingError*>(&error) != nullptr)
     return;  // ours, from inside a custom op
-  for (const Value& input : step.inputs) touch(input.tensor);
+  for (const Value& input : step.inputs) throw_if_capturing(input.tensor);
   catch_up(/*wait=*/true);
   Backlog::redeem(step);
   step.index = ++ledger.data.counts.ops;
   step.scope = namer.name(call, {});
   step.autocast = autocast_dtype();
-  judge.thrown(step, error.what());
+  if (judge.thrown(step, error.what())) return;
+  if (analysis != nullptr) analysis->thrown(step, first_line(error.what()));
+  ledger.warn(fmt::format("{} threw: {}", step.op->name, first_line(error.what())));
 }
 
 void Session::submit(Step& step) {
   if (backlog_.empty() && (options.synchronous || Backlog::ready(step))) return conclude(step);
-  backlog_.push(std::move(step));
+  backlog_.push(step);
   catch_up(/*wait=*/false);
 }
 
-void Session::catch_up(bool wait) {
+void Session::catch_up(bool wait, int64_t room) {
   const auto due = [&] {
-    return !backlog_.empty() &&
-           (wait || backlog_.size() > kLongestBacklog || Backlog::ready(backlog_.oldest()));
+    return !backlog_.empty() && (wait || backlog_.full(room) || Backlog::ready(backlog_.oldest()));
   };
   if (!due()) return;
   if (gpu_ && cuda::capturing(*gpu_)) {
     if (wait) throw Error(cuda::kCaptured);
     return;
   }
-  while (due()) {
-    Step step = backlog_.pop();
-    conclude(step);
-  }
+  while (due()) conclude(*backlog_.pop());
 }
 
+/// A failure here is the step's alone.
 void Session::conclude(Step& step) {
-  Backlog::redeem(step);
-  if (step.recorded) {
-    step.inputs.push_back(step.outputs[0]);
-    judge.result(step);
-  } else {
-    if (analysis != nullptr) analysis->after(step);
-    if (step.index != 0 || !step.outputs.empty()) {
-      judge.judge(step);
-    } else if (step.makes_booleans) {
-      Judge::tested(step);
+  try {
+    Backlog::redeem(step);
+    if (step.recorded) {
+      step.inputs.push_back(step.outputs[0]);
+    } else if (analysis != nullptr) {
+      analysis->after(step);
     }
+    judge.judge(step);
+  } catch (const std::exception& error) {
+    ledger.unobserved(step.op->name, first_line(error.what()));
   }
-  if (step.index != 0 && !step.outputs.empty()) ledger.record(step);
+  if (step.index != 0 && !step.float_outputs().empty()) ledger.record(step);
 }
 
 /// Scans a tensor as it is now, and holds any fault in it against the run.
 void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*> stream,
                     bool counted) {
   const Quiet quiet;
-  auto [values, why_not] = readable(tensor);
+  auto [values, why_not] = is_exact(tensor) ? Readable{tensor} : readable(tensor);
   if (why_not != nullptr) throw Error(why_not);
   if (values.numel() == 0) return;
-  if (!stream) touch(values);
+  if (!stream) throw_if_capturing(values);
   Step step(op);
   step.serial = ++serial_;
   step.index = counted ? ++ledger.data.counts.ops : 0;
@@ -222,7 +225,8 @@ void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*>
   const std::shared_ptr<Storage>& storage = storages_[values];
   storage->last_use = step.serial;
   Value& value = step.outputs.emplace_back(std::move(values), storage, 0);
-  scanner.submit(value.tensor, value.ticket, stream);
+  step.opaque = !value.tensor.is_same(tensor) || tensor.is_complex();
+  if (value.floating()) scanner.submit(value.tensor, value.ticket, stream);
   if (stream) value.tensor = at::Tensor();
   submit(step);
 }
@@ -252,9 +256,12 @@ void Session::mark_results(const Tensors& results) {
   bool any_ours = false;
   bool any_strange = false;
   for (const at::Tensor& tensor : results) {
-    if (is_exact(tensor)) continue;
     guarded(op.name, [&] {
       const Storage* storage = storages_.find(tensor);
+      if (is_exact(tensor)) {
+        if (storage != nullptr && is_plain(tensor)) check(op, tensor, {}, /*counted=*/false);
+        return;
+      }
       const bool strange =
           is_plain(tensor) && tensor.numel() > 0 && (storage == nullptr || storage->last_write < 0);
       (strange ? any_strange : any_ours) = true;
@@ -289,20 +296,22 @@ Report Session::finish() {
   guarded("verdict", [&] {
     namer.settle();
     judge.finish();
-    ledger.catch_up();
+  });
+  guarded("analysis", [&] {
     if (analysis != nullptr) analysis->finish();
   });
   const auto lock = lock_politely(mutex_);
   if (!closed.exchange(true)) {
     namer.settle();
     // A tensor that no op wrote, and that has not outlived the watch, was most likely made in it.
-    if (std::ranges::any_of(std::exchange(strangers_, {}), &WeakStorage::expired)) package_ran();
+    if (std::ranges::any_of(std::exchange(untracked_inputs_, {}), &WeakStorage::expired))
+      package_ran();
     if (packages_.any() && !package_seen_) {
       ledger.warn("an AOTInductor package is loaded; if it ran, its kernels were not seen");
     }
-    report_ = ledger.close();
-    backlog_ = Backlog(0);
+    backlog_.clear();
     storages_.clear();
+    report_ = ledger.close();
     namer.set_model({});
   }
   return report_.value();
@@ -325,7 +334,7 @@ void Session::deliver() {
     const auto lock = lock_politely(mutex_);
     news = ledger.take_news();
   }
-  std::ranges::stable_sort(news, {}, place_in_run);
+  std::ranges::stable_sort(news, {}, [](const Finding& one) { return place_in_run(one.index); });
   for (const Finding& finding : news) {
     if (options.callback) unwatched([&] { options.callback(finding); });
   }

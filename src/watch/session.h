@@ -4,12 +4,12 @@
 
 #include <mutex>
 
-#include "hook/compiled.h"
-#include "hook/hook.h"
-#include "verdict/by_storage.h"
+#include "trace/by_storage.h"
 #include "verdict/judge.h"
 #include "watch/backlog.h"
 #include "watch/collectives.h"
+#include "watch/ledger.h"
+#include "watch/packages.h"
 
 namespace halfwatch::detail {
 
@@ -22,8 +22,11 @@ class Analysis {
   virtual ~Analysis() = default;
 
   virtual void before(Step& /*step*/) {}
-  /// The outputs' statistics are there, and the step has not been judged. A view has index 0.
+  /// The outputs' statistics are there, and the step has not been judged. One that makes no
+  /// floating-point values, such as a view, may have index 0.
   virtual void after(Step& step) = 0;
+  /// For an op whose exception the watch itself cannot explain.
+  virtual void thrown(Step& /*step*/, std::string_view /*message*/) {}
   virtual void result(const at::Tensor& /*tensor*/) {}
   /// After the watch's own verdicts.
   virtual void finish() {}
@@ -52,6 +55,7 @@ class Session final : public Listener {
 
   // For analyses, which are set before the first op.
   const Options options;
+  const bool shortcuts;
   Scanner scanner;
   Namer namer;
   Ledger ledger;
@@ -84,10 +88,11 @@ class Session final : public Listener {
   // intake.cpp
   static std::optional<at::ScalarType> autocast_dtype();
   void adopt(const c10::IValue& filled);
-  void touch(const at::Tensor& tensor);
+  void throw_if_capturing(const at::Tensor& tensor);
   void package_ran();
   void read_inputs(Step& step);
-  void save_operands(Step& step);
+  void before_write(Step& step);
+  void save_for_keepers(const at::Tensor& tensor);
   void read_outputs(Step& step, const Call& call);
   void add_output(Step& step, const at::Tensor& tensor, size_t ordinal);
   void scan_outputs(Step& step);
@@ -99,24 +104,22 @@ class Session final : public Listener {
 
   void submit(Step& step);
   void conclude(Step& step);
-  void catch_up(bool wait);
+  /// Judges what has arrived. Waits for all, or until there is room to hold that many bytes.
+  void catch_up(bool wait, int64_t room = 0);
 
   std::mutex mutex_;
   bool may_be_routine_;
-  ByStorage<Storage> storages_;
+  Storages storages_;
   Backlog backlog_;
   Collectives collectives_;
   Packages packages_;
   bool package_seen_ = false;
-  std::vector<WeakStorage> strangers_;  // read while a package is loaded, and written by no op
-  std::optional<c10::Device> gpu_;      // the one used last
+  std::vector<WeakStorage>
+      untracked_inputs_;            // read while a package is loaded, and written by no op
+  std::optional<c10::Device> gpu_;  // the one used last
   int64_t serial_ = 0;
   std::optional<Report> report_;
 };
-
-/// Runs `fn` under a synchronous watch, with the analysis that `make(session)` returns.
-Watched<Tensors> analyse(const Computation& fn, Options options,
-                         const std::function<std::shared_ptr<Analysis>(Session&)>& make);
 
 struct Access {
   static const std::shared_ptr<Session>& session(const Watch& watch) { return watch.session_; }

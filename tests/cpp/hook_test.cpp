@@ -2,7 +2,7 @@
 #include <torch/library.h>
 
 #include "encoder.h"
-#include "hook/hook.h"
+#include "sources/hook.h"
 #include "support.h"
 
 namespace halfwatch {

@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "hook/hook.h"
+#include "sources/hook.h"
 #include "support.h"
 
 namespace halfwatch {

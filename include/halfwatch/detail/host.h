@@ -37,4 +37,9 @@ HALFWATCH_API void declare_unobserved(std::string_view name, std::string_view re
 /// Later watches get their CPU statistics as late as a GPU's, in batches of `batch`; 0 for at once.
 HALFWATCH_API void delay_scans(int batch);
 
+/// For tests. Without shortcuts, later watches replay every suspect op whole and at once.
+HALFWATCH_API void use_shortcuts(bool enabled);
+
+HALFWATCH_API void set_last_report(Report report);
+
 }  // namespace halfwatch::detail

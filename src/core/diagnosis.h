@@ -1,0 +1,140 @@
+#pragma once
+
+// What the verdict knows of a finding or a note. render/wording.h puts it into words.
+
+#include <halfwatch/report.h>
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <string>
+
+#include "core/format.h"
+
+namespace halfwatch::detail {
+
+/// Statistics and exceptions can convict, but never acquit.
+enum class Evidence : uint8_t { replay, bound, mask, statistics, exception };
+
+/// How the suspect value arose. The comments say what Diagnosis::value then holds.
+enum class Cause : uint8_t {
+  overflow,  // the true maximum, if it is known
+  mask_overflow,
+  flush,           // the largest true value, if it is known
+  flushed_scalar,  // that scalar
+  collapse,        // the true maximum
+  nan_literal,
+  domain,
+  pole,
+  masked_row,
+  infinite_operand,
+  literal_inf_summed,
+  bad_operand,
+  unwritten_operand,
+  near_limit,        // the largest value
+  scalar_too_large,  // that scalar
+  mixed_dtypes,
+  no_kernel,
+  rounding,           // the largest error
+  operand_too_large,  // its largest value
+  operand_too_small,  // its largest value
+  kept_wide,          // the largest value
+};
+
+/// How it ended.
+enum class Effect : uint8_t {
+  none,
+
+  // Faults.
+  in_result,
+  in_output,  // of the origin itself
+  wrong_output,
+  all_nan,
+  nan_replaced,
+  made_integer,
+  mask_faded,
+  in_weights,
+  threw,
+  lost_in_cast,  // a forecast's weight
+  far_from_wide,
+  wide_run_does_not_throw,
+
+  // No faults.
+  agrees,
+  drowned,
+  discarded,
+  overwritten,
+  no_weight,
+  reaches_limit,
+  missing_value,
+  only_compared,
+  step_skipped,
+  stays_wide,
+  not_in_result,
+};
+
+/// Why there is no evidence about a suspect.
+enum class Obstacle : uint8_t { not_repeatable, no_wide_kernel, over_budget, operand_lost };
+
+struct Outcome {
+  Effect effect = Effect::none;
+  Evidence evidence = Evidence::statistics;
+  Stats stats{};          // of the tensor that shows a fault
+  std::string op{};       // the op that decided, without its namespace; empty for none
+  int64_t index = 0;      // its number, or 0
+  std::string message{};  // of an exception
+  double error = 0;       // for compare: relative, where it grew and in the result
+  double result_error = 0;
+};
+
+struct Diagnosis {
+  Cause cause = Cause::overflow;
+  double value = std::numeric_limits<double>::quiet_NaN();
+  const Limits* format = nullptr;  // that the value did not fit
+  size_t operand = 0;              // the one that the cause speaks of
+  std::string other_operand{};     // with mixed dtypes, the name of one that has the format
+  bool cast = false;               // the op converts to the format
+  bool only_stored = false;        // until it is back in range, ops only copy it
+  bool backward = false;           // the op belongs to a backward pass
+  bool on_gpu = false;
+  std::string narrowed_by{};  // the op that made the operand narrow, and its number
+  int64_t narrowed_at = 0;
+  /// The place in the trail of the first op whose true result fits its format.
+  std::optional<size_t> back_in_range{};
+  Outcome outcome{};
+};
+
+constexpr Kind kind_of(Cause cause) {
+  switch (cause) {
+    case Cause::overflow:
+    case Cause::mask_overflow:
+    case Cause::operand_too_large:
+    case Cause::kept_wide:
+      return Kind::overflow;
+    case Cause::flush:
+    case Cause::flushed_scalar:
+    case Cause::operand_too_small:
+      return Kind::underflow;
+    case Cause::collapse:
+      return Kind::collapse;
+    case Cause::literal_inf_summed:
+    case Cause::bad_operand:
+      return Kind::bad_input;
+    case Cause::unwritten_operand:
+      return Kind::uninitialized;
+    case Cause::near_limit:
+      return Kind::near_miss;
+    case Cause::scalar_too_large:
+      return Kind::scalar_overflow;
+    case Cause::mixed_dtypes:
+      return Kind::dtype_mismatch;
+    case Cause::no_kernel:
+      return Kind::unsupported_dtype;
+    case Cause::rounding:
+      return Kind::precision_loss;
+    default:
+      return Kind::nan;
+  }
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,89 @@
+#include "core/format.h"
+
+#include <array>
+#include <bit>
+#include <cmath>
+
+#include "core/tally.h"
+
+namespace halfwatch::detail {
+namespace {
+
+double power_of_two(int exponent) {
+  return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52U);
+}
+
+inline double value_of(const Encoding& e, uint64_t magnitude) {
+  if (e.bytes == sizeof(double)) return std::bit_cast<double>(magnitude);
+  if (e.sign == 0) return power_of_two(static_cast<int>(magnitude) - 1 - e.bias);
+  const uint64_t one = uint64_t{1} << e.mantissa_bits;
+  const auto exponent = static_cast<int>(magnitude >> e.mantissa_bits);
+  const uint64_t significand = exponent == 0 ? 2 * magnitude : one + (magnitude & (one - 1));
+  return static_cast<double>(static_cast<int64_t>(significand)) *
+         power_of_two(exponent - e.bias - e.mantissa_bits);
+}
+
+Limits limits_of(Format format, std::string_view name) {
+  const Encoding e = encoding(format);
+  return {name, decode(format, e.largest), decode(format, uint64_t{1} << e.mantissa_bits),
+          decode(format, 1), std::ldexp(1.0, -e.mantissa_bits)};
+}
+
+const std::array<Limits, kFormats>& table() {
+  static const std::array<Limits, kFormats> all = {limits_of(Format::fp16, "fp16"),
+                                                   limits_of(Format::bf16, "bf16"),
+                                                   limits_of(Format::fp32, "fp32"),
+                                                   limits_of(Format::fp64, "fp64"),
+                                                   limits_of(Format::e4m3fn, "fp8_e4m3fn"),
+                                                   limits_of(Format::e5m2, "fp8_e5m2"),
+                                                   limits_of(Format::e4m3fnuz, "fp8_e4m3fnuz"),
+                                                   limits_of(Format::e5m2fnuz, "fp8_e5m2fnuz"),
+                                                   limits_of(Format::e8m0fnu, "fp8_e8m0fnu")};
+  return all;
+}
+
+}  // namespace
+
+const Limits& limits(Format format) { return table()[static_cast<size_t>(format)]; }
+
+const Limits* limits(std::string_view name) {
+  for (const Limits& entry : table()) {
+    if (entry.name == name) return &entry;
+  }
+  return nullptr;
+}
+
+double decode(Format format, uint64_t magnitude) { return value_of(encoding(format), magnitude); }
+
+Stats to_stats(const Tally& tally, Format format, int64_t count, int64_t repeat) {
+  const Encoding e = encoding(format);
+  Stats stats;
+  stats.numel = count * repeat;
+  stats.nan = static_cast<int64_t>(tally.nan) * repeat;
+  stats.pos_inf = static_cast<int64_t>(tally.pos_inf) * repeat;
+  stats.neg_inf = static_cast<int64_t>(tally.neg_inf) * repeat;
+  stats.zeros = static_cast<int64_t>(tally.zeros) * repeat;
+  if (tally.least_inverted != 0) {
+    stats.min_abs = value_of(e, ~tally.least_inverted);
+    // With nothing on one side of zero, the range ends at zero or at the value nearest to it.
+    const bool zeros = tally.zeros != 0;
+    stats.max = tally.positive != 0 ? value_of(e, tally.positive) : zeros ? 0 : -stats.min_abs;
+    stats.min = tally.negative != 0 ? -value_of(e, tally.negative) : zeros ? 0 : stats.min_abs;
+  } else if (tally.zeros != 0) {
+    stats.min = stats.max = 0;
+  }
+  return stats;
+}
+
+}  // namespace halfwatch::detail
+
+namespace halfwatch {
+
+bool operator==(const Stats& a, const Stats& b) {
+  const auto same = [](double x, double y) { return x == y || (std::isnan(x) && std::isnan(y)); };
+  return a.numel == b.numel && a.nan == b.nan && a.pos_inf == b.pos_inf && a.neg_inf == b.neg_inf &&
+         a.zeros == b.zeros && same(a.min, b.min) && same(a.max, b.max) &&
+         same(a.min_abs, b.min_abs);
+}
+
+}  // namespace halfwatch

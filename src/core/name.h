@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace halfwatch::detail {
+
+/// An op's scope. One inferred from torch::nn parameters is settled only a few ops later, by the
+/// watch that owns it.
+struct Name {
+  std::string text{};
+  bool settled = true;
+  /// Of an inferred name: the module whose parameter was read last, or an empty name.
+  std::shared_ptr<const Name> after{};
+};
+
+using NamePtr = std::shared_ptr<Name>;
+
+inline const std::string& text_of(const NamePtr& name) {
+  static const std::string root;
+  return name ? name->text : root;
+}
+
+inline bool settled(const NamePtr& name) { return !name || name->settled; }
+
+inline std::string_view first_line(std::string_view text) {
+  return text.substr(0, text.find('\n'));
+}
+
+/// "pow" for "aten::pow".
+inline std::string_view without_namespace(std::string_view op) {
+  const size_t colons = op.find("::");
+  return op.substr(colons == std::string_view::npos ? 0 : colons + 2);
+}
+
+/// "a.b" for "a.b.c", and "" for "a".
+inline std::string_view parent_of(std::string_view path) {
+  const size_t dot = path.rfind('.');
+  return path.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+/// Whether `path` is `ancestor` or below it.
+inline bool within(std::string_view path, std::string_view ancestor) {
+  return ancestor.empty() || (path.starts_with(ancestor) &&
+                              (path.size() == ancestor.size() || path[ancestor.size()] == '.'));
+}
+
+}  // namespace halfwatch::detail

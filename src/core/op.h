@@ -1,0 +1,120 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/ivalue.h>
+#include <c10/util/FunctionRef.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/name.h"
+#include "core/op_table.h"
+
+namespace halfwatch::detail {
+
+struct Parameter {
+  std::string name;
+  bool read = true;
+  bool written = false;
+  bool number = false;
+  bool dtype = false;
+};
+
+/// One overload of an op. Those from classify() are never destroyed.
+struct Op {
+  std::string name;  // "aten::pow"
+  uint64_t traits = 0;
+  std::vector<Parameter> parameters{};
+  size_t returns = 0;
+  std::optional<c10::OperatorHandle> handle{};  // absent for Watch::record
+  const Op* in_training = nullptr;  // of an op that keeps averages: the same, with those written
+  size_t training_flag = 0;         // the argument that chooses it
+
+  [[nodiscard]] bool is(uint64_t any_of) const { return (traits & any_of) != 0; }
+  /// What the op does with these arguments.
+  [[nodiscard]] const Op& as_called(c10::ArrayRef<c10::IValue> args) const {
+    return in_training != nullptr && args[training_flag].toBool() ? *in_training : *this;
+  }
+  /// The place of the parameter with that name.
+  [[nodiscard]] std::optional<size_t> find(std::string_view parameter) const;
+  /// "pow"
+  [[nodiscard]] std::string_view short_name() const { return without_namespace(name); }
+};
+
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+const Op& classify(const c10::OperatorHandle& handle);
+
+/// A stand-in for a name given to Watch::record. Past a fixed number, names share one stand-in.
+const Op& recorded_op(std::string_view name);
+
+/// Whether LibTorch has an op of this name, in any overload.
+bool op_exists(const std::string& name);
+
+/// Of a list or a tuple. Out of line, since few ops have one.
+void for_each_tensor_in(const c10::IValue& container,
+                        c10::function_ref<void(const at::Tensor&)> fn);
+
+template <class Fn>
+[[gnu::always_inline]] inline void for_each_tensor(const c10::IValue& value, const Fn& fn) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) fn(value.toTensor());
+  } else if (value.isList() || value.isTuple()) {
+    for_each_tensor_in(value, fn);
+  }
+}
+
+/// Calls `fn(tensor, position)` on the tensors whose elements the op reads.
+template <class Fn>
+void for_each_input(const Op& op, Arguments args, const Fn& fn) {
+  for (size_t i = 0; i < args.size(); ++i) {
+    if (!op.parameters[i].read) continue;
+    for_each_tensor(args[i], [&](const at::Tensor& tensor) { fn(tensor, i); });
+  }
+}
+
+/// Calls `fn(tensor)` on the tensors that the op writes into.
+template <class Fn>
+void for_each_mutated(const Op& op, Arguments args, const Fn& fn) {
+  for (size_t i = 0; op.is(kMutates) && i < args.size(); ++i) {
+    if (op.parameters[i].written) for_each_tensor(args[i], fn);
+  }
+}
+
+/// Calls `fn(tensor, ordinal)` on what the op returned, then on what else it wrote into.
+template <class Fn>
+void for_each_output(const Op& op, Arguments args, Arguments results, const Fn& fn) {
+  size_t ordinal = 0;
+  for (const c10::IValue& result : results) {
+    for_each_tensor(result, [&](const at::Tensor& tensor) { fn(tensor, ordinal++); });
+  }
+  for_each_mutated(op, args, [&](const at::Tensor& tensor) {
+    bool returned = false;
+    for (const c10::IValue& result : results) {
+      for_each_tensor(result, [&](const at::Tensor& other) { returned |= other.is_same(tensor); });
+    }
+    if (!returned) fn(tensor, ordinal++);
+  });
+}
+
+/// Null for a tensor without a storage.
+inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
+/// Whether an output is only a view of an argument, with nothing computed.
+inline bool is_view(const Op& op, Arguments args, const at::Tensor& output) {
+  if (op.is(kMutates)) return false;
+  const c10::StorageImpl* storage = storage_of(output);
+  bool shared = false;
+  for (const c10::IValue& arg : args) {
+    for_each_tensor(arg, [&](const at::Tensor& input) {
+      shared |= storage != nullptr ? storage_of(input) == storage : input.is_same(output);
+    });
+  }
+  return shared;
+}
+
+}  // namespace halfwatch::detail

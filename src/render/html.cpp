@@ -1,0 +1,92 @@
+#include <halfwatch/report.h>
+
+#include <cmath>
+#include <map>
+
+#include "core/format.h"
+#include "render/json.h"
+#include "render/page.h"
+#include "render/words.h"
+
+namespace halfwatch {
+namespace {
+
+using detail::Json;
+
+/// Strings that recur in thousands of rows are sent once.
+class Strings {
+ public:
+  size_t id(const std::string& text) {
+    const auto [entry, added] = ids_.try_emplace(text, ids_.size());
+    if (added) list.push_back(detail::printable(text));
+    return entry->second;
+  }
+  std::vector<std::string> list;
+
+ private:
+  std::map<std::string, size_t> ids_;
+};
+
+Json rounded(double value) {
+  return std::isnan(value) ? Json() : Json(std::strtod(detail::number(value).c_str(), nullptr));
+}
+
+Json page_data(const Report& report) {
+  Strings strings;
+  Json rows = Json::array();
+  Json formats = Json::object();
+  const auto add_format = [&](const std::string& name) {
+    if (const detail::Limits* format = detail::limits(name))
+      formats[name] = {format->max, format->min_normal, format->min_subnormal};
+  };
+  add_format(report.target());
+  for (const OpRecord& op : report.ops()) {
+    for (const TensorSummary& output : op.outputs) {
+      const Stats s = output.stats.value_or(Stats());
+      if (!formats.contains(output.dtype)) add_format(output.dtype);
+      rows.push_back({op.index, strings.id(op.op), strings.id(op.scope), strings.id(output.dtype),
+                      strings.id(detail::type_of(output)), rounded(s.min), rounded(s.max), s.numel,
+                      s.zeros, s.nan, s.pos_inf, s.neg_inf});
+    }
+  }
+  Json findings = Json::array();
+  for (const Finding& finding : report.findings()) {
+    Json trail = Json::array();
+    for (const OpRecord& op : finding.trail) trail.push_back(op.index);
+    findings.push_back({{"index", finding.index},
+                        {"kind", to_string(finding.kind)},
+                        {"op", detail::printable(finding.op)},
+                        {"remedy", detail::printable(finding.remedy)},
+                        {"trail", trail}});
+  }
+  std::vector<Site> modules = report.modules();
+  for (Site& module : modules) module.scope = detail::printable(module.scope);
+  return {{"ok", report.ok()},
+          {"text", report.to_text()},
+          {"target", report.target()},
+          {"dropped", report.counts().dropped_ops},
+          {"formats", formats},
+          {"findings", findings},
+          {"modules", detail::json_of(modules)},
+          {"strings", strings.list},
+          {"rows", rows}};
+}
+
+}  // namespace
+
+std::string Report::to_html() const {
+  // The data is the only part that varies. With no "<" in it, it cannot end its script element.
+  std::string data;
+  for (const char c : detail::write_document(page_data(*this), -1)) {
+    if (c == '<') {
+      data += "\\u003c";
+    } else {
+      data += c;
+    }
+  }
+  constexpr std::string_view kPlace = "/*DATA*/";
+  std::string page(detail::kPage);
+  return page.replace(page.find(kPlace), kPlace.size(), data);
+}
+
+}  // namespace halfwatch

@@ -1,0 +1,25 @@
+#pragma once
+
+// The English of findings and notes.
+
+#include <string>
+#include <string_view>
+
+#include "core/diagnosis.h"
+
+namespace halfwatch::detail {
+
+/// Fills in the reason, consequence, remedy and evidence. The finding must have all the rest.
+void put_into_words(Finding& finding, const Diagnosis& diagnosis);
+
+/// Where an operand came from. `writer` and `weight` may be empty.
+std::string source_of_operand(std::string_view writer, int64_t index, bool received, bool unwritten,
+                              std::string_view weight);
+
+/// For the list of unobserved work. The finding is the one that the suspect would have made.
+std::string why_unsettled(const Finding& suspect, Obstacle obstacle, std::string_view at);
+
+/// The finding's fix (fixes.cpp).
+std::string fix_for(const Finding& finding, const Diagnosis& diagnosis);
+
+}  // namespace halfwatch::detail

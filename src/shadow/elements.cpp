@@ -1,0 +1,108 @@
+#include "shadow/elements.h"
+
+#include <c10/core/DynamicCast.h>
+
+#include <algorithm>
+
+#include "scan/cpu.h"
+#include "scan/tensor.h"
+
+namespace halfwatch::detail {
+namespace {
+
+const char* memory_of(const at::Tensor& tensor) {
+  return static_cast<const char*>(storage_of(tensor)->data());
+}
+
+double element(const at::Tensor& tensor, int64_t offset) {
+  return c10::fetch_and_cast<double>(tensor.scalar_type(),
+                                     memory_of(tensor) + offset * tensor.element_size());
+}
+
+/// Magnitudes order like their bit patterns, so the test needs no conversion and vectorises.
+template <class Bits>
+void find_bits(const at::Tensor& tensor, const Layout& layout, Magnitudes wanted, Parts& parts) {
+  constexpr Bits kMagnitude = std::numeric_limits<Bits>::max() >> 1U;
+  constexpr int64_t kBlock = 64;
+  const auto pattern = [&](double value) {
+    Bits bits = 0;
+    c10::cast_and_store(tensor.scalar_type(), &bits, value);
+    return bits;
+  };
+  const Bits least = pattern(wanted.least);
+  const Bits span = (std::isinf(wanted.most) ? kMagnitude : pattern(wanted.most)) - least;
+  const auto matches = [=](Bits bits) {
+    return static_cast<Bits>((bits & kMagnitude) - least) <= span;
+  };
+  layout.for_each_run([&](const Layout::Run& run) {
+    const Bits* data = reinterpret_cast<const Bits*>(memory_of(tensor)) + run.offset;
+    for (int64_t begin = 0; begin < run.count; begin += kBlock) {
+      if (run.stride == 1 && begin + kBlock <= run.count) {
+        Bits any = 0;
+        for (int64_t i = 0; i < kBlock; ++i) any |= matches(data[begin + i]) ? 1 : 0;
+        if (any == 0) continue;
+      }
+      for (int64_t i = begin; i < std::min(begin + kBlock, run.count); ++i) {
+        if (!matches(data[i * run.stride])) continue;
+        parts.add(run.part + i * run.part_stride);
+        if (run.part_stride == 0) return;
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void find(const at::Tensor& tensor, const Cut& cut, Magnitudes wanted, Parts& parts) {
+  const Layout layout(cut, tensor.strides(), tensor.storage_offset());
+  const size_t bytes = tensor.is_floating_point() ? tensor.itemsize() : 0;
+  if (bytes == 2) return find_bits<uint16_t>(tensor, layout, wanted, parts);
+  if (bytes == 4) return find_bits<uint32_t>(tensor, layout, wanted, parts);
+  layout.for_each_run([&](const Layout::Run& run) {
+    for (int64_t i = 0; i < run.count; ++i) {
+      const double size = std::abs(element(tensor, run.offset + i * run.stride));
+      if (!(size < wanted.least) && (std::isinf(wanted.most) || size <= wanted.most))
+        parts.add(run.part + i * run.part_stride);
+    }
+  });
+}
+
+void gather(const at::Tensor& tensor, std::span<const int64_t> offsets, double* values) {
+  const auto typed = [&]<class T>(const T* data) {
+    for (const int64_t offset : offsets) *values++ = static_cast<double>(data[offset]);
+  };
+  const void* const memory = memory_of(tensor);
+  switch (tensor.scalar_type()) {
+    case at::kHalf:
+      return typed(static_cast<const at::Half*>(memory));
+    case at::kBFloat16:
+      return typed(static_cast<const at::BFloat16*>(memory));
+    case at::kFloat:
+      return typed(static_cast<const float*>(memory));
+    default:
+      for (const int64_t offset : offsets) *values++ = element(tensor, offset);
+  }
+}
+
+double row_peak(const at::Tensor& tensor, int64_t offset) {
+  View view;  // NOLINT(*-member-init): the unused dimensions are left alone
+  view.data = memory_of(tensor) + offset * tensor.element_size();
+  view.format = format_of(tensor.scalar_type()).value();
+  const size_t last = std::max<int64_t>(tensor.dim() - 1, 0);
+  set_layout(view, tensor.sizes().slice(last), tensor.strides().slice(last));
+  return peak(to_stats(scan_cpu(view), view.format, view.count, view.repeat));
+}
+
+bool every_row_reaches(const at::Tensor& tensor, double least) {
+  const int64_t last = tensor.dim() - 1;
+  if (!tensor.is_cpu() || last < 0)
+    return tensor.to(at::kFloat).abs().amax(-1).min().item<double>() >= least;
+  Cut cut{{}, {{tensor.size(last), last}}};
+  for (int64_t d = 0; d < last; ++d) cut.parts.push_back({tensor.size(d), d});
+  Parts rows(tensor.numel() / tensor.size(last));
+  find(tensor, cut, Magnitudes::from(least), rows);
+  rows.invert();
+  return rows.empty();
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+// Reading single elements of host tensors.
+
+#include <span>
+
+#include "shadow/split.h"
+
+namespace halfwatch::detail {
+
+/// Magnitudes from `least` to `most`. NaN counts as infinite.
+struct Magnitudes {
+  static constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+  static Magnitudes up_to(double most) { return {0, most}; }
+  static Magnitudes from(double least) { return {least, kInfinity}; }
+
+  double least;
+  double most;
+};
+
+/// Adds the parts in which the tensor has such an element.
+void find(const at::Tensor& tensor, const Cut& cut, Magnitudes wanted, Parts& parts);
+
+/// The elements at these offsets of the tensor's storage.
+void gather(const at::Tensor& tensor, std::span<const int64_t> offsets, double* values);
+
+/// The largest finite magnitude in the row, along the last dimension, that starts at that offset.
+double row_peak(const at::Tensor& tensor, int64_t offset);
+
+/// Whether every row holds a magnitude of at least `least`. The tensor may be on any device.
+bool every_row_reaches(const at::Tensor& tensor, double least);
+
+}  // namespace halfwatch::detail

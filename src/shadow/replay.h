@@ -1,0 +1,42 @@
+#pragma once
+
+// Running a whole op again in a wider type. Everything here needs a Quiet around it.
+
+#include <c10/util/FunctionRef.h>
+
+#include <optional>
+#include <vector>
+
+#include "trace/step.h"
+
+namespace halfwatch::detail {
+
+/// Whether running the op again would have no effect but its result.
+bool repeatable(const Op& op, Arguments args);
+
+/// Gives the values to use for a floating-point operand, in any floating dtype, or an undefined
+/// tensor if they are lost.
+using Substitute = c10::function_ref<at::Tensor(const at::Tensor& operand)>;
+
+/// The op's arguments in `wide`. Whatever the op writes into is a copy. Absent if the op cannot be
+/// repeated, or its operands would take more than `budget` bytes.
+std::optional<std::vector<c10::IValue>> widen(const Op& op, Arguments args, at::ScalarType wide,
+                                              int64_t budget, Substitute substitute);
+
+/// An argument that is no tensor, changed if it names a floating-point dtype.
+c10::IValue widened_option(const c10::IValue& value, const Parameter& parameter,
+                           at::ScalarType wide);
+
+/// The op's outputs, numbered as by for_each_output. Throws what the op throws.
+std::vector<at::Tensor> call_op(const Op& op, const std::vector<c10::IValue>& args);
+
+/// Like call_op, but empty if there are no arguments or the op throws.
+std::vector<at::Tensor> try_op(const Op& op, const std::optional<std::vector<c10::IValue>>& args);
+
+/// The wide counterpart of an output in fp64, or an undefined tensor.
+at::Tensor counterpart(const std::vector<at::Tensor>& wide, const Value& output);
+
+/// All of the tensor's storage, as a flat tensor of its dtype.
+at::Tensor whole_storage(const at::Tensor& tensor);
+
+}  // namespace halfwatch::detail

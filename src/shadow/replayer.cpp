@@ -1,0 +1,283 @@
+#include "shadow/replayer.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "scan/tensor.h"
+#include "shadow/replay.h"
+
+namespace halfwatch::detail {
+namespace {
+
+/// An element in a tile takes its offset, its two values, and a copy for the op to write into.
+constexpr int64_t kBytesPerElement = 4 * sizeof(double);
+/// Tiles that fit in a cache are the fastest.
+constexpr int64_t kTileElements = int64_t{1} << 18;
+/// Takes a value at fp16's limit to about fp32's.
+constexpr double kWiden = 1e33;
+
+int64_t tile_elements(int64_t budget) {
+  return std::min(kTileElements, budget / (4 * kBytesPerElement));
+}
+
+std::span<double> elements_of(const at::Tensor& tensor) {
+  return {tensor.mutable_data_ptr<double>(), static_cast<size_t>(tensor.numel())};
+}
+
+at::Tensor doubles(at::IntArrayRef shape) { return at::empty(shape, at::kDouble); }
+
+}  // namespace
+
+bool replayable(const Step& step) {
+  return !step.opaque && (step.recorded || repeatable(*step.op, step.args));
+}
+
+Replayer::Replayer(const Step& step, const Value& output, int64_t budget, bool wide_limits,
+                   bool in_parts)
+    : step_(step),
+      output_(output),
+      budget_(budget),
+      wide_limits_(wide_limits),
+      operands_(step.inputs.size()) {
+  if (!replayable(step)) throw NoReplay(Obstacle::not_repeatable);
+  int64_t elements = output.numel;
+  for (const Value& input : step.inputs) elements += input.numel;
+  const bool whole = !in_parts && !step.recorded && elements * kBytesPerElement <= budget;
+  split_ = whole ? unsplit(step, output) : split(step, output, tile_elements(budget));
+}
+
+const at::Tensor& Replayer::host(const Value& value) {
+  at::Tensor& tensor = on_host_[&value];
+  if (!tensor.defined()) tensor = intact(step_, value);
+  if (!tensor.defined()) throw NoReplay(Obstacle::operand_lost);
+  if (!tensor.is_cpu()) tensor = tensor.cpu();
+  return tensor;
+}
+
+Parts Replayer::in_output(Magnitudes wanted) {
+  Parts found(parts());
+  find(host(output_), split_.output, wanted, found);
+  return found;
+}
+
+Parts Replayer::with_row_below(double least) {
+  const Axes& inner = split_.output.inner;
+  if (inner.size() != 1 || inner[0].dim + 1 != std::ssize(output_.shape))
+    return Parts(parts(), /*all=*/true);
+  Parts found = in_output(Magnitudes::from(least));
+  found.invert();
+  return found;
+}
+
+Parts Replayer::in_input(size_t input, Magnitudes wanted) {
+  Parts found(parts());
+  find(host(step_.inputs[input]), split_.inputs[input], wanted, found);
+  return found;
+}
+
+Parts Replayer::in_input(size_t input, const Patches& patches) const {
+  const Value& value = step_.inputs[input];
+  Parts found(parts());
+  Layout(split_.inputs[input], value.strides, value.offset).for_each_run([&](const auto& run) {
+    patches.for_each(run.offset, run.stride, run.count,
+                     [&](int64_t i) { found.add(run.part + i * run.part_stride); });
+  });
+  return found;
+}
+
+int64_t Replayer::parts_per_tile() const {
+  int64_t shared = 0;
+  int64_t each =
+      split_.output.inner_size() + split_.scratch * int64_t{sizeof(double)} / kBytesPerElement;
+  for (const Cut& cut : split_.inputs) (cut.shared ? shared : each) += cut.inner_size();
+  if ((shared + each) * kBytesPerElement > budget_) throw NoReplay(Obstacle::over_budget);
+  return std::max<int64_t>(tile_elements(budget_) / each, 1);
+}
+
+void Replayer::run(const Parts& parts, Correct correct,
+                   c10::function_ref<void(const Tile&)> visit) {
+  std::vector<int64_t> some;
+  const int64_t most = parts.empty() ? 0 : parts_per_tile();
+  parts.for_each([&](int64_t part) {
+    some.push_back(part);
+    if (std::ssize(some) == most) run(std::exchange(some, {}), correct, visit);
+  });
+  run(some, correct, visit);
+}
+
+void Replayer::run(std::span<const int64_t> parts, Correct correct,
+                   c10::function_ref<void(const Tile&)> visit) {
+  while (!parts.empty()) {
+    const int64_t next_group = (parts[0] / split_.group + 1) * split_.group;
+    const int64_t count =
+        std::min(std::ranges::lower_bound(parts, next_group) - parts.begin(), parts_per_tile());
+    run_tile(parts.first(count), correct, visit);
+    parts = parts.subspan(count);
+  }
+}
+
+Replayer::Operand Replayer::read(size_t input, std::span<const int64_t> parts, Correct correct) {
+  const Value& value = step_.inputs[input];
+  const Cut& cut = split_.inputs[input];
+  const at::Tensor& tensor = host(value);
+  Shape shape(split_.leading, 1);
+  if (cut.shared) {
+    parts = parts.first(1);
+  } else {
+    shape.push_back(std::ssize(parts));
+  }
+  for (const Axis& axis : cut.inner) shape.push_back(axis.size);
+
+  Operand operand{doubles(shape), {}, parts[0] / split_.group};
+  const std::span<double> values = elements_of(operand.wide);
+  const Layout in_memory(cut, tensor.strides(), tensor.storage_offset());
+  if (cut.shared) {  // LibTorch converts a block of weights faster
+    Shape strides(split_.leading, 0);
+    for (const Axis& axis : cut.inner)
+      strides.push_back(axis.dim == Axis::kBroadcast ? 0 : tensor.stride(axis.dim));
+    operand.wide.copy_(tensor.as_strided(shape, strides, in_memory.first_of(parts[0])));
+  } else {
+    gather(tensor, in_memory.offsets(parts), values.data());
+  }
+  operand.truth = operand.wide;
+  if (correct[input]) {
+    at::Tensor truth = operand.wide.clone();
+    if (correct[input](Layout(cut, value.strides, value.offset).offsets(parts), elements_of(truth)))
+      operand.truth = std::move(truth);
+  }
+
+  const bool bound = step_.op->is(kGuards) && value.position > 0 && value.numel == 1;
+  if (wide_limits_ && value.floating() && (value.mask || bound)) {
+    const double at_limit =
+        kAtLimit * limits(output_.floating() && bound ? output_.dtype : value.dtype).max;
+    const std::span<double> corrected = elements_of(operand.truth);
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (bound ? std::abs(values[i]) >= at_limit
+                : corrected[i] == values[i] && values[i] <= -at_limit)
+        corrected[i] = values[i] *= kWiden;
+    }
+  }
+  return operand;
+}
+
+void Replayer::adapt(std::vector<c10::IValue>& args, std::span<const int64_t> parts) const {
+  const Op& op = *step_.op;
+  const bool one_item = op.is(kForeach) && !split_.output.shared;
+  for (size_t i = 0; i < args.size(); ++i) {
+    c10::IValue& arg = args[i];
+    arg = widened_option(arg, op.parameters[i], at::kDouble);
+    if (arg.isDevice()) arg = at::Device(at::kCPU);
+    if (wide_limits_ && op.is(kGuards) && output_.floating() && op.parameters[i].number &&
+        arg.isScalar() &&
+        std::abs(arg.toScalar().toDouble()) >= kAtLimit * limits(output_.dtype).max) {
+      arg = arg.toScalar().toDouble() * kWiden;
+    }
+    if (one_item && arg.isList()) {
+      c10::impl::GenericList one(arg.toList().elementType());
+      one.push_back(arg.toListRef()[output_.position]);
+      arg = std::move(one);
+    } else if (one_item && op.parameters[i].name == "scalars" && arg.isTensor()) {
+      arg = arg.toTensor().narrow(0, output_.position, 1);
+    }
+  }
+  if (split_.call == Split::Call::along_dim) {
+    c10::IValue& dim = args[op.find("dim").value()];
+    std::vector<int64_t> inner(split_.inputs[0].inner.size());
+    std::iota(inner.begin(), inner.end(), 1);
+    dim = dim.isInt() ? c10::IValue(1) : c10::IValue(inner);
+  }
+  if (split_.call == Split::Call::attention && args[op.find("is_causal").value()].toBool()) {
+    const int64_t keys = split_.inputs[1].inner[0].size;
+    const at::Tensor seen = at::empty({1, 1, std::ssize(parts), keys}, at::kBool);
+    bool* next = seen.mutable_data_ptr<bool>();
+    for (const int64_t part : parts) {
+      for (int64_t key = 0; key < keys; ++key) *next++ = key <= part % split_.group;
+    }
+    c10::IValue& mask = args[op.find("attn_mask").value()];
+    mask = !mask.isTensor() || !mask.toTensor().defined() ? seen
+           : mask.toTensor().is_floating_point()
+               ? mask.toTensor().masked_fill(~seen, -Magnitudes::kInfinity)
+               : mask.toTensor().logical_and(seen);
+    args[op.find("is_causal").value()] = false;
+  }
+}
+
+/// The output's elements, or an undefined tensor if the op gives another number of them.
+at::Tensor Replayer::call(std::span<const int64_t> parts, at::Tensor Operand::* which) {
+  if (split_.call == Split::Call::none) {
+    const at::Tensor& values = operands_[0].*which;
+    return output_.floating()           ? values
+           : output_.dtype == at::kBool ? values.ne(0).to(at::kDouble)
+                                        : values.trunc();
+  }
+  const Op& op = *step_.op;
+  const bool whole = split_.output.shared;
+  auto args = arguments_with(step_, [&](const Value* input, const at::Tensor& given, size_t place) {
+    const at::ScalarType dtype = given.is_floating_point() ? at::kDouble : given.scalar_type();
+    if (input == nullptr) {
+      if (whole) return at::empty(given.sizes(), dtype);
+      return at::empty({place == 0 ? std::ssize(parts) : 0}, dtype);  // an `out` is resized
+    }
+    const at::Tensor& values = operands_[input - step_.inputs.data()].*which;
+    if (!values.defined()) return given;  // another item of a list, which adapt() leaves out
+    return values.to(dtype, /*non_blocking=*/false, /*copy=*/op.parameters[place].written);
+  });
+  adapt(args, parts);
+  const std::vector<at::Tensor> results = call_op(op, args);
+  const size_t ordinal = op.is(kForeach) && !whole ? 0 : output_.position;
+  if (ordinal >= results.size() || !is_plain(results[ordinal]) ||
+      results[ordinal].numel() != std::ssize(parts) * split_.output.inner_size()) {
+    return {};
+  }
+  return results[ordinal].to(at::kDouble).contiguous();
+}
+
+void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
+                        c10::function_ref<void(const Tile&)> visit) {
+  bool corrected = false;
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    if (!split_.output.shared && !step_.feeds(step_.inputs[i], output_)) continue;
+    Operand& operand = operands_[i];
+    if (!split_.inputs[i].shared || operand.group != parts[0] / split_.group)
+      operand = read(i, parts, correct);
+    corrected |= !operand.truth.is_same(operand.wide);
+  }
+  const auto attempt = [&](at::Tensor Operand::* which) {
+    try {
+      return call(parts, which);
+    } catch (const std::exception&) {
+      return at::Tensor();
+    }
+  };
+  const at::Tensor wide = attempt(&Operand::wide);
+  if (!wide.defined()) throw NoReplay(Obstacle::no_wide_kernel);
+  at::Tensor truth = corrected ? attempt(&Operand::truth) : wide;
+  // With the true values the op gives another shape, or none: no element is then what it should be.
+  if (!truth.defined()) truth = doubles(wide.sizes()).fill_(Magnitudes::kInfinity);
+
+  const at::Tensor& tensor = host(output_);
+  const std::vector<int64_t> in_memory =
+      Layout(split_.output, tensor.strides(), tensor.storage_offset()).offsets(parts);
+  std::vector<double> actual(in_memory.size());
+  gather(tensor, in_memory, actual.data());
+  std::vector<int64_t> rows;
+  int64_t last_row = -1;
+  double last_peak = 0;
+  const auto peak_of = [&](size_t i) {
+    if (rows.empty()) {
+      Shape strides(tensor.strides().begin(), tensor.strides().end());
+      if (!strides.empty()) strides.back() = 0;
+      rows = Layout(split_.output, strides, tensor.storage_offset()).offsets(parts);
+    }
+    if (std::exchange(last_row, rows[i]) == rows[i]) return last_peak;
+    if (std::ssize(row_peaks_) > kTileElements) row_peaks_.clear();
+    const auto [entry, added] = row_peaks_.try_emplace(rows[i]);
+    if (added) entry->second = row_peak(tensor, rows[i]);
+    return last_peak = entry->second;
+  };
+  visit({output_layout().offsets(parts), actual, elements_of(wide), elements_of(truth), peak_of});
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "core/diagnosis.h"
+#include "shadow/elements.h"
+#include "shadow/patches.h"
+
+namespace halfwatch::detail {
+
+/// Thrown where true values cannot be had.
+struct NoReplay : std::exception {
+  explicit NoReplay(Obstacle why) : why(why) {}
+  Obstacle why;
+};
+
+/// Whether the step could be run again, given its tensors.
+bool replayable(const Step& step);
+
+/// Runs parts of an op again, in fp64 on the host, a tile at a time. Its members throw NoReplay,
+/// and need a Quiet around them.
+class Replayer {
+ public:
+  /// Some parts' elements of the output.
+  struct Tile {
+    std::span<const int64_t> offsets;  // in its storage
+    std::span<const double> actual;    // what the op gave
+    std::span<const double> wide;      // what it gives in fp64, for the operands that it had
+    std::span<const double> truth;     // and for their true values
+    /// The largest finite magnitude in the row of the i-th actual element.
+    c10::function_ref<double(size_t)> row_peak;
+  };
+  /// For each input that is not sound: puts its true values in place of those that it holds at
+  /// these offsets of its storage, and returns whether any changed.
+  using Correct = std::span<const std::function<bool(std::span<const int64_t>, std::span<double>)>>;
+
+  /// With `wide_limits`, masks and clamps at the narrow format's limit widen with the format.
+  /// Unless `in_parts`, an op that fits the budget is run whole.
+  Replayer(const Step& step, const Value& output, int64_t budget, bool wide_limits, bool in_parts);
+
+  [[nodiscard]] int64_t parts() const { return split_.parts; }
+  [[nodiscard]] Layout output_layout() const {
+    return {split_.output, output_.strides, output_.offset};
+  }
+
+  // The parts that hold such elements.
+  Parts in_output(Magnitudes wanted);
+  /// Or a row of the output with nothing as large as `least`.
+  Parts with_row_below(double least);
+  Parts in_input(size_t input, Magnitudes wanted);
+  [[nodiscard]] Parts in_input(size_t input, const Patches& patches) const;
+
+  void run(const Parts& parts, Correct correct, c10::function_ref<void(const Tile&)> visit);
+  /// `parts` must be in order.
+  void run(std::span<const int64_t> parts, Correct correct,
+           c10::function_ref<void(const Tile&)> visit);
+
+ private:
+  struct Operand {
+    at::Tensor wide;
+    at::Tensor truth;  // the same tensor if nothing was corrected
+    int64_t group = -1;
+  };
+
+  const at::Tensor& host(const Value& value);
+  [[nodiscard]] int64_t parts_per_tile() const;
+  Operand read(size_t input, std::span<const int64_t> parts, Correct correct);
+  at::Tensor call(std::span<const int64_t> parts, at::Tensor Operand::* which);
+  void adapt(std::vector<c10::IValue>& args, std::span<const int64_t> parts) const;
+  void run_tile(std::span<const int64_t> parts, Correct correct,
+                c10::function_ref<void(const Tile&)> visit);
+
+  const Step& step_;
+  const Value& output_;
+  int64_t budget_;
+  bool wide_limits_;
+  Split split_;
+  std::vector<Operand> operands_;
+  std::unordered_map<const Value*, at::Tensor> on_host_;
+  std::unordered_map<int64_t, double> row_peaks_;
+};
+
+}  // namespace halfwatch::detail

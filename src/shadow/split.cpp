@@ -1,0 +1,223 @@
+#include "shadow/split.h"
+
+#include <algorithm>
+
+namespace halfwatch::detail {
+namespace {
+
+using Attempt = std::optional<Split>;
+
+int64_t rank(const Value& value) { return std::ssize(value.shape); }
+
+int64_t size_of(const Axes& axes) {
+  int64_t size = 1;
+  for (const Axis& axis : axes) size *= axis.size;
+  return size;
+}
+
+/// Dimensions [begin, end) of a tensor.
+Axes own(const Value& value, int64_t begin, int64_t end) {
+  Axes axes;
+  for (int64_t d = begin; d < end; ++d) axes.push_back({value.shape[d], d});
+  return axes;
+}
+
+/// The output's axes as an operand has them, whose dimensions are `shift` further to the left.
+Axes aligned(Axes axes, const Value& operand, int64_t shift) {
+  for (Axis& axis : axes) {
+    axis.dim -= shift;
+    if (axis.dim < 0 || axis.dim >= rank(operand) || operand.shape[axis.dim] == 1)
+      axis.dim = Axis::kBroadcast;
+  }
+  return axes;
+}
+
+Axes nowhere(int64_t size) { return {{size, Axis::kBroadcast}}; }
+
+Axes join(std::initializer_list<Axes> lists) {
+  Axes all;
+  for (const Axes& axes : lists) all.append(axes.begin(), axes.end());
+  return all;
+}
+
+Cut for_all_parts(const Value& value, int64_t parts) {
+  return {nowhere(parts), own(value, 0, rank(value)), /*shared=*/true};
+}
+
+Split starting_with(Cut output) {
+  const int64_t parts = size_of(output.parts);
+  return {.parts = parts, .group = parts, .inputs = {}, .output = std::move(output)};
+}
+
+Attempt by_element(const Step& step, const Value& output) {
+  Split split = starting_with({own(output, 0, rank(output)), {}});
+  const bool copy = (step.recorded || step.op->is(kKeepsOrder)) && step.inputs.size() == 1;
+  if (!copy && (!step.op->is(kPointwise) || step.inputs.empty())) return std::nullopt;
+  if (copy) split.call = Split::Call::none;
+  for (const Value& input : step.inputs) {
+    if (!step.feeds(input, output)) {
+      split.inputs.emplace_back();
+    } else if (copy && input.numel == output.numel) {
+      split.inputs.push_back({own(input, 0, rank(input)), {}});
+    } else if (!copy &&
+               (input.shape.empty() || step.op->parameters[input.position].name == "scalars")) {
+      split.inputs.push_back(for_all_parts(input, split.parts));
+    } else {
+      split.inputs.push_back({aligned(split.output.parts, input, rank(output) - rank(input)), {}});
+    }
+  }
+  return split;
+}
+
+Attempt along_dim(const Step& step, const Value& output) {
+  const auto place = step.op->find("dim");
+  if (!step.op->is(kAlongDim) || !place || step.inputs.empty()) return std::nullopt;
+  const c10::IValue& named = step.args[*place];
+  const Value& first = step.inputs[0];
+  std::vector<int64_t> dims = named.isIntList() ? named.toIntVector() : std::vector<int64_t>();
+  if (named.isInt()) dims = {named.toInt()};
+  if (dims.empty() || first.shape.empty()) return std::nullopt;
+  for (int64_t& dim : dims) dim = (dim + rank(first)) % rank(first);
+  const auto cut = [&](const Value& value) {
+    if (rank(value) < rank(first)) return Cut{own(value, 0, rank(value)), {}};  // it was reduced
+    Cut result;
+    for (const Axis& axis : own(value, 0, rank(value)))
+      (std::ranges::count(dims, axis.dim) > 0 ? result.inner : result.parts).push_back(axis);
+    return result;
+  };
+  Split split = starting_with(cut(output));
+  split.call = Split::Call::along_dim;
+  for (const Value& input : step.inputs) {
+    const bool index_list =
+        !input.floating() && step.op->short_name() == "index_select" && input.position > 0;
+    split.inputs.push_back(index_list ? for_all_parts(input, split.parts) : cut(input));
+    if (!index_list &&
+        (rank(input) != rank(first) || size_of(split.inputs.back().parts) != split.parts))
+      return std::nullopt;
+  }
+  return split;
+}
+
+/// Norms by row, and convolutions and the like by sample.
+Attempt by_leading_dims(const Step& step, const Value& output) {
+  if (step.inputs.empty() || step.op->is(kMutates)) return std::nullopt;
+  const Value& first = step.inputs[0];
+  const auto normalized = step.op->find("normalized_shape");
+  const bool per_sample = step.op->is(kPerSample);
+  if (!per_sample && !(normalized && step.op->is(kNormalizes))) return std::nullopt;
+  const bool convolves = per_sample && step.op->is(kMixes) && step.inputs.size() > 1;
+  if (rank(output) != rank(first) || (convolves && rank(step.inputs[1]) != rank(first)))
+    return std::nullopt;
+  const int64_t leading =
+      per_sample ? 1 : rank(first) - std::ssize(step.args[*normalized].toListRef());
+  const auto cut = [&](const Value& value) {
+    return Cut{own(value, 0, leading), own(value, leading, rank(value))};
+  };
+  Split split = starting_with(cut(output));
+  for (const Value& input : step.inputs)
+    split.inputs.push_back(&input == &first ? cut(input) : for_all_parts(input, split.parts));
+  if (convolves) {  // the kernels for fp64 unfold their input
+    const Value& weight = step.inputs[1];
+    split.scratch = split.output.inner_size() / output.shape[1] * weight.numel / weight.shape[0];
+  }
+  return split;
+}
+
+/// The parts are the rows of each block of columns of each matrix.
+Attempt by_matrix_row(const Step& step, const Value& output, int64_t tile) {
+  if (!step.op->is(kMatmul)) return std::nullopt;
+  const bool linear = step.op->short_name() == "linear";
+  const size_t first = step.op->is(kAddsBias) ? 1 : 0;
+  if (step.inputs.size() < first + 2) return std::nullopt;
+  const Value& left = step.inputs[first];
+  const Value& right = step.inputs[first + 1];
+  if (left.position != first || rank(right) < 2) return std::nullopt;
+
+  const int64_t last = rank(output) - 1;
+  const int64_t depth = left.shape.back();
+  const int64_t columns = output.shape[last];
+  int64_t width = std::clamp<int64_t>(tile / depth, 1, columns);
+  while (columns % width != 0) --width;
+  const auto blocks = [&](int64_t dim) { return Axes{{columns / width, dim, width}}; };
+  const int64_t batch_rank = rank(right) == 2 ? 0 : last - (rank(left) > 1 ? 1 : 0);
+  const Axes batch = own(output, 0, batch_rank);
+  const Axes rows = own(output, batch_rank, last);
+
+  Split split = starting_with({join({batch, blocks(last), rows}), {{width, last}}});
+  split.group = size_of(rows);
+  split.leading = step.op->short_name().find("bmm") != std::string_view::npos ? 1 : 0;
+  for (const Value& input : step.inputs) {
+    const int64_t end = rank(input) - 1;
+    const int64_t shift = last - end;
+    if (&input == &left) {
+      split.inputs.push_back({join({aligned(batch, input, rank(left) > 1 ? shift : batch_rank),
+                                    nowhere(columns / width), aligned(rows, input, shift)}),
+                              {{depth, end}}});
+    } else if (&input == &right) {
+      const int64_t across = linear ? 0 : end;
+      split.inputs.push_back(
+          {join({aligned(batch, input, batch_rank - (end - 1)), blocks(across),
+                 nowhere(split.group)}),
+           linear ? Axes{{width, 0}, {depth, 1}} : Axes{{depth, end - 1}, {width, end}},
+           /*shared=*/true});
+    } else {  // a bias
+      split.inputs.push_back(
+          {aligned(split.output.parts, input, shift), aligned(split.output.inner, input, shift)});
+    }
+  }
+  return split;
+}
+
+Attempt by_query(const Step& step, const Value& output) {
+  if (!step.op->is(kAttention) || step.inputs.size() < 3) return std::nullopt;
+  const int64_t last = rank(output) - 1;
+  const Value& key = step.inputs[1];
+  const int64_t keys = key.shape[rank(key) - 2];
+  Split split = starting_with({own(output, 0, last), own(output, last, last + 1)});
+  split.group = output.shape[last - 1];
+  split.call = Split::Call::attention;
+  split.leading = 2;
+  split.scratch = 4 * keys;
+  for (const Value& input : step.inputs) {
+    const int64_t end = rank(input) - 1;
+    const int64_t shift = last - end;
+    Axes heads = aligned(own(output, 0, last - 1), input, shift);
+    if (!heads.empty() && heads.back().dim != Axis::kBroadcast) {  // queries may share their keys
+      const int64_t sharing = heads.back().size / input.shape[heads.back().dim];
+      heads.back().size /= sharing;
+      heads.push_back({sharing, Axis::kBroadcast});
+    }
+    if (input.position == 1 || input.position == 2) {
+      split.inputs.push_back(
+          {join({heads, nowhere(split.group)}), own(input, end - 1, end + 1), /*shared=*/true});
+    } else {
+      const Axes inner{{input.position == 0 ? input.shape[end] : keys, last}};
+      split.inputs.push_back({join({heads, aligned(own(output, last - 1, last), input, shift)}),
+                              aligned(inner, input, shift)});
+    }
+  }
+  return split;
+}
+
+}  // namespace
+
+int64_t Cut::inner_size() const { return size_of(inner); }
+
+Cut uncut(const Value& value) { return for_all_parts(value, 1); }
+
+Split split(const Step& step, const Value& output, int64_t tile) {
+  Attempt found = along_dim(step, output);
+  if (!found) found = by_element(step, output);
+  if (!found) found = by_leading_dims(step, output);
+  if (!found) found = by_matrix_row(step, output, tile);
+  if (!found) found = by_query(step, output);
+  return found ? *std::move(found) : unsplit(step, output);
+}
+
+Split unsplit(const Step& step, const Value& output) {
+  Split whole = starting_with(uncut(output));
+  for (const Value& input : step.inputs) whole.inputs.push_back(uncut(input));
+  return whole;
+}
+
+}  // namespace halfwatch::detail

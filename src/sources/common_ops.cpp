@@ -1,0 +1,71 @@
+#include "sources/common_ops.h"
+
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/contiguous_ops.h>
+#include <ATen/ops/div_ops.h>
+#include <ATen/ops/dropout_ops.h>
+#include <ATen/ops/embedding_ops.h>
+#include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/layer_norm_ops.h>
+#include <ATen/ops/linear_ops.h>
+#include <ATen/ops/matmul_ops.h>
+#include <ATen/ops/mean_ops.h>
+#include <ATen/ops/mul_ops.h>
+#include <ATen/ops/pow_ops.h>
+#include <ATen/ops/relu_ops.h>
+#include <ATen/ops/reshape_ops.h>
+#include <ATen/ops/rsqrt_ops.h>
+#include <ATen/ops/sigmoid_ops.h>
+#include <ATen/ops/silu_ops.h>
+#include <ATen/ops/softmax_ops.h>
+#include <ATen/ops/sub_ops.h>
+#include <ATen/ops/tanh_ops.h>
+#include <ATen/ops/to_ops.h>
+
+#include <array>
+
+#include "sources/hook.h"
+
+namespace halfwatch::detail {
+namespace {
+
+template <class Aten, class Signature = Aten::schema>
+struct Kernel;
+
+template <class Aten, class... Args>
+struct Kernel<Aten, at::Tensor(Args...)> {
+  static at::Tensor call(c10::DispatchKeySet keys, Args... args) {
+    static const Op& op =
+        classify(c10::Dispatcher::singleton().findSchemaOrThrow(Aten::name, Aten::overload_name));
+    const std::array<c10::IValue, sizeof...(Args)> boxed = {c10::IValue(args)...};
+    c10::IValue result;
+    std::vector<c10::IValue> replacement;
+    intercept(op, boxed, keys, replacement, [&](c10::DispatchKeySet next) {
+      result = Aten::redispatch(next, args...);
+      return Arguments(result);
+    });
+    return std::move(replacement.empty() ? result : replacement[0]).toTensor();
+  }
+};
+
+template <class... Aten>
+void register_all(torch::Library& aten) {
+  const auto name = [](const std::string& op, const std::string& overload) {
+    return overload.empty() ? op : op + "." + overload;
+  };
+  (aten.impl(name(Aten::name, Aten::overload_name).c_str(), TORCH_FN(Kernel<Aten>::call)), ...);
+}
+
+}  // namespace
+
+void register_common_ops(torch::Library& aten) {
+  using namespace at::_ops;
+  register_all<add_Tensor, add_Scalar, addmm, bmm, contiguous, div_Tensor, div_Scalar, dropout,
+               embedding, gelu, layer_norm, linear, matmul, mean_dim, mul_Tensor, mul_Scalar,
+               pow_Tensor_Scalar, relu, reshape, rsqrt, sigmoid, silu, softmax_int, sub_Tensor,
+               at::_ops::tanh, to_dtype>(aten);
+}
+
+}  // namespace halfwatch::detail

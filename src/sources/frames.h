@@ -1,0 +1,17 @@
+#pragma once
+
+// Entering and leaving frames, which switches the hook on and off.
+
+#include "naming/frame.h"
+
+namespace halfwatch::detail {
+
+std::shared_ptr<Frame> enter_listener(std::shared_ptr<Listener> listener,
+                                      std::source_location where = {});
+std::shared_ptr<Frame> enter_scope(NamePtr scope, std::source_location where = {});
+
+/// Frames that end out of order, or on another thread, stay on their own thread until it next gets
+/// here: at its next op, or the next frame that it enters or leaves.
+void drop_ended_frames();
+
+}  // namespace halfwatch::detail

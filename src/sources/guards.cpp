@@ -1,0 +1,131 @@
+#include <fmt/format.h>
+#include <halfwatch/aoti.h>
+#include <halfwatch/detail/host.h>
+#include <halfwatch/watch.h>
+
+#include "core/quiet.h"
+#include "scan/tensor.h"
+#include "sources/analyse.h"
+#include "sources/frames.h"
+#include "sources/hook.h"
+
+namespace halfwatch {
+namespace {
+
+Report& interrupted_report() {
+  thread_local Report report;
+  return report;
+}
+
+}  // namespace
+
+Report last_report() { return interrupted_report(); }
+
+Watch::Watch(Options options, std::source_location where)
+    : session_(std::make_shared<detail::Session>(std::move(options))),
+      frame_(detail::enter_listener(session_, where)) {}
+
+Watch::~Watch() {
+  try {
+    finish();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): a reaction to a finding has nowhere to go
+  }
+}
+
+void Watch::name_modules(const Modules& model) { session_->name_modules(model); }
+
+void Watch::record(std::string_view name, const at::Tensor& tensor) {
+  session_->record(name, tensor, std::nullopt);
+  session_->deliver();
+}
+
+void Watch::record(std::string_view name, const Buffer& buffer) {
+  session_->record(name, detail::wrap(buffer), buffer.stream);
+  session_->deliver();
+}
+
+void Watch::unobserved(std::string_view name, std::string_view reason) {
+  if (session_->closed) throw Error("unobserved() was called on a watch that has finished");
+  session_->unobserved(name, reason);
+}
+
+Report Watch::finish() {
+  if (frame_->thread == std::this_thread::get_id() && !detail::hook_enabled()) {
+    session_->unobserved("watch",
+                         "a guard that began before the watch, such as InferenceMode, ended inside "
+                         "it and switched it off");
+  }
+  Report report = session_->finish();
+  detail::leave(frame_);
+  session_->deliver();
+  return report;
+}
+
+Scope::Scope(std::string_view name, std::source_location where) {
+  const detail::Frame* outer = detail::current_frame();
+  const std::string_view prefix =
+      outer != nullptr ? detail::text_of(outer->scope) : std::string_view();
+  const char* dot = prefix.empty() || name.empty() ? "" : ".";
+  frame_ =
+      detail::enter_scope(detail::module_name(fmt::format("{}{}{}", prefix, dot, name)), where);
+}
+
+Scope::~Scope() { detail::leave(frame_); }
+
+Attach::Attach(const Watch& watch) {
+  const auto& session = detail::Access::session(watch);
+  if (session->closed) throw Error("cannot attach to a watch that has finished");
+  frame_ = detail::enter_listener(session);
+}
+
+Attach::~Attach() { detail::leave(frame_); }
+
+namespace detail {
+
+void finish_interrupted(Watch& watch) noexcept {
+  try {
+    watch.finish();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the program's own exception goes first
+  }
+  set_last_report(watch.finish());
+}
+
+void set_last_report(Report report) { interrupted_report() = std::move(report); }
+
+void mark_results(Watch& watch, const Tensors& results) {
+  Access::session(watch)->mark_results(results);
+}
+
+void gather_ivalue(const c10::IValue& value, Tensors& found) {
+  if (value.isGenericDict()) {
+    for (const auto& item : value.toGenericDict()) gather_ivalue(item.value(), found);
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) gather_ivalue(item, found);
+  } else if (value.isTuple()) {
+    for (const c10::IValue& item : value.toTupleRef().elements()) gather_ivalue(item, found);
+  } else if (value.isTensor()) {
+    gather(value.toTensor(), found);
+  }
+}
+
+Watched<Tensors> analyse(const Computation& fn, Options options,
+                         const std::function<std::shared_ptr<Analysis>(Session&)>& make) {
+  options.synchronous = true;
+  Watch watch(std::move(options), std::source_location());
+  Session& session = *Access::session(watch);
+  session.analysis = make(session);
+  return run_under(watch, fn);
+}
+
+Watched<Tensors> run_package(const Computation& fn, const Tensors& inputs, Options options) {
+  Watch watch(std::move(options));
+  declare_unobserved(kPackage, kInsidePackage);
+  for (size_t i = 0; i < inputs.size(); ++i) watch.record(fmt::format("input {}", i), inputs[i]);
+  Tensors outputs;
+  unwatched([&] { outputs = fn(); });
+  for (size_t i = 0; i < outputs.size(); ++i) watch.record(fmt::format("output {}", i), outputs[i]);
+  return {std::move(outputs), watch.finish()};
+}
+
+}  // namespace detail
+}  // namespace halfwatch

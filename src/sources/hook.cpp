@@ -1,0 +1,159 @@
+#include "sources/hook.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <halfwatch/detail/host.h>
+#include <halfwatch/error.h>
+#include <pthread.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "core/quiet.h"
+#include "core/torch_version.h"
+#include "sources/common_ops.h"
+#include "sources/frames.h"
+
+namespace halfwatch::detail {
+namespace {
+
+constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kHookKey);
+
+thread_local bool inside_custom_op = false;
+
+/// Lets the hook see the ops that one op calls.
+class LookInside {
+ public:
+  explicit LookInside(bool custom)
+      : outer_(std::exchange(inside_custom_op, inside_custom_op || custom)) {
+    c10::impl::tls_set_dispatch_key_excluded(kHookKey, false);
+  }
+  LookInside(const LookInside&) = delete;
+  LookInside& operator=(const LookInside&) = delete;
+  ~LookInside() {
+    c10::impl::tls_set_dispatch_key_excluded(kHookKey, true);
+    inside_custom_op = outer_;
+  }
+
+ private:
+  bool outer_;
+};
+
+void pass_through(const Listeners& listeners, size_t next, Call& call, Listener::Proceed run_op) {
+  while (next < listeners.size() && listeners[next]->closed.load(std::memory_order_relaxed)) ++next;
+  if (next == listeners.size()) return run_op();
+  listeners[next]->handle(call, [&] { pass_through(listeners, next + 1, call, run_op); });
+}
+
+bool has_news(const Listeners& listeners) {
+  return std::ranges::any_of(listeners, [](const auto& one) { return one->has_news.load(); });
+}
+
+/// Returns the first exception that a listener's reaction threw.
+std::exception_ptr deliver(const Listeners& listeners) {
+  std::exception_ptr first;
+  for (const auto& listener : Listeners(listeners)) {  // a callback may end the watch
+    try {
+      listener->deliver();
+    } catch (...) {
+      if (!first) first = std::current_exception();
+    }
+  }
+  return first;
+}
+
+void after_fork() {
+  const Frame* frame = current_frame();
+  if (frame == nullptr || !frame->listeners) return;
+  // Never destroyed, since they may have been halfway through an op.
+  static const Listeners* inherited = nullptr;
+  inherited = new Listeners(*frame->listeners);
+  for (const auto& listener : *inherited) listener->forked();
+}
+
+void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+              torch::jit::Stack* stack) {
+  const Op& op = classify(handle);
+  const Arguments on_stack = torch::jit::last(*stack, op.parameters.size());
+  const c10::SmallVector<c10::IValue, 8> args(on_stack.begin(), on_stack.end());
+  const size_t below = stack->size() - args.size();
+  std::vector<c10::IValue> replacement;
+  intercept(op.as_called(args), args, keys, replacement, [&](c10::DispatchKeySet next) {
+    handle.redispatchBoxed(next, stack);
+    return Arguments(*stack).slice(below);
+  });
+  if (replacement.empty()) return;
+  stack->resize(below);
+  stack->insert(stack->end(), replacement.begin(), replacement.end());
+}
+
+}  // namespace
+
+void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
+               std::vector<c10::IValue>& replacement,
+               c10::function_ref<Arguments(c10::DispatchKeySet)> run) {
+  const Frame* frame = current_frame();
+  if (frame == nullptr || !frame->listening()) {  // it ended on another thread
+    drop_ended_frames();
+    run(keys & kBelow);
+    return;
+  }
+  const Listeners& listeners = *frame->listeners;
+  const c10::impl::ExcludeDispatchKeyGuard hidden(kHookKey);
+  Call call{op, *frame, args, inside_custom_op, replacement};
+  const auto run_op = [&] {
+    std::optional<LookInside> look;
+    if (op.is(kTransparent) ||
+        (op.is(kCustom) && std::ranges::any_of(listeners, &Listener::nested))) {
+      look.emplace(op.is(kCustom));
+    }
+    call.results = run(keys & kBelow);
+  };
+  if (op.is(kTransparent)) return run_op();
+  try {
+    pass_through(listeners, 0, call, run_op);
+  } catch (...) {
+    deliver(listeners);  // the op's own exception goes before any reaction's
+    throw;
+  }
+  if (!has_news(listeners)) return;
+  if (const std::exception_ptr reaction = deliver(listeners)) std::rethrow_exception(reaction);
+}
+
+void install_hook() {
+  static const bool installed = [] {
+    check_torch_version();
+    auto& dispatcher = c10::Dispatcher::singleton();
+    if (dispatcher.hasBackendFallbackForDispatchKey(kHookKey)) {
+      throw Error(
+          "another library, or a second copy of halfwatch, has claimed the dispatch key "
+          "TESTING_ONLY_GenericMode, which halfwatch needs");
+    }
+    // Never unregistered: other threads may be inside the hook while the process exits.
+    static auto* const any =
+        new torch::Library(torch::Library::IMPL, "_", kHookKey, __FILE__, __LINE__);
+    static auto* const aten =
+        new torch::Library(torch::Library::IMPL, "aten", kHookKey, __FILE__, __LINE__);
+    any->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+    for (const char* view : pure_views()) aten->impl(view, torch::CppFunction::makeFallthrough());
+    register_common_ops(*aten);
+    pthread_atfork(nullptr, nullptr, after_fork);
+    return true;
+  }();
+  static_cast<void>(installed);
+}
+
+const char* hook_key() { return c10::toString(kHookKey); }
+
+void set_hook_enabled(bool enabled) { c10::impl::tls_set_dispatch_key_included(kHookKey, enabled); }
+
+bool hook_enabled() { return c10::impl::tls_is_dispatch_key_included(kHookKey); }
+
+bool hook_active() {
+  if (!hook_enabled()) return false;
+  const Frame* frame = current_frame();
+  return frame != nullptr && frame->listening() &&
+         !c10::impl::tls_is_dispatch_key_excluded(kHookKey);
+}
+
+}  // namespace halfwatch::detail

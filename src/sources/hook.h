@@ -1,0 +1,26 @@
+#pragma once
+
+#include <c10/core/DispatchKey.h>
+#include <c10/util/FunctionRef.h>
+
+#include "core/call.h"
+
+namespace halfwatch::detail {
+
+/// Takes an op past this thread's listeners. `run` calls its kernel with these dispatch keys and
+/// returns the results, which a non-empty `replacement` then overrides.
+void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
+               std::vector<c10::IValue>& replacement,
+               c10::function_ref<Arguments(c10::DispatchKeySet)> run);
+
+/// Registers the hook, once. Throws Error if LibTorch is not the version built for, or if something
+/// else has claimed the hook's dispatch key.
+void install_hook();
+
+void set_hook_enabled(bool enabled);
+bool hook_enabled();
+
+/// Whether this thread's ops now reach a listener.
+bool hook_active();
+
+}  // namespace halfwatch::detail

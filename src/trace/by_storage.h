@@ -1,0 +1,64 @@
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+#include "core/op.h"
+
+namespace halfwatch::detail {
+
+/// State for each storage, kept as long as the storage lives and without keeping it alive. `T` is
+/// made from, and has as its member `weak`, a weak reference to the storage.
+template <class T>
+class ByStorage {
+ public:
+  /// The tensor must have a storage.
+  const std::shared_ptr<T>& operator[](const at::Tensor& tensor) {
+    const c10::StorageImpl* const key = storage_of(tensor);
+    if (const auto found = entries_.find(key); found != entries_.end()) return found->second;
+    // Most storages die young, so a new one can usually take over the entry of a recent one.
+    const auto elder = entries_.find(std::exchange(young_[next_++ % young_.size()], key));
+    std::shared_ptr<T> entry;
+    if (elder != entries_.end() && elder->second->weak.expired()) {
+      entry = std::move(elder->second);
+      entries_.erase(elder);
+    }
+    if (entries_.size() >= sweep_at_) sweep();
+    WeakStorage weak = tensor.storage().getWeakStorageImpl();
+    if (entry.use_count() == 1) {
+      std::destroy_at(entry.get());
+      std::construct_at(entry.get(), std::move(weak));
+    } else {
+      entry = std::make_shared<T>(std::move(weak));
+    }
+    return entries_.emplace(key, std::move(entry)).first->second;
+  }
+
+  [[nodiscard]] T* find(const at::Tensor& tensor) const {
+    const auto found = entries_.find(storage_of(tensor));
+    return found == entries_.end() ? nullptr : found->second.get();
+  }
+
+  void erase(const at::Tensor& tensor) { entries_.erase(storage_of(tensor)); }
+  void clear() { entries_.clear(); }
+
+  void sweep() {
+    for (auto entry = entries_.begin(); entry != entries_.end();) {
+      entry = entry->second->weak.expired() ? entries_.erase(entry) : std::next(entry);
+    }
+    sweep_at_ = std::max<size_t>(kLeastSweep, 2 * entries_.size());
+  }
+
+ private:
+  static constexpr size_t kLeastSweep = 64;
+
+  ska::flat_hash_map<const c10::StorageImpl*, std::shared_ptr<T>> entries_{2 * kLeastSweep};
+  std::array<const c10::StorageImpl*, 4> young_{};
+  size_t next_ = 0;
+  size_t sweep_at_ = kLeastSweep;
+};
+
+}  // namespace halfwatch::detail

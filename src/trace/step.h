@@ -1,0 +1,124 @@
+#pragma once
+
+// What the watch keeps about an op until it is judged, and for as long as it may be run again.
+
+#include <c10/util/SmallVector.h>
+
+#include <memory>
+#include <optional>
+#include <ranges>
+
+#include "naming/frame.h"
+#include "scan/scanner.h"
+#include "trace/budget.h"
+#include "trace/storage.h"
+
+namespace halfwatch::detail {
+
+using Shape = c10::SmallVector<int64_t, 4>;
+using Scalars = c10::SmallVector<double, 4>;
+
+/// A tensor that an op read or wrote. Only floating-point ones are scanned.
+struct Value : Extent {
+  Value(at::Tensor readable, std::shared_ptr<Storage> storage, size_t position, size_t item = 0);
+
+  [[nodiscard]] bool floating() const { return !c10::isIntegralType(dtype, /*includeBool=*/true); }
+  /// Statistics of it, or of a finite storage that it is part of, without a scan.
+  [[nodiscard]] const Stats* known() const {
+    return ticket.stats ? &*ticket.stats : storage->known(*this);
+  }
+
+  at::Tensor tensor;  // undefined where a kept step must not keep the memory alive
+  at::Tensor saved;   // a copy from before it was overwritten, with a layout of its own
+  std::shared_ptr<Storage> storage;
+  Ticket ticket;
+  Shape shape;
+  Shape strides;
+  uint32_t position;  // of the argument, or among the op's outputs
+  uint32_t item;      // in the argument, if that is a list
+  // In a kept step, to catch writes from threads that are not watched.
+  c10::VariableVersion counter{c10::VariableVersion::DISABLED};
+  uint32_t version = 0;
+  Provenance from;  // of an output
+  bool output = false;
+  bool mask = false;  // it holds a mask, or for an output other infinities that need no headroom
+  float reach = -1;   // if not negative, replaces its largest value over its format's limit
+};
+
+struct Step {
+  explicit Step(const Op& op) : op(&op) {}
+  explicit Step(const Call& call) : op(&call.op), frame(&call.frame), args(call.args) {}
+
+  auto float_inputs() { return inputs | std::views::filter(&Value::floating); }
+  [[nodiscard]] auto float_inputs() const { return inputs | std::views::filter(&Value::floating); }
+  auto float_outputs() { return outputs | std::views::filter(&Value::floating); }
+  [[nodiscard]] auto float_outputs() const {
+    return outputs | std::views::filter(&Value::floating);
+  }
+  /// The op's numeric arguments: numbers, and tensors that stand for numbers.
+  [[nodiscard]] Scalars scalars() const;
+  /// Whether the input has a part in the output, as it has not if they are of other list items.
+  [[nodiscard]] bool feeds(const Value& input, const Value& output) const {
+    return !op->is(kForeach) || input.item == output.position || !args[input.position].isList();
+  }
+
+  /// What a step owns once it outlives its call.
+  struct Kept {
+    std::vector<c10::IValue> args;  // with only the shapes and dtypes of the tensors
+    Scalars scalars;
+    Budget::Charge charge;
+  };
+
+  const Op* op;
+  int64_t serial = 0;  // orders reads and writes
+  int64_t index = 0;   // 0 for an op that has no number, such as a comparison
+  NamePtr scope;
+  const Frame* frame = nullptr;  // only while the op's own call lasts
+  std::string source;            // set in its place for a kept step
+
+  Arguments args;
+  Arguments results;  // for analyses, while the op's own call lasts
+  std::shared_ptr<Kept> kept;
+  std::optional<at::ScalarType> autocast;
+
+  c10::SmallVector<Value, 3> inputs;
+  c10::SmallVector<Value, 1> outputs;
+  bool opaque = false;       // a tensor of its is complex, sparse or otherwise not plain
+  bool reads_out = false;    // it returns a number to the program, as item() does
+  bool backward = false;     // autograd called it
+  bool seen_inside = false;  // a custom op whose own ops were watched
+  bool recorded = false;     // no op: its one output was handed to the watch
+  bool excluded = false;
+};
+
+/// A copy of the step that outlives its call. It holds its tensors' memory but not the tensors, so
+/// no autograd graph, and counts what watched ops wrote of that memory against the budget. Without
+/// `hold_outputs`, those last only as long as the program keeps them.
+std::shared_ptr<Step> keep(const Step& step, Budget& budget, bool hold_outputs);
+
+/// Gives every kept step that may yet read the storage a copy of what it views, unless that is
+/// larger than `most_bytes`. Call it before a write. `last` may have such a copy already.
+void save_for_keepers(Storage& storage, int64_t most_bytes, const Value* last = nullptr);
+
+/// A tensor with the elements that the op saw, or an undefined one if they are lost.
+at::Tensor intact(const Step& step, const Value& value);
+
+/// All that the storage holds now, in the dtype that was written last. Undefined if it is gone.
+at::Tensor contents(const Storage& storage);
+
+/// The op's arguments, with `make(input, argument, position)` in place of each tensor. `input` is
+/// null for one whose elements the op does not read. Wrapped numbers stay.
+std::vector<c10::IValue> arguments_with(
+    const Step& step, c10::function_ref<at::Tensor(const Value*, const at::Tensor&, size_t)> make);
+
+Scalars scalars_of(const Op& op, Arguments args);
+
+/// Records the write of a step's output, once the step has been judged.
+void end_write(const Step& step, const Value& output);
+Provenance provenance_of(const Step& step, const Value& output);
+
+inline bool is_wrapped_number(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+}  // namespace halfwatch::detail

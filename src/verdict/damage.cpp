@@ -1,0 +1,275 @@
+#include "verdict/damage.h"
+
+#include <algorithm>
+
+namespace halfwatch::detail {
+namespace {
+
+/// Stands for a true value that is beyond fp64 too.
+constexpr double kBeyondFp64 = 1e300;
+
+double capped(double value) {
+  return std::isfinite(value) ? std::min(std::abs(value), kBeyondFp64) : kBeyondFp64;
+}
+
+Layout layout_of(const Value& view) { return {uncut(view), view.strides, view.offset}; }
+
+}  // namespace
+
+void Survey::add(const Element& e, Fate fate, Harm its_harm) {
+  if (fate == Fate::inherited) {
+    ++inherited;
+    inherited_non_finite |= !std::isfinite(e.actual);
+    inherited_error += capped(e.wide - e.truth);
+  } else {
+    ++own;
+    overflowed |= fate == Fate::overflowed;
+    collapsed |= fate == Fate::collapsed;
+    own_largest = std::max(own_largest, std::abs(e.wide));
+  }
+  if (e.actual == 0) own_error += capped(e.wide);
+  largest = std::fmax(largest, std::abs(e.truth));
+  bound.error = std::max(
+      bound.error, std::isfinite(e.actual - e.truth) ? std::abs(e.actual - e.truth) : HUGE_VAL);
+  bound.zeros_only &= e.actual == 0;
+  harm = std::max(harm, its_harm);
+  only_zeros_harmed &= its_harm != Harm::now || e.actual == 0;
+}
+
+bool Survey::blames_op() const {
+  if (own == 0 || inherited_non_finite) return false;
+  return overflowed || collapsed || own_error > inherited_error;
+}
+
+std::pair<int, int64_t> blame_priority(const Lead& lead, const Stats& stats) {
+  const int harm = lead->excluded           ? 0
+                   : non_finite(stats) == 0 ? (lead->routine ? 1 : 2)
+                   : only_neg_inf(stats)    ? 3
+                   : stats.nan == 0         ? 4
+                                            : 5;
+  return {harm, -lead->record.index};
+}
+
+Magnitudes Damage::where() const {
+  if (stand_in != 0) return Magnitudes::from(Magnitudes::kInfinity);
+  return Magnitudes::up_to(bound.zeros_only ? 0 : bound.error / kNegligible + bound.error);
+}
+
+Replayer Damage::replayer() const {
+  const bool overflowed = std::ranges::any_of(recipe->operands, [](const auto& operand) {
+    return operand && operand->lead->kind() != Kind::underflow;
+  });
+  return {*recipe->step, recipe->step->outputs[recipe->output], means.bytes, overflowed,
+          means.shortcuts};
+}
+
+Parts Damage::suspect_parts(Replayer& replayer) const {
+  const Signs& signs = recipe->signs;
+  if (!means.shortcuts || signs.hides) return Parts(replayer.parts(), /*all=*/true);
+  // A bound leaves only the small elements in question, or the rows of nothing else.
+  Parts within_bound(replayer.parts(), /*all=*/true);
+  if (const auto& carried = recipe->carried) {
+    const double most = carried->zeros_only ? 0 : carried->error / kNegligible + carried->error;
+    within_bound = replayer.in_output(Magnitudes::up_to(signs.mixes ? 0 : most));
+    if (signs.mixes && most > 0) within_bound |= replayer.with_row_below(most);
+  }
+  Parts parts(replayer.parts());
+  for (size_t i = 0; i < recipe->operands.size() && !within_bound.empty(); ++i) {
+    const Damage* operand = recipe->operands[i].get();
+    if (operand == nullptr) continue;
+    parts |= operand->complete ? replayer.in_input(i, operand->patches)
+                               : replayer.in_input(i, operand->where());
+  }
+  parts &= within_bound;
+  if (signs.flushes || signs.inside) parts |= replayer.in_output(Magnitudes::up_to(0));
+  if (signs.non_finite) parts |= replayer.in_output(Magnitudes::from(Magnitudes::kInfinity));
+  if (signs.saturates) parts |= replayer.in_output(Magnitudes::from(signs.format->max));
+  return parts;
+}
+
+/// Returns whether the patches fitted the budget. If not, none are left.
+template <class Some>
+bool Damage::replay(Replayer& replayer, const Some& parts) {
+  Recipe& how = *recipe;
+  how.corrections.resize(how.operands.size());
+  std::vector<Replayer::Correct::value_type> correct_operand(how.operands.size());
+  for (size_t i = 0; i < how.operands.size(); ++i) {
+    if (!how.operands[i]) continue;
+    correct_operand[i] = [&how, i](std::span<const int64_t> offsets, std::span<double> values) {
+      const std::vector<double> held(values.begin(), values.end());
+      if (!how.operands[i]->correct(offsets, values)) return false;
+      for (size_t j = 0; j < held.size(); ++j) {
+        if (values[j] != held[j]) how.corrections[i].first += capped(values[j] - held[j]);
+        if (std::isfinite(held[j])) how.corrections[i].second += std::abs(held[j]);
+      }
+      return true;
+    };
+  }
+  bool fitted = true;
+  replayer.run(parts, correct_operand, [&](const Replayer::Tile& tile) {
+    for (size_t i = 0; i < tile.offsets.size(); ++i) {
+      Element element{tile.actual[i], tile.wide[i], tile.truth[i]};
+      const auto row_peak = [&] { return tile.row_peak(i); };
+      const Fate fate = classify(element, how.signs, row_peak);
+      if (fate == Fate::sound) continue;
+      if (fate == Fate::singular) {
+        Stats& counts = survey.singular;
+        ++(std::isnan(element.actual) ? counts.nan
+           : element.actual > 0       ? counts.pos_inf
+                                      : counts.neg_inf);
+        continue;
+      }
+      if (std::isinf(element.truth)) element.truth = std::copysign(kBeyondFp64, element.truth);
+      const bool known = survey.harm == Harm::now && !survey.only_zeros_harmed;
+      survey.add(element, fate, known ? Harm::none : weigh(element, fate, how.signs, row_peak));
+      if (fitted) patches.set(tile.offsets[i], element.actual, element.truth);
+    }
+    charge.set(patches.bytes());
+    if (means.patches.room() >= 0 || std::is_same_v<Some, std::span<const int64_t>>) return;
+    fitted = false;
+    patches = {};
+    charge.set(0);
+  });
+  if (how.own && survey.own > 0) {
+    how.own->basis = Evidence::replay;
+    if (how.own->diagnosis.cause == Cause::flush) how.own->diagnosis.value = survey.own_largest;
+  }
+  if (survey.blames_op() && how.own) {
+    lead = how.own;
+  } else if (survey.inherited > 0) {
+    const Limits* format = how.signs.format;
+    const bool in_range = format == nullptr ||
+                          (survey.largest <= format->max && survey.largest >= format->min_normal);
+    lead = inherited_lead().through(*how.step, in_range);
+  }
+  return fitted;
+}
+
+void Damage::survey_all() {
+  if (!recipe) throw NoReplay(Obstacle::over_budget);
+  Replayer parts_of = replayer();
+  recipe->waiting.reset();
+  patches = {};
+  survey = {};
+  complete = replay(parts_of, suspect_parts(parts_of));
+  bound = survey.bound;
+  // A wrong index or condition can change what it chooses by any amount.
+  if (recipe->signs.format == nullptr && survey.any()) bound = {HUGE_VAL, false};
+}
+
+Lead Damage::inherited_lead() const {
+  // A sum takes in absolute errors, and a product relative ones. Of two alike, the earlier counts.
+  const bool absolute = recipe->step->op->is(kAdds | kCopies);
+  const auto rank = [&](size_t i) {
+    const Damage& operand = *recipe->operands[i];
+    const auto [error, size] =
+        i < recipe->corrections.size() ? recipe->corrections[i] : std::pair(0.0, 0.0);
+    const double share = absolute ? error : error / (error + size);
+    const int weight = error >= kBeyondFp64 ? INT_MAX : error > 0 ? std::ilogb(share) / 2 : INT_MIN;
+    return std::pair(weight, blame_priority(operand.lead, operand.stats));
+  };
+  std::optional<size_t> worst;
+  for (size_t i = 0; i < recipe->operands.size(); ++i) {
+    if (recipe->operands[i] && (!worst || rank(i) > rank(*worst))) worst = i;
+  }
+  return worst ? recipe->operands[*worst]->lead : Lead();
+}
+
+void Damage::keep_recipe() {
+  for (const auto& operand : recipe->operands) {
+    if (operand && operand->recipe)
+      recipe->depth = std::max(recipe->depth, operand->recipe->depth + 1);
+  }
+  if (recipe->depth > kLongestWait || !replayable(*recipe->step)) return forget_recipe();
+  recipe->kept = keep(*recipe->step, means.operands, /*hold_outputs=*/false);
+  recipe->step = recipe->kept.get();
+}
+
+/// Works out the patches among these elements that are still missing.
+void Damage::pull(std::span<const int64_t> offsets, std::span<const double> values) {
+  const double most = where().most;
+  const auto doubtful = [&](double value) { return !(std::abs(value) > most); };
+  if (std::ranges::none_of(values, doubtful)) return;
+  if (!recipe) throw NoReplay(Obstacle::operand_lost);
+  Replayer parts_of = replayer();
+  if (!recipe->waiting || means.patches.room() < 0) {
+    patches = {};
+    recipe->waiting = suspect_parts(parts_of);
+  }
+  const Layout layout = parts_of.output_layout();
+  std::vector<int64_t> wanted;
+  for (size_t i = 0; i < offsets.size(); ++i) {
+    const int64_t part = doubtful(values[i]) ? layout.part_at(offsets[i]) : -1;
+    if (part >= 0 && recipe->waiting->take(part)) wanted.push_back(part);
+  }
+  std::ranges::sort(wanted);
+  // Should the replay fail, the parts that were taken must not pass for done.
+  Parts waiting = *std::exchange(recipe->waiting, std::nullopt);
+  replay(parts_of, std::span<const int64_t>(wanted));
+  recipe->waiting = std::move(waiting);
+}
+
+bool Damage::correct(std::span<const int64_t> offsets, std::span<double> values) {
+  if (stand_in != 0) {
+    for (double& value : values) value = std::isinf(value) ? std::copysign(stand_in, value) : value;
+    return true;
+  }
+  if (!complete) pull(offsets, values);
+  return patches.correct(offsets, values);
+}
+
+bool Damage::may_touch(const Value& view) const {
+  if (!complete || view.whole) return true;
+  bool touched = false;
+  layout_of(view).for_each_run([&](const Layout::Run& run) {
+    if (!touched)
+      patches.for_each(run.offset, run.stride, run.count, [&](int64_t) { touched = true; });
+  });
+  return touched;
+}
+
+bool Damage::negligible_in(const at::Tensor& tensor) {
+  if (tensor.defined() && tensor.is_floating_point() && std::isfinite(bound.error) &&
+      every_row_reaches(tensor, bound.error / kNegligible)) {
+    return true;
+  }
+  try {
+    if (!complete) survey_all();
+  } catch (const NoReplay&) {
+    return false;
+  }
+  return !survey.any();
+}
+
+std::shared_ptr<Damage> Damage::overwritten(std::shared_ptr<Damage> old, const Value& view,
+                                            const std::shared_ptr<Damage>& written) {
+  if (old.use_count() > 1) {  // a recipe needs it as it was
+    auto copy = std::make_shared<Damage>(old->means, old->stats);
+    static_cast<Suspect&>(*copy) = *old;
+    std::tie(copy->bound, copy->survey, copy->complete) =
+        std::tie(old->bound, old->survey, old->complete);
+    if (old->complete) copy->patches = old->patches;
+    old = std::move(copy);
+  }
+  old->forget_recipe();
+  layout_of(view).for_each_run(
+      [&](const Layout::Run& run) { old->patches.erase(run.offset, run.stride, run.count); });
+  old->use = std::max(old->use, Use::passed_over);
+  if (written) {
+    if (blame_priority(written->lead, written->stats) > blame_priority(old->lead, old->stats) ||
+        (old->complete && old->patches.empty())) {
+      old->lead = written->lead;
+    }
+    old->patches.set_all(written->patches);
+    old->complete &= written->complete;
+    old->bound = {std::max(old->bound.error, written->bound.error),
+                  old->bound.zeros_only && written->bound.zeros_only};
+    old->survey.harm = std::max(old->survey.harm, written->survey.harm);
+    old->use = written->survey.harm > Harm::none ? Use::unread : old->use;
+    accumulate(old->stats, written->stats);
+  }
+  old->charge.set(old->patches.bytes());
+  return old->complete && old->patches.empty() ? nullptr : old;
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,107 @@
+#pragma once
+
+// Suspects that are followed by their true values.
+
+#include "shadow/replayer.h"
+#include "verdict/bounds.h"
+#include "verdict/detect.h"
+#include "verdict/marked.h"
+
+namespace halfwatch::detail {
+
+/// What replays of an op have shown.
+struct Survey {
+  void add(const Element& element, Fate fate, Harm harm);
+
+  [[nodiscard]] bool any() const { return own + inherited > 0; }
+  /// Whether the op itself, and no operand, is to blame.
+  [[nodiscard]] bool blames_op() const;
+
+  int64_t own = 0;
+  int64_t inherited = 0;
+  bool overflowed = false;
+  bool collapsed = false;
+  bool inherited_non_finite = false;
+  Stats singular;        // only the counts
+  double own_error = 0;  // sums
+  double inherited_error = 0;
+  double own_largest = 0;  // in fp64
+  double largest = 0;      // of the true values that differ
+  Bound bound;
+  Harm harm = Harm::none;
+  bool only_zeros_harmed = true;
+};
+
+/// What the replays of one watch share.
+struct Means {
+  explicit Means(int64_t bytes) : bytes(bytes), patches(bytes / 4), operands(bytes) {}
+
+  int64_t bytes;
+  Budget patches;
+  Budget operands;
+  bool shortcuts = true;
+};
+
+/// The elements of one storage that are not what they would be, had all values been in range. Their
+/// true values are patches, which a recipe works out when they are first asked for. Its members
+/// throw NoReplay, and need a Quiet around them.
+struct Damage : Suspect {
+  using Operands = c10::SmallVector<std::shared_ptr<Damage>, 3>;  // null for a sound one
+
+  struct Recipe {
+    const Step* step;
+    size_t output;
+    Signs signs;
+    Operands operands;
+    Lead own{};  // for the op's own flush, if there may be one
+    std::shared_ptr<Step> kept{};
+    std::optional<Bound> carried{};  // of what the operands bring
+    std::optional<Parts> waiting{};
+    c10::SmallVector<std::pair<double, double>, 3> corrections{};  // to each operand, and its size
+    int depth = 1;
+  };
+
+  Damage(Means& means, const Stats& stats)
+      : Suspect{{}, stats}, means(means), charge(means.patches) {}
+
+  /// The parts of the recipe's op that can be damaged.
+  Parts suspect_parts(Replayer& replayer) const;
+  [[nodiscard]] Replayer replayer() const;
+  /// Replays them all. That makes it complete, if the patches fit the budget.
+  void survey_all();
+  /// The lead of the operand that did the most damage, or of the one that seems worst.
+  [[nodiscard]] Lead inherited_lead() const;
+  /// Lets the recipe outlive the op's call.
+  void keep_recipe();
+  void forget_recipe() { recipe.reset(); }
+
+  /// Puts the true values in place of `values`. Returns whether any differ.
+  bool correct(std::span<const int64_t> offsets, std::span<double> values);
+  /// Whether the view may hold a damaged element.
+  [[nodiscard]] bool may_touch(const Value& view) const;
+  /// For a tensor that goes where it cannot be followed: whether it is as good as its true values.
+  bool negligible_in(const at::Tensor& tensor);
+  /// The same storage after a write to a part of it, which brings `written` or no damage.
+  static std::shared_ptr<Damage> overwritten(std::shared_ptr<Damage> old, const Value& view,
+                                             const std::shared_ptr<Damage>& written);
+
+  Means& means;
+  Bound bound{HUGE_VAL, false};
+  Survey survey;
+  Patches patches;
+  Budget::Charge charge;
+  bool complete = false;  // the patches are all there is
+  double stand_in = 0;    // if not 0, the least that its infinities can stand for
+  std::optional<Recipe> recipe;
+
+ private:
+  [[nodiscard]] Magnitudes where() const;
+  template <class Some>
+  bool replay(Replayer& replayer, const Some& parts);
+  void pull(std::span<const int64_t> offsets, std::span<const double> values);
+};
+
+/// Orders suspects by how likely they are to be the cause: the worst, and then the earliest.
+std::pair<int, int64_t> blame_priority(const Lead& lead, const Stats& stats);
+
+}  // namespace halfwatch::detail

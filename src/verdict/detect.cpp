@@ -1,0 +1,245 @@
+#include "verdict/detect.h"
+
+#include <algorithm>
+
+#include "scan/tensor.h"
+#include "shadow/replayer.h"
+
+namespace halfwatch::detail {
+namespace {
+
+bool narrows(const Step& step, const Value& output) {
+  return std::ranges::any_of(step.inputs, [&](const Value& input) {
+    return input.floating()
+               ? c10::elementSize(input.dtype) > c10::elementSize(output.dtype) ||
+                     (input.dtype != output.dtype && c10::elementSize(output.dtype) < 4)
+               : step.op->is(kCasts) && input.dtype != at::kBool;
+  });
+}
+
+bool only_copies(const Step& step, const Value& output) {
+  return step.op->is(kCopies) && !narrows(step, output);
+}
+
+bool has_scalar(const Step& step, bool (*test)(double)) {
+  return std::ranges::any_of(step.scalars(), test);
+}
+
+std::optional<double> flushed_scalar(const Step& step, const Limits& format) {
+  if (!step.op->is(kAdds | kGuards | kCopies)) return std::nullopt;
+  for (const double scalar : step.scalars()) {
+    if (scalar != 0 && std::abs(scalar) <= format.min_subnormal / 2) return scalar;
+  }
+  return std::nullopt;
+}
+
+/// A mask that overflows is still a mask. Scores that are multiplied by much could overflow too.
+bool mask_overflows(const Step& step, const Value& output, const Stats& stats) {
+  const Op& op = *step.op;
+  if (!only_neg_inf(stats)) return false;
+  const auto finite_mask = [](const Value& input) {
+    const Stats* operand = input.known();
+    return input.storage->mask && (operand == nullptr || peak(*operand) >= kMaskMagnitude);
+  };
+  const Scalars scalars = step.scalars();
+  if (std::ranges::none_of(step.inputs, finite_mask))
+    return std::ranges::any_of(scalars,
+                               [](double x) { return std::isfinite(x) && x <= -kMaskMagnitude; });
+  if (op.is(kAdds | kCopies | kAddsBias | kSoftmax)) return true;
+  if (!op.is(kProduct) || op.is(kGrows) || scalars.size() != 1) return false;
+  const double factor = op.is(kDivides) ? 1 / scalars[0] : scalars[0];
+  return factor > 0 && factor * kMaskMagnitude < limits(output.dtype).max;
+}
+
+/// Zeros that are exact, or as few as chance leaves in a sum of terms of both signs.
+bool never_flushed(const Step& step, const Value& output, const Stats& stats) {
+  const Op& op = *step.op;
+  if (op.is(kNeverFlushes | kAdds | kGuards | kCopies)) return !narrows(step, output);
+  const int64_t row = output.shape.empty() ? 1 : output.shape.back();
+  return step.inputs.empty() || (op.is(kMixes) && stats.zeros < std::min(row, stats.numel / row));
+}
+
+/// The least that a product of non-zero operands can be, or 0 if that is not known.
+double least_product(const Step& step, const Value& output) {
+  double least = 1;
+  const auto times = [&](double smallest, double largest, bool divisor) {
+    least *= divisor ? 1 / largest : smallest;
+  };
+  const bool divides = step.op->is(kDivides);
+  for (const Value& input : step.inputs) {
+    if (!step.feeds(input, output) || (!input.floating() && !divides)) continue;
+    const Stats* stats = input.known();
+    if (stats == nullptr) return 0;
+    times(stats->min_abs, peak(*stats), divides && input.position == 1);
+  }
+  for (const double scalar : step.scalars())
+    least *= divides ? std::min(1.0, 1 / std::abs(scalar)) : std::min(1.0, std::abs(scalar));
+  return step.op->is(kGrows | kPole) && !divides ? 0 : least;
+}
+
+bool zeros_explained(const Operands& operands, const Value& output, const Stats& stats) {
+  Step& step = operands.step;
+  const Op& op = *step.op;
+  if (op.is(kPositive)) return false;
+  if (op.is(kProduct | kCasts) && least_product(step, output) > flush_limit(limits(output.dtype)))
+    return true;
+  if (!op.is(kPointwise) && !all_zero(stats)) return false;
+  bool all = true;
+  for (Value& input : step.float_inputs()) {
+    if (!step.feeds(input, output)) continue;
+    const bool scan = all_zero(stats) || input.known() != nullptr;
+    const Stats* operand = scan ? operands.exactly(input) : nullptr;
+    const bool as_many =
+        operand != nullptr && share(operand->zeros, *operand) == share(stats.zeros, stats);
+    // A zero bias explains nothing, but a zero factor does.
+    const bool factor = op.is(kProduct | kScalesGradient)
+                            ? !op.is(kPole) || input.position == 0
+                            : op.is(kMixes) && input.shape.size() > 1 && !op.is(kAddsBias);
+    if (as_many && factor) return true;
+    all &= as_many;
+  }
+  return all;
+}
+
+void detect_zeros(const Operands& operands, const Value& output, bool shortcuts, Signs& signs) {
+  Step& step = operands.step;
+  const Op& op = *step.op;
+  const Stats& stats = output.ticket.stats.value();
+  if (stats.zeros > 0) signs.flushed_scalar = flushed_scalar(step, *signs.format);
+  signs.flushes = signs.flushed_scalar.has_value();
+  if (op.is(kNormalizes) && !step.inputs.empty()) {
+    // If the sum of squares overflows, a row comes out as the bias alone.
+    const Stats* operand = step.inputs[0].known();
+    signs.hides = operand != nullptr && peak(*operand) > kSquaresOverflow;
+    const bool reduced = output.shape.size() < step.inputs[0].shape.size();
+    signs.inside = signs.hides || stats.zeros >= (reduced ? 1 : output.shape.back());
+  }
+  if (!signs.flushes && (stats.zeros == 0 || never_flushed(step, output, stats))) return;
+  if (!replayable(step) ||
+      (!signs.flushes && shortcuts && zeros_explained(operands, output, stats))) {
+    signs.inside = signs.hides;
+    return;
+  }
+  signs.flushes = true;
+  signs.inside |= all_zero(stats);
+  if (op.is(kPointwise | kPositive | kGrows)) return;
+  double least = HUGE_VAL;
+  double most = 0;
+  for (Value& input : step.float_inputs()) {
+    const Stats* operand = signs.inside ? operands.covering(input) : input.known();
+    if (operand == nullptr || peak(*operand) == 0) continue;
+    least = std::min(least, peak(*operand));
+    most = std::max(most, peak(*operand));
+  }
+  signs.noise = kWideNoise * std::min(least, most);
+  const bool cancels = op.is(kMixes | kReduces | kBackward);
+  signs.kernel_noise = cancels ? kKernelNoise * most : kKernelNoise * std::min(most, 1.0);
+}
+
+}  // namespace
+
+bool explained(const Operands& operands, const Value& output) {
+  Step& step = operands.step;
+  const Stats& stats = output.ticket.stats.value();
+  bool nan = false;
+  double infinite_share = 0;
+  for (Value& input : step.float_inputs()) {
+    const Stats* operand = input.storage->mask ? operands.covering(input) : input.known();
+    if (operand == nullptr || !step.feeds(input, output)) continue;
+    nan |= operand->nan > 0;
+    infinite_share += share(infinite(*operand), *operand);
+  }
+  if (step.op->is(kCopies | kPointwise) && !step.op->is(kGuards) &&
+      has_scalar(step, [](double x) { return std::isinf(x); }))
+    infinite_share = 1;
+  if (stats.nan > 0 && !nan) return false;
+  const bool keeps_count = step.op->is(kPointwise | kAddsBias) && !only_copies(step, output);
+  if (step.op->is(kMixes) && !keeps_count) return infinite(stats) == 0;
+  return infinite(stats) == 0 ||
+         (keeps_count ? share(infinite(stats), stats) <= infinite_share * (1 + 1e-9)
+                      : infinite_share > 0);
+}
+
+Signs detect(const Operands& operands, const Value& output, bool mask, bool shortcuts) {
+  Signs signs;
+  if (!output.floating()) return signs;
+  Step& step = operands.step;
+  const Op& op = *step.op;
+  const Stats& stats = output.ticket.stats.value();
+  signs.format = &limits(output.dtype);
+  signs.peak = peak(stats);
+  signs.mixes = op.is(kMixes | kAttention | kNormalizes) ||
+                (op.is(kSoftmax | kBackward) && !op.is(kPointwise | kCopies));
+  signs.mask = mask;
+  if (non_finite(stats) > 0 && !explained(operands, output)) {
+    signs.mask_overflows = mask && mask_overflows(step, output, stats);
+    const Stats* only = step.inputs.size() == 1 ? step.inputs[0].known() : nullptr;
+    signs.honest_pole = op.is(kPole) && !op.is(kProduct | kGrows) && only_neg_inf(stats) &&
+                        only != nullptr && only->numel == stats.numel &&
+                        only->zeros == stats.neg_inf && !step.inputs[0].storage->damage;
+    signs.non_finite = !signs.mask_overflows && !signs.honest_pole;
+    const bool pole = op.is(kPole) && !has_scalar(step, [](double x) { return x > 0; });
+    signs.grows = (op.is(kGrows) || output.dtype == at::kDouble) && !pole;
+  }
+  if (c10::elementSize(output.dtype) == 1 && signs.peak == signs.format->max &&
+      !step.inputs.empty() && !only_copies(step, output)) {
+    signs.saturates = !op.is(kCasts) || operands.peak_of(step.inputs[0]) > kSaturation * signs.peak;
+  }
+  detect_zeros(operands, output, shortcuts, signs);
+  return signs;
+}
+
+Cause classify_singularity(const Operands& operands, const Value& output, bool replayed) {
+  Step& step = operands.step;
+  const Op& op = *step.op;
+  const Stats& stats = output.ticket.stats.value();
+  if (has_scalar(step, [](double x) { return std::isnan(x); })) return Cause::nan_literal;
+  bool infinite_operand = has_scalar(step, [](double x) { return std::isinf(x); });
+  bool zero_operand = has_scalar(step, [](double x) { return x == 0; });
+  for (Value& input : step.float_inputs()) {
+    const Stats* operand = operands.exactly(input);
+    infinite_operand |= operand != nullptr && infinite(*operand) > 0;
+    zero_operand |= operand == nullptr || operand->zeros > 0;
+  }
+  if (infinite_operand && stats.nan > 0)
+    return op.is(kSoftmax) ? Cause::masked_row : Cause::infinite_operand;
+  if (infinite_operand && op.is(kMixes)) return Cause::literal_inf_summed;
+  const bool positive_power = op.is(kGrows) && has_scalar(step, [](double x) { return x > 0; });
+  const bool pole = op.is(kPole) && !positive_power && (zero_operand || !op.is(kProduct | kGrows));
+  // Some fp8 formats have no Inf, and a weighted sum can meet both infinities.
+  const bool overflow_shows =
+      infinite(stats) > 0 || c10::elementSize(output.dtype) == 1 || op.is(kMixes);
+  if (!replayed && !pole && overflow_shows) return Cause::overflow;
+  return stats.nan > 0 ? Cause::domain : Cause::pole;
+}
+
+bool can_leave_range(const Step& step) {
+  const Op& op = *step.op;
+  const Scalars scalars = step.scalars();
+  for (const Value& output : step.float_inputs()) {
+    if (!op.parameters[output.position].written) continue;
+    const Limits& format = limits(output.dtype);
+    if (flushed_scalar(step, format) || narrows(step, output)) return true;
+    double most = 0;
+    for (const double scalar : scalars)
+      most = std::max(most, std::isinf(scalar) ? 0 : std::abs(scalar));
+    if (most > format.max) return true;
+    if (op.is(kCopies | kGuards) || (op.is(kGentle) && op.is(kNeverFlushes))) continue;
+    if (!op.is(kAdds | kProduct) || op.is(kPole | kForeach)) return true;
+    const bool adds = op.is(kAdds);
+    double reach = adds ? most : std::max(most, 1.0);
+    for (const Value& input : step.inputs) {
+      const Stats* stats = input.known();
+      if (stats == nullptr && input.dtype != at::kBool) return true;
+      const double size = stats == nullptr ? 1 : input.storage->mask && adds ? 0 : peak(*stats);
+      reach = adds ? reach + size * std::max(most, 1.0) : reach * size;
+    }
+    const double squared = step.inputs.size() == 1 && scalars.empty() ? 0 : 1;
+    if (reach > format.max ||
+        (!adds && !(squared * least_product(step, output) > flush_limit(format))))
+      return true;
+  }
+  return false;
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,196 @@
+#include "watch/ledger.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "render/wording.h"
+#include "scan/tensor.h"
+#include "watch/capture.h"
+
+namespace halfwatch::detail {
+namespace {
+
+constexpr size_t kOpsBefore = 4;
+
+}  // namespace
+
+Ledger::Ledger(const Options& options)
+    : options_(options),
+      include_("include", options.include),
+      exclude_("exclude", options.exclude),
+      allow_("allow", options.allow),
+      ring_(options.max_ops, options.max_sites) {
+  data.label = options.label;
+  data.allow_unobserved = options.allow_unobserved;
+}
+
+bool Ledger::excludes(const Op& op, const NamePtr& scope) {
+  if (!settled(scope) && (include_.uses_scopes() || exclude_.uses_scopes())) return false;
+  const bool included = include_.empty() || include_.match(op.name, text_of(scope));
+  return exclude_.match(op.name, text_of(scope)) || !included;
+}
+
+void Ledger::record(const Step& step) {
+  if (filters()) return unfiltered_.push_back(record_of(step));
+  ++data.counts.observed;
+  fill(ring_.next(), step);
+}
+
+void Ledger::record(int64_t index, const Op& op, NamePtr scope, const at::Tensor& output,
+                    const Stats& stats, bool mask) {
+  ++data.counts.observed;
+  Record& record = ring_.next();
+  record.index = index;
+  record.op = &op;
+  record.scope = std::move(scope);
+  record.outputs.clear();
+  record.outputs.emplace_back(stats, output.sizes(), output.scalar_type(), mask);
+}
+
+std::shared_ptr<const Snapshot> Ledger::snapshot(const Step& step) {
+  return options_.capture_dir.empty() ? nullptr : take_snapshot(step, options_.capture_bytes);
+}
+
+void Ledger::enter_settled() {
+  for (; !unfiltered_.empty() && settled(unfiltered_.front().scope); unfiltered_.pop_front()) {
+    Record& record = unfiltered_.front();
+    const bool excluded = excludes(*record.op, record.scope);
+    ++(excluded ? data.counts.excluded : data.counts.observed);
+    if (!excluded) ring_.next() = std::move(record);
+  }
+  for (; !waiting_.empty() && settled(waiting_.front()->record.scope); waiting_.pop_front()) {
+    enter(waiting_.front());
+  }
+}
+
+void Ledger::enter(const OriginPtr& origin) {
+  const Record& record = origin->record;
+  if (!origin->excluded && !(filters() && excludes(*record.op, record.scope))) {
+    const bool allowed = allow_.match(record.op->name, text_of(record.scope));
+    const bool guilty = origin->state == Origin::State::convicted;
+    if (origin->state == Origin::State::unsettled) {
+      if (!allowed) {
+        unobserved(record.op->name, why_unsettled(finding_of({origin}), origin->obstacle,
+                                                  origin->obstructed_at->name));
+      }
+    } else if (allowed || !(guilty || options_.strict)) {
+      add(notes_, {.origin = origin, .allowed = guilty}, data.counts.dropped_notes);
+    } else if (Entry* entry = add(findings_, {origin}, data.counts.dropped_findings)) {
+      announce(*entry);
+    }
+  }
+  origin->snapshot.reset();
+}
+
+Ledger::Entry* Ledger::add(Entries& list, Entry entry, int64_t& dropped) {
+  const Origin& origin = *entry.origin;
+  const auto place = [](const Entry& one) { return place_in_run(one.origin->record.index); };
+  const auto same = std::ranges::find_if(list, [&](const Entry& one) {
+    const Origin& other = *one.origin;
+    return other.kind() == origin.kind() && other.record.op->name == origin.record.op->name &&
+           text_of(other.record.scope) == text_of(origin.record.scope);
+  });
+  const bool repeated = same != list.end();
+  if (repeated) {
+    if (same->origin->record.index <= origin.record.index) return ++same->count, nullptr;
+    entry.count += same->count;
+    entry.capture = same->capture;
+    list.erase(same);
+  }
+  entry.before = ring_.before(place(entry), kOpsBefore);
+  const auto after = std::ranges::upper_bound(list, place(entry), {}, place);
+  const auto at = static_cast<size_t>(after - list.begin());
+  list.insert(after, std::move(entry));
+  if (std::ssize(list) > options_.max_findings) {
+    dropped += list.back().count;
+    list.pop_back();
+  }
+  return repeated || at == list.size() ? nullptr : &list[at];
+}
+
+void Ledger::announce(Entry& entry) {
+  if (!options_.capture_dir.empty()) {
+    ReportData so_far = data;
+    so_far.findings = {finding_of(entry)};
+    try {
+      entry.capture =
+          save_capture(options_, seal(std::move(so_far)), entry.origin->snapshot.get(), *this);
+    } catch (const std::exception& error) {
+      warn(fmt::format("the finding was not captured: {}", error.what()));
+    }
+  }
+  if (options_.callback || options_.on_finding == OnFinding::raise)
+    news_.push_back(finding_of(entry));
+}
+
+const Origin* Ledger::first_finding() const {
+  return findings_.empty() ? nullptr : findings_[0].origin.get();
+}
+
+void Ledger::retract(const std::function<bool(const Origin&)>& which) {
+  std::erase_if(findings_, [&](const Entry& entry) { return which(*entry.origin); });
+}
+
+void Ledger::unobserved(std::string_view op, std::string_view reason) {
+  add_unobserved(data, {std::string(op), std::string(reason), 1});
+}
+
+void Ledger::warn(std::string warning) { add_warning(data, std::move(warning)); }
+
+Finding Ledger::finding_of(const Entry& entry) const {
+  const Origin& origin = *entry.origin;
+  const Op& op = *origin.record.op;
+  OpRecord record = expand(origin.record);
+  Finding finding;
+  finding.kind = origin.kind();
+  finding.op = std::move(record.op);
+  finding.scope = std::move(record.scope);
+  finding.index = record.index;
+  finding.outputs = std::move(record.outputs);
+  finding.source = origin.source;
+  for (const OperandRecord& operand : origin.operands) {
+    finding.operands.push_back(
+        {dtype_name(operand.dtype),
+         {operand.shape.begin(), operand.shape.end()},
+         operand.stats,
+         operand.position < op.parameters.size() ? op.parameters[operand.position].name : "",
+         source_of_operand(operand.writer != nullptr ? operand.writer->name : "",
+                           operand.writer_index, operand.received, operand.unwritten,
+                           operand.weight)});
+  }
+  finding.received = origin.diagnosis.cause == Cause::bad_operand &&
+                     origin.operands.at(origin.diagnosis.operand).received;
+  for (const Record& before : entry.before) finding.before.push_back(expand(before));
+  for (const Record& hop : origin.trail) finding.trail.push_back(expand(hop));
+  finding.count = entry.count;
+  finding.rank = data.rank;
+  finding.label = data.label;
+  finding.capture = entry.capture;
+  put_into_words(finding, origin.diagnosis);
+  if (entry.allowed) finding.consequence.insert(0, "allowed: ");
+  return finding;
+}
+
+Report Ledger::close() {
+  catch_up();
+  for (const Entry& entry : std::exchange(findings_, {}))
+    data.findings.push_back(finding_of(entry));
+  for (const Entry& entry : std::exchange(notes_, {})) data.notes.push_back(finding_of(entry));
+  // An allow rule that finds nothing to allow is no mistake, but these two then miss their aim.
+  for (const std::string& rule : include_.unmatched())
+    warn(fmt::format("include '{}' matched no op", rule));
+  for (const std::string& rule : exclude_.unmatched())
+    warn(fmt::format("exclude '{}' matched no op", rule));
+  data.counts.dropped_ops = ring_.dropped();
+  const auto ring = std::make_shared<const Ring>(std::move(ring_));
+  data.ops = Lazy<std::vector<OpRecord>>([ring] { return ring->ops(); });
+  if (ring->may_overflow_sites()) {
+    set_sites(data, ring->sites());
+  } else {
+    data.sites = Lazy<std::vector<Site>>([ring] { return ring->sites().sorted(); });
+  }
+  return seal(std::move(data));
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <halfwatch/options.h>
+
+#include <deque>
+#include <limits>
+
+#include "core/data.h"
+#include "core/filters.h"
+#include "verdict/docket.h"
+
+namespace halfwatch::detail {
+
+/// Orders findings. One in the result has no op's number, and comes after them all.
+inline int64_t place_in_run(int64_t index) {
+  return index != 0 ? index : std::numeric_limits<int64_t>::max();
+}
+
+/// Everything that goes into one watch's report, filtered and bounded by its options.
+class Ledger final : public Verdicts {
+ public:
+  /// Throws Error for a bad rule. `options` must outlive the ledger.
+  explicit Ledger(const Options& options);
+
+  [[nodiscard]] bool filters() const { return !include_.empty() || !exclude_.empty(); }
+  /// False while the answer depends on a scope that is not settled.
+  bool excludes(const Op& op, const NamePtr& scope);
+
+  void record(const Step& step);
+  /// Not for a watch that filters.
+  void record(int64_t index, const Op& op, NamePtr scope, const at::Tensor& output,
+              const Stats& stats, bool mask);
+
+  void convicted(const OriginPtr& origin) override { waiting_.push_back(origin); }
+  void closed(const OriginPtr& origin) override { waiting_.push_back(origin); }
+  std::shared_ptr<const Snapshot> snapshot(const Step& step) override;
+  /// Enters the records and verdicts that were waiting for their scopes.
+  void catch_up() {
+    if (!waiting_.empty() || !unfiltered_.empty()) enter_settled();
+  }
+  [[nodiscard]] const Origin* first_finding() const;
+  /// Takes back the findings that turn out to be consequences of another.
+  void retract(const std::function<bool(const Origin&)>& which);
+
+  void unobserved(std::string_view op, std::string_view reason);
+  void warn(std::string warning);
+
+  /// The findings that the user has not been told of yet.
+  std::vector<Finding> take_news() { return std::exchange(news_, {}); }
+  [[nodiscard]] bool has_news() const { return !news_.empty(); }
+
+  /// Leaves the ledger empty.
+  Report close();
+
+  ReportData data;  // the counts, rank and target are the caller's to set
+
+ private:
+  struct Entry {
+    OriginPtr origin;
+    std::vector<Record> before{};
+    int64_t count = 1;
+    std::string capture{};
+    bool allowed = false;
+  };
+  using Entries = std::vector<Entry>;  // by op index
+
+  void enter_settled();
+  void enter(const OriginPtr& origin);
+  /// Returns the entry if it is new to the list. A full list drops its latest.
+  Entry* add(Entries& list, Entry entry, int64_t& dropped);
+  void announce(Entry& entry);
+  [[nodiscard]] Finding finding_of(const Entry& entry) const;
+
+  const Options& options_;
+  Rules include_;
+  Rules exclude_;
+  Rules allow_;
+  Ring ring_;
+  std::deque<Record> unfiltered_;
+  std::deque<OriginPtr> waiting_;
+  Entries findings_;
+  Entries notes_;
+  std::vector<Finding> news_;
+};
+
+}  // namespace halfwatch::detail

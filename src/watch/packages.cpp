@@ -1,0 +1,85 @@
+#include "watch/packages.h"
+
+#include <dlfcn.h>
+#include <execinfo.h>
+#include <link.h>
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <span>
+#include <string>
+
+namespace halfwatch::detail {
+namespace {
+
+uint64_t loader_generation() {
+  uint64_t generation = 0;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t /*size*/, void* out) {
+        *static_cast<uint64_t*>(out) = info->dlpi_adds + info->dlpi_subs;
+        return 1;
+      },
+      &generation);
+  return generation;
+}
+
+struct Code {
+  std::string library;
+  uintptr_t begin;
+  uintptr_t end;
+};
+
+Packages::Ranges find_packages() {
+  std::vector<Code> loaded;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t /*size*/, void* out) {
+        for (const auto& segment : std::span(info->dlpi_phdr, info->dlpi_phnum)) {
+          if (segment.p_type != PT_LOAD || (segment.p_flags & PF_X) == 0) continue;
+          const uintptr_t begin = info->dlpi_addr + segment.p_vaddr;
+          static_cast<std::vector<Code>*>(out)->push_back(
+              {info->dlpi_name, begin, begin + segment.p_memsz});
+        }
+        return 0;
+      },
+      &loaded);
+  Packages::Ranges ranges;
+  for (const Code& code : loaded) {
+    void* library = dlopen(code.library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (library == nullptr) continue;
+    const auto entry = reinterpret_cast<uintptr_t>(dlsym(library, "AOTInductorModelContainerRun"));
+    if (entry >= code.begin && entry < code.end) ranges.emplace_back(code.begin, code.end);
+    dlclose(library);
+  }
+  dlerror();  // NOLINT(concurrency-mt-unsafe): per thread; leaves no message for the host to find
+  return ranges;
+}
+
+}  // namespace
+
+void Packages::refresh() {
+  const uint64_t now = loader_generation();
+  if (now == generation_) return;
+  static std::mutex mutex;
+  static auto* const latest = new Packages;
+  const std::scoped_lock lock(mutex);
+  if (latest->generation_ != now) {
+    latest->code_ = std::make_shared<const Ranges>(find_packages());
+    latest->generation_ = now;
+  }
+  *this = *latest;
+}
+
+bool Packages::calling() const {
+  if (!any()) return false;
+  std::array<void*, 64> callers{};
+  const int depth = backtrace(callers.data(), callers.size());
+  return std::any_of(callers.begin(), callers.begin() + depth, [&](void* caller) {
+    const auto address = reinterpret_cast<uintptr_t>(caller);
+    return std::ranges::any_of(*code_, [&](const auto& range) {
+      return address >= range.first && address < range.second;
+    });
+  });
+}
+
+}  // namespace halfwatch::detail
