@@ -42,7 +42,7 @@ constexpr std::array kRows = std::to_array<Row>({
     {kMixes,
      "linear matmul mm bmm mv dot addmm addmv baddbmm addbmm einsum tensordot bilinear _scaled_mm "
      "conv1d conv2d conv3d convolution _convolution conv_transpose1d conv_transpose2d "
-     "conv_transpose3d convolution_backward"},
+     "conv_transpose3d convolution_backward _grouped_mm"},
     {kAddsBias, "addmm addmv baddbmm addbmm"},
     {kReduces, "sum mean var std var_mean std_mean prod norm linalg_vector_norm linalg_norm"},
     {kNormalizes,
@@ -88,6 +88,7 @@ constexpr std::array kRows = std::to_array<Row>({
      "sum cumsum nansum index_add scatter_add embedding_backward embedding_dense_backward "
      "max_pool2d_with_indices_backward"},
     {kScalesGradient, "gelu_backward silu_backward tanh_backward sigmoid_backward"},
+    {kRanks, "argmax argmin argsort sort topk max min"},
     {kTestsFinite, "isnan isinf isfinite isposinf isneginf"},
     {kChecksGradients | kUnrepeatable, "_amp_foreach_non_finite_check_and_unscale"},
     {kEndsScaledStep | kUnrepeatable, "_amp_update_scale"},

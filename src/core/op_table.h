@@ -42,26 +42,27 @@ enum Trait : uint64_t {
   kGentle = 1ULL << 28,           // its slope is at most 1.2, so an operand's error hardly grows
   kSums = 1ULL << 29,             // an error grows at most by the number of terms
   kScalesGradient = 1ULL << 30,   // multiplies its first operand by a gentle function of the others
-  kTestsFinite = 1ULL << 31,      // tells Inf or NaN from a number
-  kChecksGradients = 1ULL << 32,  // a GradScaler's test for Inf and NaN
-  kEndsScaledStep = 1ULL << 33,   // a GradScaler's update of its scale
+  kRanks = 1ULL << 31,            // its indices are the places of the largest or the least elements
+  kTestsFinite = 1ULL << 32,      // tells Inf or NaN from a number
+  kChecksGradients = 1ULL << 33,  // a GradScaler's test for Inf and NaN
+  kEndsScaledStep = 1ULL << 34,   // a GradScaler's update of its scale
 
   // Which parts of it can be run alone.
-  kPointwise = 1ULL << 34,
-  kKeepsOrder = 1ULL << 35,  // its output has the elements of its operand, in order
-  kAlongDim = 1ULL << 36,    // each slice along `dim`
-  kMatmul = 1ULL << 37,      // each row of each matrix
-  kAttention = 1ULL << 38,   // each query of each head
-  kPerSample = 1ULL << 39,
+  kPointwise = 1ULL << 35,
+  kKeepsOrder = 1ULL << 36,  // its output has the elements of its operand, in order
+  kAlongDim = 1ULL << 37,    // each slice along `dim`
+  kMatmul = 1ULL << 38,      // each row of each matrix
+  kAttention = 1ULL << 39,   // each query of each head
+  kPerSample = 1ULL << 40,
 
   // From the schema.
-  kForeach = 1ULL << 40,  // works on lists, item by item
-  kBackward = 1ULL << 41,
-  kMutates = 1ULL << 42,
-  kRandom = 1ULL << 43,
-  kMetadata = 1ULL << 44,  // changes a tensor's shape or storage in place, but no element
-  kCustom = 1ULL << 45,
-  kCollective = 1ULL << 46,
+  kForeach = 1ULL << 41,  // works on lists, item by item
+  kBackward = 1ULL << 42,
+  kMutates = 1ULL << 43,
+  kRandom = 1ULL << 44,
+  kMetadata = 1ULL << 45,  // changes a tensor's shape or storage in place, but no element
+  kCustom = 1ULL << 46,
+  kCollective = 1ULL << 47,
 
   kSelects = kPicks | kReplaces,
   kCopies = kMoves | kSelects,

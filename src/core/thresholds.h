@@ -55,8 +55,8 @@ inline constexpr double kAtLimit = 0.9;
 /// layer.
 inline constexpr int kLongestReprieve = 64;
 
-/// How many ops may wait, each for the true values of the one before. They are worked out by
-/// recursion.
+/// How many ops may wait, each for the true values of the one before, which are worked out by
+/// recursion. Halfway there they are worked out, unless they are those of a NaN.
 inline constexpr int kLongestWait = 64;
 
 }  // namespace halfwatch::detail

@@ -29,7 +29,7 @@ void find_bits(const at::Tensor& tensor, const Layout& layout, Magnitudes wanted
     c10::cast_and_store(tensor.scalar_type(), &bits, value);
     return bits;
   };
-  const Bits least = pattern(wanted.least);
+  const Bits least = std::max<Bits>(pattern(wanted.least), wanted.least > 0 ? 1 : 0);
   const Bits span = (std::isinf(wanted.most) ? kMagnitude : pattern(wanted.most)) - least;
   const auto matches = [=](Bits bits) {
     return static_cast<Bits>((bits & kMagnitude) - least) <= span;
@@ -94,15 +94,18 @@ double row_peak(const at::Tensor& tensor, int64_t offset) {
 }
 
 bool every_row_reaches(const at::Tensor& tensor, double least) {
+  if (tensor.is_cpu() && tensor.dim() > 0) return rows_below(tensor, least) == 0;
+  return tensor.to(at::kFloat).abs().amax(-1).min().item<double>() >= least;
+}
+
+int64_t rows_below(const at::Tensor& tensor, double least) {
   const int64_t last = tensor.dim() - 1;
-  if (!tensor.is_cpu() || last < 0)
-    return tensor.to(at::kFloat).abs().amax(-1).min().item<double>() >= least;
   Cut cut{{}, {{tensor.size(last), last}}};
   for (int64_t d = 0; d < last; ++d) cut.parts.push_back({tensor.size(d), d});
   Parts rows(tensor.numel() / tensor.size(last));
   find(tensor, cut, Magnitudes::from(least), rows);
   rows.invert();
-  return rows.empty();
+  return rows.size();
 }
 
 }  // namespace halfwatch::detail

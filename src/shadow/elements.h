@@ -31,4 +31,7 @@ double row_peak(const at::Tensor& tensor, int64_t offset);
 /// Whether every row holds a magnitude of at least `least`. The tensor may be on any device.
 bool every_row_reaches(const at::Tensor& tensor, double least);
 
+/// How many do not. The tensor must have a dimension.
+int64_t rows_below(const at::Tensor& tensor, double least);
+
 }  // namespace halfwatch::detail

@@ -25,8 +25,10 @@ Parts& Parts::operator&=(const Parts& other) {
   return *this;
 }
 
-bool Parts::empty() const {
-  return std::ranges::all_of(words_, [](uint64_t word) { return word == 0; });
+int64_t Parts::size() const {
+  int64_t count = 0;
+  for (const uint64_t word : words_) count += word == 0 ? 0 : std::popcount(word);
+  return count;
 }
 
 Layout::Dims Layout::merged(const Dims& dims) {
@@ -87,6 +89,11 @@ std::vector<int64_t> Layout::offsets(std::span<const int64_t> parts) const {
   int64_t each = 1;
   for (const Dim& dim : inner_) each *= dim.size;
   std::vector<int64_t> all(parts.size() * each);
+  if (each == 1 && parts_.size() == 1) {
+    std::ranges::transform(parts, all.begin(),
+                           [&](int64_t part) { return offset_ + part * parts_[0].stride; });
+    return all;
+  }
   int64_t* next = all.data();
   for (const int64_t part : parts) {
     int64_t* const first = next;

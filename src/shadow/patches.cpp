@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace halfwatch::detail {
 
@@ -9,9 +10,9 @@ Patches::Page::const_iterator Patches::at_or_after(const Page& page, int64_t pla
   return std::ranges::lower_bound(page, place, {}, &Patch::place);
 }
 
-void Patches::set(int64_t offset, double held, double truth) {
-  // Most patches arrive in order.
-  Page& page = pages_.try_emplace(pages_.end(), offset / kPage)->second;
+void Patches::Writer::set(int64_t offset, double held, double truth) {
+  if (std::exchange(number_, offset / kPage) != offset / kPage) page_ = &patches_.pages_[number_];
+  Page& page = *page_;
   const Patch patch{static_cast<int32_t>(offset % kPage), static_cast<float>(held), truth};
   const auto at = page.empty() || page.back().place < patch.place ? page.cend()
                                                                   : at_or_after(page, patch.place);
@@ -19,13 +20,15 @@ void Patches::set(int64_t offset, double held, double truth) {
     page[at - page.begin()] = patch;
   } else {
     page.insert(at, patch);
-    ++size_;
+    ++patches_.size_;
   }
 }
 
 void Patches::set_all(const Patches& other) {
+  Writer writer(*this);
   for (const auto& [number, page] : other.pages_) {
-    for (const Patch& patch : page) set(number * kPage + patch.place, patch.held, patch.truth);
+    for (const Patch& patch : page)
+      writer.set(number * kPage + patch.place, patch.held, patch.truth);
   }
 }
 

@@ -10,8 +10,28 @@ namespace halfwatch::detail {
 /// The true values of some elements of one storage, by offset. A patch is trusted only while the
 /// element still holds what it held when the patch was made.
 class Patches {
+  static constexpr int64_t kPage = 1024;
+
+  struct Patch {
+    int32_t place;  // in its page
+    float held;
+    double truth;
+  };
+  using Page = std::vector<Patch>;
+
  public:
-  void set(int64_t offset, double held, double truth);
+  /// Fastest when the offsets come in order. Nothing may be erased while it is in use.
+  class Writer {
+   public:
+    explicit Writer(Patches& patches) : patches_(patches) {}
+    void set(int64_t offset, double held, double truth);
+
+   private:
+    Patches& patches_;
+    int64_t number_ = -1;
+    Page* page_ = nullptr;
+  };
+
   void set_all(const Patches& other);
 
   /// Puts the true values in place of `values`, which the elements at `offsets` hold now.
@@ -40,15 +60,6 @@ class Patches {
   [[nodiscard]] int64_t bytes() const;
 
  private:
-  static constexpr int64_t kPage = 1024;
-
-  struct Patch {
-    int32_t place;  // in its page
-    float held;
-    double truth;
-  };
-  using Page = std::vector<Patch>;
-
   static Page::const_iterator at_or_after(const Page& page, int64_t place);
 
   std::map<int64_t, Page> pages_;

@@ -41,17 +41,18 @@ Replayer::Replayer(const Step& step, const Value& output, int64_t budget, bool w
       budget_(budget),
       wide_limits_(wide_limits),
       operands_(step.inputs.size()) {
-  if (!replayable(step)) throw NoReplay(Obstacle::not_repeatable);
+  if (!replayable(step)) throw NoReplay(Obstacle::not_repeatable, step_.op);
   int64_t elements = output.numel;
   for (const Value& input : step.inputs) elements += input.numel;
-  const bool whole = !in_parts && !step.recorded && elements * kBytesPerElement <= budget;
+  const bool whole =
+      !in_parts && !step.recorded && !step.op->is(kRanks) && elements * kBytesPerElement <= budget;
   split_ = whole ? unsplit(step, output) : split(step, output, tile_elements(budget));
 }
 
 const at::Tensor& Replayer::host(const Value& value) {
   at::Tensor& tensor = on_host_[&value];
   if (!tensor.defined()) tensor = intact(step_, value);
-  if (!tensor.defined()) throw NoReplay(Obstacle::operand_lost);
+  if (!tensor.defined()) throw NoReplay(Obstacle::operand_lost, step_.op);
   if (!tensor.is_cpu()) tensor = tensor.cpu();
   return tensor;
 }
@@ -92,7 +93,7 @@ int64_t Replayer::parts_per_tile() const {
   int64_t each =
       split_.output.inner_size() + split_.scratch * int64_t{sizeof(double)} / kBytesPerElement;
   for (const Cut& cut : split_.inputs) (cut.shared ? shared : each) += cut.inner_size();
-  if ((shared + each) * kBytesPerElement > budget_) throw NoReplay(Obstacle::over_budget);
+  if ((shared + each) * kBytesPerElement > budget_) throw NoReplay(Obstacle::over_budget, step_.op);
   return std::max<int64_t>(tile_elements(budget_) / each, 1);
 }
 
@@ -167,7 +168,7 @@ void Replayer::adapt(std::vector<c10::IValue>& args, std::span<const int64_t> pa
   const bool one_item = op.is(kForeach) && !split_.output.shared;
   for (size_t i = 0; i < args.size(); ++i) {
     c10::IValue& arg = args[i];
-    arg = widened_option(arg, op.parameters[i], at::kDouble);
+    arg = widened_option(arg, op.parameters[i], wide_);
     if (arg.isDevice()) arg = at::Device(at::kCPU);
     if (wide_limits_ && op.is(kGuards) && output_.floating() && op.parameters[i].number &&
         arg.isScalar() &&
@@ -215,10 +216,11 @@ at::Tensor Replayer::call(std::span<const int64_t> parts, at::Tensor Operand::* 
   const Op& op = *step_.op;
   const bool whole = split_.output.shared;
   auto args = arguments_with(step_, [&](const Value* input, const at::Tensor& given, size_t place) {
-    const at::ScalarType dtype = given.is_floating_point() ? at::kDouble : given.scalar_type();
+    const at::ScalarType dtype = given.is_floating_point() ? wide_ : given.scalar_type();
     if (input == nullptr) {
       if (whole) return at::empty(given.sizes(), dtype);
-      return at::empty({place == 0 ? std::ssize(parts) : 0}, dtype);  // an `out` is resized
+      return at::empty({place == 0 && op.parameters[0].written ? std::ssize(parts) : 0},
+                       dtype);  // an `out` is resized
     }
     const at::Tensor& values = operands_[input - step_.inputs.data()].*which;
     if (!values.defined()) return given;  // another item of a list, which adapt() leaves out
@@ -232,6 +234,19 @@ at::Tensor Replayer::call(std::span<const int64_t> parts, at::Tensor Operand::* 
     return {};
   }
   return results[ordinal].to(at::kDouble).contiguous();
+}
+
+/// An index is as good as the true one if it picks the same true value.
+void Replayer::forgive_ties(const at::Tensor& truth, std::span<const double> actual) const {
+  const std::span<const double> values = elements_of(operands_[0].truth);
+  const std::span<double> indices = elements_of(truth);
+  const size_t length = split_.inputs[0].inner_size();
+  const size_t picked = split_.output.inner_size();
+  for (size_t i = 0; i < indices.size(); ++i) {
+    const auto row = values.subspan(i / picked * length, length);
+    if (indices[i] < length && actual[i] < length && row[indices[i]] == row[actual[i]])
+      indices[i] = actual[i];
+  }
 }
 
 void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
@@ -251,8 +266,11 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
       return at::Tensor();
     }
   };
-  const at::Tensor wide = attempt(&Operand::wide);
-  if (!wide.defined()) throw NoReplay(Obstacle::no_wide_kernel);
+  at::Tensor wide = attempt(&Operand::wide);
+  if (!wide.defined() && output_.dtype != at::kDouble &&
+      std::exchange(wide_, at::kFloat) != at::kFloat)
+    wide = attempt(&Operand::wide);
+  if (!wide.defined()) throw NoReplay(Obstacle::no_wide_kernel, step_.op);
   at::Tensor truth = corrected ? attempt(&Operand::truth) : wide;
   // With the true values the op gives another shape, or none: no element is then what it should be.
   if (!truth.defined()) truth = doubles(wide.sizes()).fill_(Magnitudes::kInfinity);
@@ -262,6 +280,7 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
       Layout(split_.output, tensor.strides(), tensor.storage_offset()).offsets(parts);
   std::vector<double> actual(in_memory.size());
   gather(tensor, in_memory, actual.data());
+  if (corrected && step_.op->is(kRanks) && !output_.floating()) forgive_ties(truth, actual);
   std::vector<int64_t> rows;
   int64_t last_row = -1;
   double last_peak = 0;

@@ -10,8 +10,9 @@ namespace halfwatch::detail {
 
 /// Thrown where true values cannot be had.
 struct NoReplay : std::exception {
-  explicit NoReplay(Obstacle why) : why(why) {}
+  NoReplay(Obstacle why, const Op* op) : why(why), op(op) {}
   Obstacle why;
+  const Op* op;  // that cannot be run; null for one that has been forgotten
 };
 
 /// Whether the step could be run again, given its tensors.
@@ -66,6 +67,7 @@ class Replayer {
   [[nodiscard]] int64_t parts_per_tile() const;
   Operand read(size_t input, std::span<const int64_t> parts, Correct correct);
   at::Tensor call(std::span<const int64_t> parts, at::Tensor Operand::* which);
+  void forgive_ties(const at::Tensor& truth, std::span<const double> actual) const;
   void adapt(std::vector<c10::IValue>& args, std::span<const int64_t> parts) const;
   void run_tile(std::span<const int64_t> parts, Correct correct,
                 c10::function_ref<void(const Tile&)> visit);
@@ -74,6 +76,7 @@ class Replayer {
   const Value& output_;
   int64_t budget_;
   bool wide_limits_;
+  at::ScalarType wide_ = at::kDouble;  // fp32 for an op that has no fp64 kernel
   Split split_;
   std::vector<Operand> operands_;
   std::unordered_map<const Value*, at::Tensor> on_host_;

@@ -66,7 +66,8 @@ class Parts {
   void invert();
   Parts& operator|=(const Parts& other);
   Parts& operator&=(const Parts& other);
-  [[nodiscard]] bool empty() const;
+  [[nodiscard]] int64_t size() const;
+  [[nodiscard]] bool empty() const { return size() == 0; }
 
   template <class Fn>
   void for_each(const Fn& fn) const {

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <map>
 
 #include "shadow/replay.h"
 #include "shadow/replayer.h"
@@ -35,11 +36,40 @@ bool is_bias(const Op& op, const Value& input) {
   return op.parameters[input.position].name == "bias" || (op.is(kAddsBias) && input.position == 0);
 }
 
+/// The product of the sizes that an einsum sums over, or 0 if its equation does not say.
+double einsum_terms(const Step& step) {
+  const std::string& equation = step.args[0].toStringRef();
+  const size_t arrow = equation.find("->");
+  if (arrow == std::string::npos) return 0;
+  const std::string_view kept = std::string_view(equation).substr(arrow);
+  std::map<char, int64_t> summed;
+  auto input = step.inputs.begin();
+  for (const auto part : std::views::split(std::string_view(equation).substr(0, arrow), ',')) {
+    std::string letters(part.begin(), part.end());
+    std::erase(letters, ' ');
+    const size_t dots = letters.find("...");
+    if (input == step.inputs.end() ||
+        (dots != std::string::npos && kept.find("...") == std::string::npos))
+      return 0;
+    for (size_t i = 0; i < letters.size(); ++i) {
+      if (kept.find(letters[i]) != std::string::npos) continue;
+      const int64_t size = input->shape[i < dots ? i : input->shape.size() - (letters.size() - i)];
+      summed[letters[i]] = std::max(summed[letters[i]], size);
+    }
+    ++input;
+  }
+  double terms = 1;
+  for (const auto& [letter, size] : summed) terms *= static_cast<double>(size);
+  return terms;
+}
+
 /// How many of the input's elements one element of a weighted sum can take in.
 double terms(const Step& step, const Value& input) {
   const Op& op = *step.op;
   if (op.is(kMatmul))
     return step.inputs[op.is(kAddsBias) && step.inputs[0].position == 0].shape.back();
+  if (const double count = op.short_name() == "einsum" ? einsum_terms(step) : 0; count > 0)
+    return count;
   if (!op.is(kPerSample) || input.position != 0) return input.numel;
   const Value& weight = step.inputs[1];
   return static_cast<double>(weight.numel) / std::min(weight.shape[0], weight.shape[1]);
@@ -98,6 +128,22 @@ double gain(const Operands& operands, const Value& output, std::span<const Bound
   return HUGE_VAL;
 }
 
+/// Whether a ranking has picked only elements that are too large to be damaged, or be passed.
+bool picks_sound_elements(const Operands& operands, const Bound& bound) {
+  Step& step = operands.step;
+  const double small = bound.small() + bound.error;
+  if (const auto& values = step.outputs[0].ticket.stats)
+    return values->zeros == 0 && values->min_abs > small;
+  const Stats* stats = operands.covering(step.inputs[0]);
+  const at::Tensor tensor = intact(step, step.inputs[0]);
+  if (step.op->short_name() != "argmax" || stats == nullptr || stats->min < 0 || !tensor.defined())
+    return false;
+  const int64_t dim = step.args[1].isInt() ? step.args[1].toInt() : -1;
+  return step.args[1].isInt()
+             ? every_row_reaches(tensor.transpose(dim, -1), 2 * small + stats->min_abs)
+             : stats->max > small;
+}
+
 }  // namespace
 
 std::optional<Bound> carry(const Operands& operands, const Value& output,
@@ -114,6 +160,8 @@ std::optional<Bound> carry(const Operands& operands, const Value& output,
                ? probed
                : std::nullopt;
   }
+  if (op.is(kRanks) && bounds.size() == 1 && picks_sound_elements(operands, bounds[0]))
+    return Bound{};
   if (!output.floating()) return std::nullopt;
   const bool keeps_zeros = multiplies || (op.is(kCopies | kRandom) && !op.is(kPicks));
   Bound carried{0, keeps_zeros};

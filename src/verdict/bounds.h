@@ -10,6 +10,9 @@
 namespace halfwatch::detail {
 
 struct Bound {
+  /// A larger element is within rounding of its true value.
+  [[nodiscard]] double small() const { return zeros_only ? 0 : error / kNegligible + error; }
+
   double error = 0;        // no element is further from its true value
   bool zeros_only = true;  // and only zeros are off at all
 };

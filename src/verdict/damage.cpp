@@ -52,7 +52,7 @@ std::pair<int, int64_t> blame_priority(const Lead& lead, const Stats& stats) {
 
 Magnitudes Damage::where() const {
   if (stand_in != 0) return Magnitudes::from(Magnitudes::kInfinity);
-  return Magnitudes::up_to(bound.zeros_only ? 0 : bound.error / kNegligible + bound.error);
+  return Magnitudes::up_to(bound.small());
 }
 
 Replayer Damage::replayer() const {
@@ -69,7 +69,7 @@ Parts Damage::suspect_parts(Replayer& replayer) const {
   // A bound leaves only the small elements in question, or the rows of nothing else.
   Parts within_bound(replayer.parts(), /*all=*/true);
   if (const auto& carried = recipe->carried) {
-    const double most = carried->zeros_only ? 0 : carried->error / kNegligible + carried->error;
+    const double most = carried->small();
     within_bound = replayer.in_output(Magnitudes::up_to(signs.mixes ? 0 : most));
     if (signs.mixes && most > 0) within_bound |= replayer.with_row_below(most);
   }
@@ -107,6 +107,7 @@ bool Damage::replay(Replayer& replayer, const Some& parts) {
   }
   bool fitted = true;
   replayer.run(parts, correct_operand, [&](const Replayer::Tile& tile) {
+    Patches::Writer writer(patches);
     for (size_t i = 0; i < tile.offsets.size(); ++i) {
       Element element{tile.actual[i], tile.wide[i], tile.truth[i]};
       const auto row_peak = [&] { return tile.row_peak(i); };
@@ -122,7 +123,7 @@ bool Damage::replay(Replayer& replayer, const Some& parts) {
       if (std::isinf(element.truth)) element.truth = std::copysign(kBeyondFp64, element.truth);
       const bool known = survey.harm == Harm::now && !survey.only_zeros_harmed;
       survey.add(element, fate, known ? Harm::none : weigh(element, fate, how.signs, row_peak));
-      if (fitted) patches.set(tile.offsets[i], element.actual, element.truth);
+      if (fitted) writer.set(tile.offsets[i], element.actual, element.truth);
     }
     charge.set(patches.bytes());
     if (means.patches.room() >= 0 || std::is_same_v<Some, std::span<const int64_t>>) return;
@@ -146,7 +147,8 @@ bool Damage::replay(Replayer& replayer, const Some& parts) {
 }
 
 void Damage::survey_all() {
-  if (!recipe) throw NoReplay(Obstacle::over_budget);
+  if (!writes.empty()) return apply_writes();
+  if (!recipe) throw NoReplay(Obstacle::operand_lost, nullptr);
   Replayer parts_of = replayer();
   recipe->waiting.reset();
   patches = {};
@@ -176,11 +178,7 @@ Lead Damage::inherited_lead() const {
 }
 
 void Damage::keep_recipe() {
-  for (const auto& operand : recipe->operands) {
-    if (operand && operand->recipe)
-      recipe->depth = std::max(recipe->depth, operand->recipe->depth + 1);
-  }
-  if (recipe->depth > kLongestWait || !replayable(*recipe->step)) return forget_recipe();
+  if (depth > kLongestWait || !replayable(*recipe->step)) return forget_recipe();
   recipe->kept = keep(*recipe->step, means.operands, /*hold_outputs=*/false);
   recipe->step = recipe->kept.get();
 }
@@ -190,7 +188,8 @@ void Damage::pull(std::span<const int64_t> offsets, std::span<const double> valu
   const double most = where().most;
   const auto doubtful = [&](double value) { return !(std::abs(value) > most); };
   if (std::ranges::none_of(values, doubtful)) return;
-  if (!recipe) throw NoReplay(Obstacle::operand_lost);
+  if (!writes.empty()) return apply_writes();
+  if (!recipe) throw NoReplay(Obstacle::operand_lost, nullptr);
   Replayer parts_of = replayer();
   if (!recipe->waiting || means.patches.room() < 0) {
     patches = {};
@@ -202,7 +201,7 @@ void Damage::pull(std::span<const int64_t> offsets, std::span<const double> valu
     const int64_t part = doubtful(values[i]) ? layout.part_at(offsets[i]) : -1;
     if (part >= 0 && recipe->waiting->take(part)) wanted.push_back(part);
   }
-  std::ranges::sort(wanted);
+  if (!std::ranges::is_sorted(wanted)) std::ranges::sort(wanted);
   // Should the replay fail, the parts that were taken must not pass for done.
   Parts waiting = *std::exchange(recipe->waiting, std::nullopt);
   replay(parts_of, std::span<const int64_t>(wanted));
@@ -238,38 +237,60 @@ bool Damage::negligible_in(const at::Tensor& tensor) {
   } catch (const NoReplay&) {
     return false;
   }
-  return !survey.any();
+  return complete && patches.empty();
+}
+
+void Damage::apply_writes() {
+  for (const auto& [view, written] : writes) {
+    if (written && !written->complete) written->survey_all();
+    if (written && !written->complete) throw NoReplay(Obstacle::over_budget, nullptr);
+    if (view)
+      view->for_each_run(
+          [&](const Layout::Run& run) { patches.erase(run.offset, run.stride, run.count); });
+    if (!written || written->patches.empty()) continue;
+    if (patches.empty() ||
+        blame_priority(written->lead, written->stats) > blame_priority(lead, stats))
+      lead = written->lead;
+    patches.set_all(written->patches);
+    charge.set(patches.bytes());
+  }
+  writes.clear();
+  complete = true;
 }
 
 std::shared_ptr<Damage> Damage::overwritten(std::shared_ptr<Damage> old, const Value& view,
                                             const std::shared_ptr<Damage>& written) {
-  if (old.use_count() > 1) {  // a recipe needs it as it was
-    auto copy = std::make_shared<Damage>(old->means, old->stats);
-    static_cast<Suspect&>(*copy) = *old;
-    std::tie(copy->bound, copy->survey, copy->complete) =
-        std::tie(old->bound, old->survey, old->complete);
-    if (old->complete) copy->patches = old->patches;
-    old = std::move(copy);
-  }
-  old->forget_recipe();
-  layout_of(view).for_each_run(
-      [&](const Layout::Run& run) { old->patches.erase(run.offset, run.stride, run.count); });
-  old->use = std::max(old->use, Use::passed_over);
-  if (written) {
-    if (blame_priority(written->lead, written->stats) > blame_priority(old->lead, old->stats) ||
-        (old->complete && old->patches.empty())) {
-      old->lead = written->lead;
+  if (!old && !written) return nullptr;
+  std::shared_ptr<Damage> sum = old;
+  // One that a recipe reads, or that has a recipe, stays as it is and becomes the first write.
+  if (!old || old.use_count() > 2 || old->recipe || (!old->complete && old->writes.empty())) {
+    const Damage& first = old ? *old : *written;
+    sum = std::make_shared<Damage>(first.means, first.stats);
+    static_cast<Suspect&>(*sum) = first;
+    std::tie(sum->bound, sum->survey.harm, sum->complete) =
+        std::tie(first.bound, first.survey.harm, first.complete);
+    sum->depth = first.depth + (first.writes.empty() ? 1 : 0);
+    if (old && !old->writes.empty()) {
+      std::tie(sum->patches, sum->writes) = std::tie(old->patches, old->writes);
+    } else if (old) {
+      sum->writes.emplace_back(std::nullopt, old);
     }
-    old->patches.set_all(written->patches);
-    old->complete &= written->complete;
-    old->bound = {std::max(old->bound.error, written->bound.error),
-                  old->bound.zeros_only && written->bound.zeros_only};
-    old->survey.harm = std::max(old->survey.harm, written->survey.harm);
-    old->use = written->survey.harm > Harm::none ? Use::unread : old->use;
-    accumulate(old->stats, written->stats);
   }
-  old->charge.set(old->patches.bytes());
-  return old->complete && old->patches.empty() ? nullptr : old;
+  sum->writes.emplace_back(layout_of(view), written);
+  if (old) sum->use = std::max(sum->use, Use::passed_over);
+  if (old && written) {
+    sum->complete &= written->complete;
+    sum->depth = std::max(sum->depth, written->depth + 1);
+    sum->bound = {std::max(sum->bound.error, written->bound.error),
+                  sum->bound.zeros_only && written->bound.zeros_only};
+    sum->survey.harm = std::max(sum->survey.harm, written->survey.harm);
+    if (written->survey.harm > Harm::none) sum->use = Use::unread;
+    if (blame_priority(written->lead, written->stats) > blame_priority(sum->lead, sum->stats))
+      sum->lead = written->lead;
+    accumulate(sum->stats, written->stats);
+  }
+  if (std::exchange(sum->complete, false) && sum->means.patches.room() >= 0) sum->apply_writes();
+  return sum->complete && sum->patches.empty() ? nullptr : sum;
 }
 
 }  // namespace halfwatch::detail

@@ -58,7 +58,6 @@ struct Damage : Suspect {
     std::optional<Bound> carried{};  // of what the operands bring
     std::optional<Parts> waiting{};
     c10::SmallVector<std::pair<double, double>, 3> corrections{};  // to each operand, and its size
-    int depth = 1;
   };
 
   Damage(Means& means, const Stats& stats)
@@ -93,11 +92,15 @@ struct Damage : Suspect {
   bool complete = false;  // the patches are all there is
   double stand_in = 0;    // if not 0, the least that its infinities can stand for
   std::optional<Recipe> recipe;
+  /// In place of a recipe: writes to parts of the storage, which the patches do not have yet.
+  std::vector<std::pair<std::optional<Layout>, std::shared_ptr<Damage>>> writes;
+  int depth = 0;  // of the recipes that wait for one another
 
  private:
   [[nodiscard]] Magnitudes where() const;
   template <class Some>
   bool replay(Replayer& replayer, const Some& parts);
+  void apply_writes();
   void pull(std::span<const int64_t> offsets, std::span<const double> values);
 };
 

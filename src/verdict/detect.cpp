@@ -77,12 +77,46 @@ double least_product(const Step& step, const Value& output) {
   return step.op->is(kGrows | kPole) && !divides ? 0 : least;
 }
 
+/// Whether a product of matrices is zero only in rows whose own operands are, as padding
+/// is, and where chance has it.
+bool zero_lines_explain(const Step& step, const Value& output, const Stats& stats) {
+  if (step.inputs.size() != 2 || step.op->is(kAddsBias) || output.shape.size() < 2) return false;
+  const at::Tensor left = intact(step, step.inputs[0]);
+  if (!left.defined() || !left.is_cpu() || left.dim() < 2) return false;
+  const int64_t rows = left.numel() / left.size(-1);
+  const int64_t zero_rows = rows_below(left, limits(left.scalar_type()).min_subnormal);
+  const int64_t row = output.shape.back();
+  return stats.zeros - zero_rows * (stats.numel / rows) < std::min(row, stats.numel / row);
+}
+
+/// With fp32's range, it takes an exponential or extreme operands to reach zero.
+bool far_from_flushing(const Operands& operands, const Value& output) {
+  constexpr double kModerate = 1e10;  // three such factors still fit
+  Step& step = operands.step;
+  const Op& op = *step.op;
+  if (!has_wide_range(limits(output.dtype)) || op.is(kPositive | kGrows) ||
+      (op.is(kGentle) && op.is(kPointwise)))
+    return false;
+  const auto moderate = [&](double size) {
+    return !(size != 0 && (size < 1 / kModerate || size > kModerate));
+  };
+  return std::ranges::all_of(
+             step.scalars(),
+             [&](double x) { return op.is(kNormalizes) || moderate(std::abs(x)); }) &&
+         std::ranges::all_of(step.float_inputs(), [&](Value& input) {
+           const Stats* stats =
+               step.feeds(input, output) && !input.mask ? operands.covering(input) : nullptr;
+           return stats == nullptr || (moderate(stats->min_abs) && moderate(peak(*stats)));
+         });
+}
+
 bool zeros_explained(const Operands& operands, const Value& output, const Stats& stats) {
   Step& step = operands.step;
   const Op& op = *step.op;
   if (op.is(kPositive)) return false;
   if (op.is(kProduct | kCasts) && least_product(step, output) > flush_limit(limits(output.dtype)))
     return true;
+  if (op.is(kMatmul) && zero_lines_explain(step, output, stats)) return true;
   if (!op.is(kPointwise) && !all_zero(stats)) return false;
   bool all = true;
   for (Value& input : step.float_inputs()) {
@@ -114,7 +148,9 @@ void detect_zeros(const Operands& operands, const Value& output, bool shortcuts,
     const bool reduced = output.shape.size() < step.inputs[0].shape.size();
     signs.inside = signs.hides || stats.zeros >= (reduced ? 1 : output.shape.back());
   }
-  if (!signs.flushes && (stats.zeros == 0 || never_flushed(step, output, stats))) return;
+  if (!signs.flushes && (stats.zeros == 0 || never_flushed(step, output, stats) ||
+                         far_from_flushing(operands, output)))
+    return;
   if (!replayable(step) ||
       (!signs.flushes && shortcuts && zeros_explained(operands, output, stats))) {
     signs.inside = signs.hides;

@@ -62,11 +62,15 @@ void Lead::acquit(const Step& step, Effect effect, Evidence evidence) const {
 
 void Lead::merge() const { origin()->state = std::max(origin()->state, State::merged); }
 
-void Lead::unsettle(const Op& at, Obstacle obstacle) const {
-  if (origin()->state >= State::unsettled) return;
-  origin()->state = State::unsettled;
+void Lead::obstruct(const Op& at, Obstacle obstacle) const {
+  if (origin()->obstructed_at != nullptr) return;
   origin()->obstacle = obstacle;
   origin()->obstructed_at = &at;
+}
+
+void Lead::unsettle(const Op& at, Obstacle obstacle) const {
+  obstruct(at, obstacle);
+  origin()->state = std::max(origin()->state, State::unsettled);
 }
 
 Lead Docket::open(const Step& step, const Value* output, Diagnosis diagnosis, bool routine) {

@@ -75,6 +75,8 @@ class Lead {
   /// Changes nothing once the case has gone further.
   void acquit(const Step& step, Effect effect, Evidence evidence) const;
   void merge() const;
+  /// The first obstacle is the one that a report gives, should the case end unsettled.
+  void obstruct(const Op& at, Obstacle obstacle) const;
   void unsettle(const Op& at, Obstacle obstacle) const;
 
  private:

@@ -67,7 +67,7 @@ Harm weigh(const Element& e, Fate fate, const Setting& setting, RowPeak row_peak
   if (fate == Fate::collapsed) return Harm::now;
   if (setting.format == nullptr || !std::isfinite(e.actual)) return Harm::as_result;
   const double error = fate == Fate::inherited ? inherited_error(e) : distance(e.actual, e.truth);
-  const bool small = error <= error_floor(*setting.format);
+  const bool small = error <= std::max(setting.floor, error_floor(*setting.format));
   if (!beyond(error, kTolerance, e.truth) || (small && error <= kTolerance * setting.peak) ||
       error <= kTolerance * row_peak()) {
     return Harm::none;

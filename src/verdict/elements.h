@@ -20,6 +20,7 @@ struct Element {
 struct Setting {
   const Limits* format = nullptr;  // null for integers and booleans
   double peak = 0;                 // of the output's finite values
+  double floor = 0;  // smaller errors are among the subnormals of the format that they came from
   double noise = 0;                // smaller results are left over from a cancellation
   double kernel_noise = 0;         // the same for the op's own kernel
   bool flushes = false;            // the op's own zeros are in question

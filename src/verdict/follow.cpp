@@ -41,11 +41,11 @@ double scaling(const Step& step, const Value& mask) {
 }
 
 /// Memory that the program has lent may be gone once the op has returned.
-bool can_wait(const Step& step, const Value& output) {
-  return output.whole && std::ranges::all_of(step.inputs, [](const Value& input) {
-           return input.saved.defined() || !input.tensor.defined() ||
-                  storage_of(input.tensor)->resizable();
-         });
+bool can_wait(const Step& step) {
+  return std::ranges::all_of(step.inputs, [](const Value& input) {
+    return input.saved.defined() || !input.tensor.defined() ||
+           storage_of(input.tensor)->resizable();
+  });
 }
 
 }  // namespace
@@ -60,10 +60,9 @@ void Judge::examine(Step& step, Value& output, const Carriers& all, Found& found
 
   bool aftermath = false;
   for (Carrier& carrier : carriers) {
-    if (carrier.marked)
-      follow_marked(step, output, carrier, *carrier.marked, Obstacle::not_repeatable, found);
+    if (carrier.marked) follow_marked(step, output, carrier, *carrier.marked, found);
     if (carrier.damage && carrier.damage->lead->closed())
-      follow_marked(step, output, carrier, {*std::exchange(carrier.damage, nullptr)}, {}, found);
+      follow_marked(step, output, carrier, {*std::exchange(carrier.damage, nullptr)}, found);
     aftermath |= found.marked && found.marked->lead->closed();
   }
   if (aftermath && non_finite(stats) > 0) {
@@ -106,7 +105,7 @@ void Judge::examine(Step& step, Value& output, const Carriers& all, Found& found
 }
 
 void Judge::follow_marked(Step& step, const Value& output, const Carrier& carrier,
-                          const Marked& marked, Obstacle obstacle, Found& found) {
+                          const Marked& marked, Found& found) {
   const Op& op = *step.op;
   const Lead& lead = marked.lead;
   const Stats stats = stats_of(output);
@@ -137,10 +136,9 @@ void Judge::follow_marked(Step& step, const Value& output, const Carrier& carrie
       return lead.acquit(step, ruling.effect, ruling.evidence);
     case Action::convict:
       docket.convict(lead.through(step), fault(ruling.effect, ruling.evidence, &step, stats));
-      return follow_marked(step, output, carrier, marked, obstacle, found);
+      return follow_marked(step, output, carrier, marked, found);
     case Action::unsettle:
-      return lead.unsettle(lead->obstructed_at != nullptr ? *lead->obstructed_at : op,
-                           lead->obstructed_at != nullptr ? lead->obstacle : obstacle);
+      return lead.unsettle(op, Obstacle::not_repeatable);
     case Action::none:
       return;
   }
@@ -155,21 +153,25 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
   for (const Carrier& carrier : carriers) {
     if (!carrier.damage) continue;
     recipe.operands[carrier.input - step.inputs.data()] = carrier.damage;
+    recipe.signs.floor = std::max(recipe.signs.floor, error_floor(*carrier.damage->lead->diagnosis.format));
+    if (!carrier.damage->complete) damage->depth = std::max(damage->depth, carrier.damage->depth + 1);
     non_finite_operand |= non_finite(carrier.stats) > 0 && std::isinf(carrier.damage->bound.error);
   }
   try {
-    const bool waits = means_.shortcuts && can_wait(step, output);
+    const bool waits = means_.shortcuts && can_wait(step);
     if (waits && non_finite_operand && damage->stats.nan > 0) {
       // A NaN mostly lives on to the result, and then its true values are never needed.
       damage->lead = damage->inherited_lead().through(step);
       damage->survey.harm = Harm::as_result;
     } else if (!means_.shortcuts || signs.need_replay() ||
                !settle_by_bound(step, output, *damage) ||
-               (!waits && damage->bound.error > 0 && !step.recorded)) {
+               ((!waits || damage->depth >= kLongestWait / 2) && damage->bound.error > 0 &&
+                !step.recorded && replayable(step))) {
       settle_by_replay(step, output, *damage, found);
     }
   } catch (const NoReplay& failure) {
-    do_without_replay(step, output, carriers, signs, failure.why, found);
+    do_without_replay(step, output, carriers, signs,
+                      {failure.why, failure.op != nullptr ? failure.op : step.op}, found);
     return std::move(found.damage);
   }
   for (const auto& operand : recipe.operands) {
@@ -186,7 +188,7 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
   }
   if (damage->bound.error == 0) return nullptr;
   if (non_finite(damage->stats) > 0) docket.capture(damage->lead, step);
-  if (damage->complete || step.recorded || !output.whole || damage->lead->closed()) {
+  if (damage->complete || step.recorded || damage->lead->closed()) {
     damage->forget_recipe();
   } else {
     postpone(damage);
@@ -213,7 +215,7 @@ bool Judge::settle_by_bound(Step& step, const Value& output, Damage& damage) {
     const at::Tensor tensor = intact(step, output);
     return tensor.defined() && every_row_reaches(tensor, least);
   };
-  const double small = carried.error / kNegligible + carried.error;
+  const double small = carried.small();
   carried.zeros_only =
       carried.zeros_only || !(stats.min_abs <= small) || (signs.mixes && rows_reach(small));
   if (carried.zeros_only && stats.zeros == 0) carried.error = 0;
@@ -227,7 +229,7 @@ bool Judge::settle_by_bound(Step& step, const Value& output, Damage& damage) {
                      : signs.flushed_scalar ? std::abs(*signs.flushed_scalar)
                                             : flush_limit(*signs.format);
   const double error = carried.error + own;
-  if (error > 0 && (error > error_floor(*signs.format) || error > kTolerance * signs.peak) &&
+  if (error > 0 && (error > std::max(signs.floor, error_floor(*signs.format)) || error > kTolerance * signs.peak) &&
       !rows_reach(error / kTolerance))
     return false;
 
@@ -301,7 +303,7 @@ void Judge::settle_by_replay(Step& step, Value& output, Damage& damage, Found& f
 
 /// Statistics can still convict, and show that an op has discarded a value.
 void Judge::do_without_replay(Step& step, Value& output, const Carriers& carriers,
-                              const Signs& signs, Obstacle obstacle, Found& found) {
+                              const Signs& signs, const NoReplay& failure, Found& found) {
   const Op& op = *step.op;
   const Stats stats = stats_of(output);
   for (const Carrier& carrier : carriers) {
@@ -311,20 +313,18 @@ void Judge::do_without_replay(Step& step, Value& output, const Carriers& carrier
     const bool non_finite_operand =
         non_finite(carrier.stats) > 0 && std::isinf(damage->bound.error);
     if (non_finite_operand || (signs.non_finite && op.is(kPole))) {
-      if (damage->lead->obstructed_at == nullptr)
-        std::tie(damage->lead->obstructed_at, damage->lead->obstacle) = std::pair(&op, obstacle);
-      follow_marked(step, output, carrier, {*damage}, obstacle, found);
+      damage->lead.obstruct(*failure.op, failure.why);
+      follow_marked(step, output, carrier, {*damage}, found);
     } else if (damage->negligible_in(intact(step, *carrier.input))) {
       damage->lead.acquit(step, Effect::agrees, Evidence::bound);
     } else {
-      damage->lead.unsettle(op, obstacle);
+      damage->lead.unsettle(*failure.op, failure.why);
     }
   }
   const bool lost_all = signs.flushes && all_zero(stats);
   if (signs.non_finite && !found.marked) {
     mark_singular(step, output, /*replayed=*/false, found);
-    std::tie(found.marked->lead->obstructed_at, found.marked->lead->obstacle) =
-        std::pair(&op, obstacle);
+    found.marked->lead.obstruct(*failure.op, failure.why);
   } else if (signs.saturates && op.is(kCasts)) {
     const double largest = Operands(step, scanner_).peak_of(step.inputs[0]);
     docket.convict(open(step, &output, {.cause = Cause::overflow, .value = largest}),
@@ -334,7 +334,7 @@ void Judge::do_without_replay(Step& step, Value& output, const Carriers& carrier
          {.cause = signs.saturates ? Cause::overflow
                    : signs.hides   ? Cause::collapse
                                    : Cause::flush})
-        .unsettle(op, obstacle);
+        .unsettle(*failure.op, failure.why);
   } else if (signs.flushes) {
     found.damage = std::make_shared<Damage>(means_, stats);
     found.damage->lead = open_flush(step, output, signs, /*routine=*/true);

@@ -223,7 +223,9 @@ void Judge::judge_result(Step& step, const Carriers& carriers) {
   if (carrier.marked) convict_as_result(*carrier.marked, carrier.stats);
   if (!carrier.damage || carrier.damage->lead->closed()) return;
   const bool may_be_mask = carrier.input->mask && carrier.stats.nan == 0;
-  if (non_finite(carrier.stats) > 0 && !carrier.marked && !may_be_mask)
+  const bool all_of_it = carrier.input->whole && carrier.damage->recipe &&
+                         carrier.damage->survey.any() && carrier.damage->survey.harm > Harm::none;
+  if (all_of_it || (non_finite(carrier.stats) > 0 && !carrier.marked && !may_be_mask))
     return convict_as_result(*carrier.damage, carrier.stats);
   Value& output = step.outputs[0];
   Found found;
@@ -267,16 +269,7 @@ void Judge::record(const Step& step, const Value& output, Found found) {
     storage.damage = std::move(found.damage);
     storage.marked = std::move(found.marked);
   } else {
-    if (const auto& old = storage.damage; old && old->recipe && !old->lead->closed()) {
-      try {
-        const Quiet quiet;
-        old->survey_all();
-      } catch (const NoReplay&) {  // NOLINT(bugprone-empty-catch): its bound still holds
-      }
-    }
-    storage.damage = storage.damage
-                         ? Damage::overwritten(std::move(storage.damage), output, found.damage)
-                         : std::move(found.damage);
+    storage.damage = Damage::overwritten(std::move(storage.damage), output, found.damage);
     if (storage.marked) storage.marked->use = std::max(storage.marked->use, Use::passed_over);
     if (found.marked && (!storage.marked || storage.marked->form == Form::zeros ||
                          blame_priority(found.marked->lead, found.marked->stats) >=
@@ -302,8 +295,9 @@ void Judge::retire(Storage& storage, bool alive) {
       const at::Tensor all = contents(storage);
       if (all.defined() && non_finite(scanner_.scan(all)) == 0) return;  // it has been overwritten
     }
-    const bool dropped = !alive && suspect.use == Use::unread && non_finite(suspect.stats) == 0 &&
-                         suspect.lead->kind() == Kind::underflow;
+    // Of a flushed tensor that is no result, such as a cache, small rows may be lost.
+    const bool dropped = &suspect == damage.get() && suspect.lead->kind() == Kind::underflow && suspect.use != Use::tested &&
+                         non_finite(suspect.stats) == 0 && (!alive || damage->bound.error <= kTolerance * peak(suspect.stats));
     if (dropped && dropped_.size() < kMostDropped) return dropped_.push_back(suspect);
     convict_as_result(suspect, suspect.stats);
   };

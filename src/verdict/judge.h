@@ -80,14 +80,14 @@ class Judge {
   // follow.cpp
   void examine(Step& step, Value& output, const Carriers& carriers, Found& found);
   void follow_marked(Step& step, const Value& output, const Carrier& carrier, const Marked& marked,
-                     Obstacle obstacle, Found& found);
+                     Found& found);
   std::shared_ptr<Damage> follow_damage(Step& step, Value& output, const Carriers& carriers,
                                         const Signs& signs, Found& found);
   bool settle_by_bound(Step& step, const Value& output, Damage& damage);
   Lead open_flush(Step& step, const Value& output, const Signs& signs, bool routine);
   void settle_by_replay(Step& step, Value& output, Damage& damage, Found& found);
   void do_without_replay(Step& step, Value& output, const Carriers& carriers, const Signs& signs,
-                         Obstacle obstacle, Found& found);
+                         const NoReplay& failure, Found& found);
   void mark_singular(Step& step, const Value& output, bool replayed, Found& found);
   void postpone(const std::shared_ptr<Damage>& damage);
 
@@ -97,7 +97,7 @@ class Judge {
   double near_miss_ = std::exp2(-options_.near_miss_bits);
   std::vector<std::shared_ptr<Storage>> listed_;
   std::deque<std::weak_ptr<Damage>> recipes_;  // oldest first
-  // Flushed tensors that died unread. They count only if the watch is not told of the results.
+  // Flushed tensors that no op has read. They count only if the watch is not told of the results.
   std::vector<Suspect> dropped_;
   bool results_known_ = false;
   size_t sweep_recipes_at_ = 0;
