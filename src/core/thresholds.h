@@ -2,7 +2,7 @@
 
 // Every threshold of the verdict, with its reason. docs/findings.md says how they are used.
 
-#include <cstdint>
+#include <algorithm>
 
 #include "core/format.h"
 
@@ -16,7 +16,8 @@ inline constexpr double kTolerance = 0.05;
 inline constexpr double kNegligible = 1.0 / 128;
 
 /// Down among the subnormals an error is not yet wrong: that depends on what later ops make of it.
-inline double error_floor(const Limits& format) { return 4 * format.min_normal; }
+/// With fp32's range, the same goes for an error that is far below anything a model computes with.
+inline double error_floor(const Limits& format) { return std::max(4 * format.min_normal, 1e-20); }
 
 inline bool has_wide_range(const Limits& format) { return format.max > 1e30; }
 

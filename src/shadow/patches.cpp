@@ -10,10 +10,10 @@ Patches::Page::const_iterator Patches::at_or_after(const Page& page, int64_t pla
   return std::ranges::lower_bound(page, place, {}, &Patch::place);
 }
 
-void Patches::Writer::set(int64_t offset, double held, double truth) {
+void Patches::Writer::set(int64_t offset, double held, double truth, uint16_t source) {
   if (std::exchange(number_, offset / kPage) != offset / kPage) page_ = &patches_.pages_[number_];
   Page& page = *page_;
-  const Patch patch{static_cast<int32_t>(offset % kPage), static_cast<float>(held), truth};
+  const Patch patch{static_cast<uint16_t>(offset % kPage), source, static_cast<float>(held), truth};
   const auto at = page.empty() || page.back().place < patch.place ? page.cend()
                                                                   : at_or_after(page, patch.place);
   if (at != page.end() && at->place == patch.place) {
@@ -24,11 +24,11 @@ void Patches::Writer::set(int64_t offset, double held, double truth) {
   }
 }
 
-void Patches::set_all(const Patches& other) {
+void Patches::set_all(const Patches& other, uint16_t source) {
   Writer writer(*this);
   for (const auto& [number, page] : other.pages_) {
     for (const Patch& patch : page)
-      writer.set(number * kPage + patch.place, patch.held, patch.truth);
+      writer.set(number * kPage + patch.place, patch.held, patch.truth, source);
   }
 }
 

@@ -13,7 +13,8 @@ class Patches {
   static constexpr int64_t kPage = 1024;
 
   struct Patch {
-    int32_t place;  // in its page
+    uint16_t place;  // in its page
+    uint16_t source;
     float held;
     double truth;
   };
@@ -24,7 +25,7 @@ class Patches {
   class Writer {
    public:
     explicit Writer(Patches& patches) : patches_(patches) {}
-    void set(int64_t offset, double held, double truth);
+    void set(int64_t offset, double held, double truth, uint16_t source = 0);
 
    private:
     Patches& patches_;
@@ -32,13 +33,15 @@ class Patches {
     Page* page_ = nullptr;
   };
 
-  void set_all(const Patches& other);
+  /// `source` is the caller's number for where they came from.
+  void set_all(const Patches& other, uint16_t source);
 
   /// Puts the true values in place of `values`, which the elements at `offsets` hold now.
   /// Returns whether there were any.
   bool correct(std::span<const int64_t> offsets, std::span<double> values) const;
 
-  /// Calls `fn(i)` for each patched element among `first + i * stride`, for i below `count`.
+  /// Calls `fn(i, source)` for each patched element among `first + i * stride`, for i below
+  /// `count`.
   template <class Fn>
   void for_each(int64_t first, int64_t stride, int64_t count, const Fn& fn) const {
     const int64_t last = first + (count - 1) * stride;
@@ -48,9 +51,10 @@ class Patches {
            patch != page->second.end(); ++patch) {
         const int64_t offset = page->first * kPage + patch->place;
         if (offset > last) break;
-        if (stride == 1) fn(offset - first);
-        if (stride > 1 && (offset - first) % stride == 0) fn((offset - first) / stride);
-        for (int64_t i = 0; stride == 0 && i < count; ++i) fn(i);
+        if (stride == 1) fn(offset - first, patch->source);
+        if (stride > 1 && (offset - first) % stride == 0)
+          fn((offset - first) / stride, patch->source);
+        for (int64_t i = 0; stride == 0 && i < count; ++i) fn(i, patch->source);
       }
     }
   }

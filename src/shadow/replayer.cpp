@@ -82,8 +82,9 @@ Parts Replayer::in_input(size_t input, const Patches& patches) const {
   const Value& value = step_.inputs[input];
   Parts found(parts());
   Layout(split_.inputs[input], value.strides, value.offset).for_each_run([&](const auto& run) {
-    patches.for_each(run.offset, run.stride, run.count,
-                     [&](int64_t i) { found.add(run.part + i * run.part_stride); });
+    patches.for_each(run.offset, run.stride, run.count, [&](int64_t i, uint16_t /*source*/) {
+      found.add(run.part + i * run.part_stride);
+    });
   });
   return found;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <unordered_map>
 #include <utility>
 
 namespace halfwatch::detail {
@@ -11,26 +12,29 @@ class Budget {
   /// Counts against the budget for as long as it lives.
   class Charge {
    public:
-    Charge() = default;
-    explicit Charge(Budget& budget) : budget_(&budget) {}
-    Charge(Charge&& other) noexcept
-        : budget_(other.budget_), bytes_(std::exchange(other.bytes_, 0)) {}
-    Charge& operator=(Charge&& other) noexcept {
-      std::swap(budget_, other.budget_);
-      std::swap(bytes_, other.bytes_);
-      return *this;
+    /// Charges for the same `memory` count once.
+    Charge(Budget& budget, const void* memory, int64_t bytes) : budget_(&budget), memory_(memory) {
+      ++budget.held_[memory].charges;
+      set(bytes);
     }
-    ~Charge() { set(0); }
+    Charge(Charge&& other) noexcept
+        : budget_(std::exchange(other.budget_, nullptr)), memory_(other.memory_) {}
+    Charge& operator=(Charge&& other) = delete;
+    ~Charge() {
+      if (budget_ == nullptr) return;
+      const auto held = budget_->held_.find(memory_);
+      if (--held->second.charges > 0) return;
+      budget_->used_ -= held->second.bytes;
+      budget_->held_.erase(held);
+    }
 
     void set(int64_t bytes) {
-      if (budget_ != nullptr) budget_->used_ += bytes - bytes_;
-      bytes_ = bytes;
+      budget_->used_ += bytes - std::exchange(budget_->held_[memory_].bytes, bytes);
     }
-    [[nodiscard]] int64_t bytes() const { return bytes_; }
 
    private:
-    Budget* budget_ = nullptr;
-    int64_t bytes_ = 0;
+    Budget* budget_;
+    const void* memory_;
   };
 
   explicit Budget(int64_t limit) : limit_(limit) {}
@@ -40,8 +44,14 @@ class Budget {
   [[nodiscard]] int64_t room() const { return limit_ - used_; }
 
  private:
+  struct Held {
+    int64_t bytes = 0;
+    int64_t charges = 0;
+  };
+
   int64_t limit_;
   int64_t used_ = 0;
+  std::unordered_map<const void*, Held> held_;
 };
 
 }  // namespace halfwatch::detail

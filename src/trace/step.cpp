@@ -30,8 +30,10 @@ at::Tensor shape_only(const at::Tensor& tensor) {
   return over(*nothing, tensor.scalar_type(), shape, Shape(shape.size(), 0), 0);
 }
 
-int64_t bytes_behind(const at::Tensor& tensor) {
-  return static_cast<int64_t>(storage_of(tensor)->nbytes());
+void charge(Step& step, const at::Tensor& held) {
+  const c10::StorageImpl* memory = storage_of(held);
+  step.kept->charges.emplace_back(*step.kept->budget, memory,
+                                  static_cast<int64_t>(memory->nbytes()));
 }
 
 template <class Fn>
@@ -68,14 +70,13 @@ std::shared_ptr<Step> keep(const Step& step, Budget& budget, bool hold_outputs) 
   copy->kept = std::make_shared<Step::Kept>(
       arguments_with(step, [](const Value*, const at::Tensor& argument,
                               size_t) { return shape_only(argument); }),
-      step.scalars(), Budget::Charge(budget));
+      step.scalars(), &budget);
   copy->args = copy->kept->args;
   copy->results = {};
   if (step.frame != nullptr) copy->source = locate(*std::exchange(copy->frame, nullptr));
-  int64_t bytes = 0;
   for_each_value(*copy, [&](Value& value) {
     const at::Tensor tensor = std::exchange(value.tensor, {});
-    if (value.saved.defined()) bytes += bytes_behind(value.saved);
+    if (value.saved.defined()) charge(*copy, value.saved);
     if (!tensor.defined() || value.saved.defined()) return;
     if (!step.kept && !tensor.is_inference()) {
       value.counter = tensor.unsafeGetTensorImpl()->version_counter();
@@ -86,9 +87,8 @@ std::shared_ptr<Step> keep(const Step& step, Budget& budget, bool hold_outputs) 
     if (overwritten || (value.output && !hold_outputs)) return;
     value.tensor = over(tensor.storage(), value);
     // Weights and inputs would be alive without us.
-    if (value.storage->last_write >= 0) bytes += bytes_behind(tensor);
+    if (value.storage->last_write >= 0) charge(*copy, tensor);
   });
-  copy->kept->charge.set(bytes);
   return copy;
 }
 
@@ -107,8 +107,7 @@ void save_for_keepers(Storage& storage, int64_t most_bytes, const Value* last) {
       const Quiet quiet;
       value.saved = same ? last->saved : tensor.clone();
       last = &value;
-      Budget::Charge& charge = step->kept->charge;
-      if (!same) charge.set(charge.bytes() + bytes_behind(value.saved));
+      charge(*step, value.saved);
     });
   }
 }

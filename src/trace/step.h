@@ -66,7 +66,8 @@ struct Step {
   struct Kept {
     std::vector<c10::IValue> args;  // with only the shapes and dtypes of the tensors
     Scalars scalars;
-    Budget::Charge charge;
+    Budget* budget = nullptr;
+    std::vector<Budget::Charge> charges{};
   };
 
   const Op* op;

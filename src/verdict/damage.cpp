@@ -7,6 +7,7 @@ namespace {
 
 /// Stands for a true value that is beyond fp64 too.
 constexpr double kBeyondFp64 = 1e300;
+constexpr size_t kMostSources = 1024;
 
 double capped(double value) {
   return std::isfinite(value) ? std::min(std::abs(value), kBeyondFp64) : kBeyondFp64;
@@ -174,7 +175,9 @@ Lead Damage::inherited_lead() const {
   for (size_t i = 0; i < recipe->operands.size(); ++i) {
     if (recipe->operands[i] && (!worst || rank(i) > rank(*worst))) worst = i;
   }
-  return worst ? recipe->operands[*worst]->lead : Lead();
+  const Damage& operand = *recipe->operands[worst.value()];
+  const Lead in_view = operand.lead_in(recipe->step->inputs[*worst]);
+  return in_view ? in_view : operand.lead;
 }
 
 void Damage::keep_recipe() {
@@ -217,14 +220,18 @@ bool Damage::correct(std::span<const int64_t> offsets, std::span<double> values)
   return patches.correct(offsets, values);
 }
 
-bool Damage::may_touch(const Value& view) const {
-  if (!complete || view.whole) return true;
-  bool touched = false;
+Lead Damage::lead_in(const Value& view) const {
+  if (!complete || (view.whole && sources.empty())) return lead;
+  const Suspect* worst = nullptr;
   layout_of(view).for_each_run([&](const Layout::Run& run) {
-    if (!touched)
-      patches.for_each(run.offset, run.stride, run.count, [&](int64_t) { touched = true; });
+    patches.for_each(run.offset, run.stride, run.count, [&](int64_t /*place*/, uint16_t number) {
+      const Suspect* source = sources.empty() ? this : &sources[number];
+      if (worst == nullptr || (source != worst && blame_priority(source->lead, source->stats) >
+                                                      blame_priority(worst->lead, worst->stats)))
+        worst = source;
+    });
   });
-  return touched;
+  return worst != nullptr ? worst->lead : Lead();
 }
 
 bool Damage::negligible_in(const at::Tensor& tensor) {
@@ -251,7 +258,8 @@ void Damage::apply_writes() {
     if (patches.empty() ||
         blame_priority(written->lead, written->stats) > blame_priority(lead, stats))
       lead = written->lead;
-    patches.set_all(written->patches);
+    if (sources.size() < kMostSources) sources.push_back(*written);
+    patches.set_all(written->patches, sources.size() - 1);
     charge.set(patches.bytes());
   }
   writes.clear();
@@ -262,16 +270,18 @@ std::shared_ptr<Damage> Damage::overwritten(std::shared_ptr<Damage> old, const V
                                             const std::shared_ptr<Damage>& written) {
   if (!old && !written) return nullptr;
   std::shared_ptr<Damage> sum = old;
-  // One that a recipe reads, or that has a recipe, stays as it is and becomes the first write.
-  if (!old || old.use_count() > 2 || old->recipe || (!old->complete && old->writes.empty())) {
+  // One that a recipe reads, stays as it is, and so does that of a whole output, as the first
+  // write.
+  if (!old || old.use_count() > 2 || (old->writes.empty() && old->sources.empty())) {
     const Damage& first = old ? *old : *written;
     sum = std::make_shared<Damage>(first.means, first.stats);
     static_cast<Suspect&>(*sum) = first;
     std::tie(sum->bound, sum->survey.harm, sum->complete) =
         std::tie(first.bound, first.survey.harm, first.complete);
     sum->depth = first.depth + (first.writes.empty() ? 1 : 0);
-    if (old && !old->writes.empty()) {
-      std::tie(sum->patches, sum->writes) = std::tie(old->patches, old->writes);
+    if (old && !(old->writes.empty() && old->sources.empty())) {
+      std::tie(sum->patches, sum->writes, sum->sources) =
+          std::tie(old->patches, old->writes, old->sources);
     } else if (old) {
       sum->writes.emplace_back(std::nullopt, old);
     }

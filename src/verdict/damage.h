@@ -61,7 +61,7 @@ struct Damage : Suspect {
   };
 
   Damage(Means& means, const Stats& stats)
-      : Suspect{{}, stats}, means(means), charge(means.patches) {}
+      : Suspect{{}, stats}, means(means), charge(means.patches, this, 0) {}
 
   /// The parts of the recipe's op that can be damaged.
   Parts suspect_parts(Replayer& replayer) const;
@@ -76,8 +76,8 @@ struct Damage : Suspect {
 
   /// Puts the true values in place of `values`. Returns whether any differ.
   bool correct(std::span<const int64_t> offsets, std::span<double> values);
-  /// Whether the view may hold a damaged element.
-  [[nodiscard]] bool may_touch(const Value& view) const;
+  /// Who is to blame for the damage in the view. Empty if there is none there.
+  [[nodiscard]] Lead lead_in(const Value& view) const;
   /// For a tensor that goes where it cannot be followed: whether it is as good as its true values.
   bool negligible_in(const at::Tensor& tensor);
   /// The same storage after a write to a part of it, which brings `written` or no damage.
@@ -94,7 +94,8 @@ struct Damage : Suspect {
   std::optional<Recipe> recipe;
   /// In place of a recipe: writes to parts of the storage, which the patches do not have yet.
   std::vector<std::pair<std::optional<Layout>, std::shared_ptr<Damage>>> writes;
-  int depth = 0;  // of the recipes that wait for one another
+  std::vector<Suspect> sources;  // of the patches that such writes have brought
+  int depth = 0;                 // of the recipes that wait for one another
 
  private:
   [[nodiscard]] Magnitudes where() const;

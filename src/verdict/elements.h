@@ -21,16 +21,16 @@ struct Setting {
   const Limits* format = nullptr;  // null for integers and booleans
   double peak = 0;                 // of the output's finite values
   double floor = 0;  // smaller errors are among the subnormals of the format that they came from
-  double noise = 0;                // smaller results are left over from a cancellation
-  double kernel_noise = 0;         // the same for the op's own kernel
-  bool flushes = false;            // the op's own zeros are in question
-  bool inside = false;             // so is what its kernel does inside
-  bool hides = false;              // and a failure there may leave numbers other than zero
-  bool saturates = false;          // the output is at the limit of an fp8 format
-  bool grows = false;              // it can overflow fp64 too
-  bool mixes = false;              // each element is made from a whole row
-  bool mask = false;               // the output holds a mask
-  bool mask_overflows = false;     // and its new -Inf are that mask's
+  double noise = 0;  // smaller results are left over from a cancellation
+  double kernel_noise = 0;      // the same for the op's own kernel
+  bool flushes = false;         // the op's own zeros are in question
+  bool inside = false;          // so is what its kernel does inside
+  bool hides = false;           // and a failure there may leave numbers other than zero
+  bool saturates = false;       // the output is at the limit of an fp8 format
+  bool grows = false;           // it can overflow fp64 too
+  bool mixes = false;           // each element is made from a whole row
+  bool mask = false;            // the output holds a mask
+  bool mask_overflows = false;  // and its new -Inf are that mask's
 };
 
 enum class Fate : uint8_t {

@@ -153,8 +153,10 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
   for (const Carrier& carrier : carriers) {
     if (!carrier.damage) continue;
     recipe.operands[carrier.input - step.inputs.data()] = carrier.damage;
-    recipe.signs.floor = std::max(recipe.signs.floor, error_floor(*carrier.damage->lead->diagnosis.format));
-    if (!carrier.damage->complete) damage->depth = std::max(damage->depth, carrier.damage->depth + 1);
+    recipe.signs.floor =
+        std::max(recipe.signs.floor, error_floor(*carrier.damage->lead->diagnosis.format));
+    if (!carrier.damage->complete)
+      damage->depth = std::max(damage->depth, carrier.damage->depth + 1);
     non_finite_operand |= non_finite(carrier.stats) > 0 && std::isinf(carrier.damage->bound.error);
   }
   try {
@@ -229,7 +231,9 @@ bool Judge::settle_by_bound(Step& step, const Value& output, Damage& damage) {
                      : signs.flushed_scalar ? std::abs(*signs.flushed_scalar)
                                             : flush_limit(*signs.format);
   const double error = carried.error + own;
-  if (error > 0 && (error > std::max(signs.floor, error_floor(*signs.format)) || error > kTolerance * signs.peak) &&
+  if (error > 0 &&
+      (error > std::max(signs.floor, error_floor(*signs.format)) ||
+       error > kTolerance * signs.peak) &&
       !rows_reach(error / kTolerance))
     return false;
 
@@ -306,6 +310,8 @@ void Judge::do_without_replay(Step& step, Value& output, const Carriers& carrier
                               const Signs& signs, const NoReplay& failure, Found& found) {
   const Op& op = *step.op;
   const Stats stats = stats_of(output);
+  // A pointwise op or a choice can make anything of one small element.
+  const bool smooth = !replayable(step) || (output.floating() && !op.is(kPointwise));
   for (const Carrier& carrier : carriers) {
     Damage* damage = carrier.damage.get();
     if (damage == nullptr) continue;
@@ -315,7 +321,7 @@ void Judge::do_without_replay(Step& step, Value& output, const Carriers& carrier
     if (non_finite_operand || (signs.non_finite && op.is(kPole))) {
       damage->lead.obstruct(*failure.op, failure.why);
       follow_marked(step, output, carrier, {*damage}, found);
-    } else if (damage->negligible_in(intact(step, *carrier.input))) {
+    } else if (damage->negligible_in(smooth ? intact(step, *carrier.input) : at::Tensor())) {
       damage->lead.acquit(step, Effect::agrees, Evidence::bound);
     } else {
       damage->lead.unsettle(*failure.op, failure.why);

@@ -162,7 +162,7 @@ Judge::Carriers Judge::find_carriers(Step& step) {
     if (carrier.marked && (carrier.marked->form == Form::zeros ? carrier.stats.zeros
                                                                : non_finite(carrier.stats)) == 0)
       pass_over(carrier.marked);
-    if (carrier.damage && !carrier.damage->may_touch(input)) pass_over(carrier.damage);
+    if (carrier.damage && !carrier.damage->lead_in(input)) pass_over(carrier.damage);
     const bool meant = storage.mask && carrier.stats.nan == 0;
     if (!carrier.damage && !carrier.marked && non_finite(carrier.stats) > 0 && !meant)
       suspect_outside(step, carrier);
@@ -226,7 +226,7 @@ void Judge::judge_result(Step& step, const Carriers& carriers) {
   const bool all_of_it = carrier.input->whole && carrier.damage->recipe &&
                          carrier.damage->survey.any() && carrier.damage->survey.harm > Harm::none;
   if (all_of_it || (non_finite(carrier.stats) > 0 && !carrier.marked && !may_be_mask))
-    return convict_as_result(*carrier.damage, carrier.stats);
+    return convict_as_result({carrier.damage->lead_in(*carrier.input), {}}, carrier.stats);
   Value& output = step.outputs[0];
   Found found;
   Signs signs;
@@ -296,8 +296,9 @@ void Judge::retire(Storage& storage, bool alive) {
       if (all.defined() && non_finite(scanner_.scan(all)) == 0) return;  // it has been overwritten
     }
     // Of a flushed tensor that is no result, such as a cache, small rows may be lost.
-    const bool dropped = &suspect == damage.get() && suspect.lead->kind() == Kind::underflow && suspect.use != Use::tested &&
-                         non_finite(suspect.stats) == 0 && (!alive || damage->bound.error <= kTolerance * peak(suspect.stats));
+    const bool dropped = &suspect == damage.get() && suspect.lead->kind() == Kind::underflow &&
+                         suspect.use != Use::tested && non_finite(suspect.stats) == 0 &&
+                         (!alive || damage->bound.error <= kTolerance * peak(suspect.stats));
     if (dropped && dropped_.size() < kMostDropped) return dropped_.push_back(suspect);
     convict_as_result(suspect, suspect.stats);
   };
