@@ -60,8 +60,6 @@ void Lead::acquit(const Step& step, Effect effect, Evidence evidence) const {
   origin()->diagnosis.outcome = fault(effect, evidence, &step, {});
 }
 
-void Lead::merge() const { origin()->state = std::max(origin()->state, State::merged); }
-
 void Lead::obstruct(const Op& at, Obstacle obstacle) const {
   if (origin()->obstructed_at != nullptr) return;
   origin()->obstacle = obstacle;
@@ -129,6 +127,11 @@ void Docket::note(const Lead& lead, Outcome outcome) {
   lead->state = State::acquitted;
   lead->routine = false;
   lead->diagnosis.outcome = std::move(outcome);
+}
+
+void Docket::merge(const Lead& lead) {
+  if (lead->state == State::accused) convict(lead, {});
+  lead->state = std::max(lead->state, State::merged);
 }
 
 void Docket::accuse(const Lead& lead, Outcome outcome) {

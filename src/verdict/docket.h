@@ -74,7 +74,6 @@ class Lead {
 
   /// Changes nothing once the case has gone further.
   void acquit(const Step& step, Effect effect, Evidence evidence) const;
-  void merge() const;
   /// The first obstacle is the one that a report gives, should the case end unsettled.
   void obstruct(const Op& at, Obstacle obstacle) const;
   void unsettle(const Op& at, Obstacle obstacle) const;
@@ -110,6 +109,8 @@ class Docket {
   /// Notes the first wrong output. If no conviction follows, later ops have made it harmless.
   static void accuse(const Lead& lead, Outcome outcome);
   [[nodiscard]] bool any_convicted() const { return any_convicted_; }
+  /// The trail goes on under another origin. One that is accused cannot be cleared any more.
+  void merge(const Lead& lead);
   /// Acquits with the trail in the note, even of a routine origin.
   static void note(const Lead& lead, Outcome outcome);
   /// The zeros of a norm's scale show best in what it scales, if that is the next op.

@@ -14,17 +14,6 @@ using Form = Marked::Form;
 
 Stats stats_of(const Value& output) { return output.ticket.stats.value_or(Stats()); }
 
-/// Keeps the mark with the higher claim to blame.
-void mark(std::shared_ptr<Marked>& marked, Marked other, const Stats& operand, Stats& worst) {
-  const bool wins =
-      !marked || blame_priority(other.lead, operand) > blame_priority(marked->lead, worst);
-  if (marked && marked->lead.origin() != other.lead.origin())
-    (wins ? marked->lead : other.lead).merge();
-  if (!wins) return;
-  marked = std::make_shared<Marked>(std::move(other));
-  worst = operand;
-}
-
 /// What a product does to a mask in that operand, at the least.
 double scaling(const Step& step, const Value& mask) {
   if (!step.op->is(kProduct)) return 1;
@@ -48,6 +37,19 @@ bool can_wait(const Step& step) {
   });
 }
 
+/// Whether the op adds something to a sound tensor of the output's size, as a residual sum does.
+bool joins_sound_term(const Step& step, const Value& output) {
+  return step.op->is(kAdds) && std::ranges::any_of(step.inputs, [&](const Value& input) {
+           const auto& damage = input.storage->damage;
+           return input.numel == output.numel && input.numel > 1 && (!damage || damage->lead->routine);
+         });
+}
+
+/// An overflow that has made an output wrong, and may yet be drowned.
+bool reprieved(const Damage& damage) {
+  return damage.lead->state == Origin::State::accused && damage.lead->kind() != Kind::underflow;
+}
+
 }  // namespace
 
 void Judge::examine(Step& step, Value& output, const Carriers& all, Found& found) {
@@ -61,13 +63,17 @@ void Judge::examine(Step& step, Value& output, const Carriers& all, Found& found
   bool aftermath = false;
   for (Carrier& carrier : carriers) {
     if (carrier.marked) follow_marked(step, output, carrier, *carrier.marked, found);
+    if (carrier.damage && reprieved(*carrier.damage) && joins_sound_term(step, output) &&
+        peak(carrier.stats) > kTolerance * peak(stats)) {
+      docket.convict(carrier.damage->lead, {});  // it is too large a part of the sum to drown
+    }
     if (carrier.damage && carrier.damage->lead->closed())
       follow_marked(step, output, carrier, {*std::exchange(carrier.damage, nullptr)}, found);
     aftermath |= found.marked && found.marked->lead->closed();
   }
   if (aftermath && non_finite(stats) > 0) {
     for (const Carrier& carrier : carriers) {
-      if (carrier.damage) carrier.damage->lead.merge();
+      if (carrier.damage) docket.merge(carrier.damage->lead);
     }
     return;
   }
@@ -110,7 +116,12 @@ void Judge::follow_marked(Step& step, const Value& output, const Carrier& carrie
   const Lead& lead = marked.lead;
   const Stats stats = stats_of(output);
   const auto pass_on = [&](Lead next, Form form, double scale) {
-    mark(found.marked, {{std::move(next), stats}, form, scale}, carrier.stats, found.blamed);
+    const Lead other = found.marked ? found.marked->lead : Lead();
+    const bool wins = !other || blame_priority(next, carrier.stats) > blame_priority(other, found.blamed);
+    if (other && other.origin() != next.origin()) docket.merge(wins ? other : next);
+    if (!wins) return;
+    found.marked = std::make_shared<Marked>(Suspect{std::move(next), stats}, form, scale);
+    found.blamed = carrier.stats;
   };
   if (lead->closed()) {  // all that matters is not to blame the consequences on others
     if (non_finite(stats) > 0) {
@@ -150,8 +161,10 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
   Damage::Recipe& recipe = damage->recipe.emplace(&step, &output - step.outputs.data(), signs,
                                                   Damage::Operands(step.inputs.size()));
   bool non_finite_operand = false;
+  bool costly_reprieve = false;
   for (const Carrier& carrier : carriers) {
     if (!carrier.damage) continue;
+    costly_reprieve |= reprieved(*carrier.damage) && (step.op->is(kMixes | kAttention) || !carrier.damage->complete);
     recipe.operands[carrier.input - step.inputs.data()] = carrier.damage;
     recipe.signs.floor =
         std::max(recipe.signs.floor, error_floor(*carrier.damage->lead->diagnosis.format));
@@ -161,13 +174,15 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
   }
   try {
     const bool waits = means_.shortcuts && can_wait(step);
-    if (waits && non_finite_operand && damage->stats.nan > 0) {
-      // A NaN mostly lives on to the result, and then its true values are never needed.
+    const bool deep = damage->depth >= kLongestWait / 2;
+    if ((waits && non_finite_operand && damage->stats.nan > 0) ||
+        (costly_reprieve && can_wait(step) && !deep && !signs.need_replay() && !step.recorded && !step.op->is(kAdds))) {
+      // A NaN or a wrong value mostly lives on, and then its true values are never needed.
       damage->lead = damage->inherited_lead().through(step);
       damage->survey.harm = Harm::as_result;
     } else if (!means_.shortcuts || signs.need_replay() ||
                !settle_by_bound(step, output, *damage) ||
-               ((!waits || damage->depth >= kLongestWait / 2) && damage->bound.error > 0 &&
+               ((!waits || deep) && damage->bound.error > 0 &&
                 !step.recorded && replayable(step))) {
       settle_by_replay(step, output, *damage, found);
     }
@@ -186,7 +201,7 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
     if (!harmed)
       operand->lead.acquit(step, step.op->is(kSelects) ? Effect::discarded : Effect::agrees,
                            evidence);
-    if (harmed && operand->lead.origin() != damage->lead.origin()) operand->lead.merge();
+    if (harmed && operand->lead.origin() != damage->lead.origin()) docket.merge(operand->lead);
   }
   if (damage->bound.error == 0) return nullptr;
   if (non_finite(damage->stats) > 0) docket.capture(damage->lead, step);
@@ -294,13 +309,8 @@ void Judge::settle_by_replay(Step& step, Value& output, Damage& damage, Found& f
   Docket::accuse(damage.lead, fault(Effect::wrong_output, damage.lead->basis, &step, stats));
   // A wrong value may yet be scaled down and added to something larger, as in a residual branch.
   // To wait for that is costly, and of no use to a program that wants to stop or has failed anyway.
-  const auto sound_term = [&](const Value& input) {
-    return input.numel == output.numel && input.numel > 1 &&
-           !recipe.operands[&input - step.inputs.data()];
-  };
-  const bool survived = step.op->is(kAdds) && std::ranges::any_of(step.inputs, sound_term);
   const bool reacts = options_.callback || options_.on_finding == OnFinding::raise;
-  if (survived || reacts || docket.any_convicted() ||
+  if (joins_sound_term(step, output) || reacts || docket.any_convicted() ||
       step.index > damage.lead->diagnosis.outcome.index + kLongestReprieve)
     docket.convict(damage.lead, {});
 }
