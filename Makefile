@@ -17,8 +17,8 @@ configure = torch=$$($(SETUP) torch) && cmake --preset $(1) -B $(2) -DLibTorch_R
 	--log-level=WARNING $(3) $(CMAKE_ARGS)
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: demo demo-t5 test test-cpp python bench opinfo models lint format asan tsan package-check \
-	gpu-deps gpu-check configure clean
+.PHONY: demo demo-t5 test test-cpp python bench opinfo random-programs zoo models lint format \
+	asan tsan package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
 demo: configure ## A small encoder, broken in fp16 and mended
@@ -50,10 +50,17 @@ bench: python $(T5)/t5.pt
 	$(call build,halfwatch_bench)
 	HALFWATCH_T5=$(T5) $(BUILD)/bin/halfwatch_bench
 	$(PYTHON) bench/python_bench.py
+	$(PYTHON) bench/suspects_bench.py
 
 opinfo: python ## All of PyTorch's op database under a watch
 	@$(SETUP) pip test
 	$(PYTHON) -m pytest -q tests/python/test_opinfo.py --all-ops
+
+random-programs: python ## Random fp16 programs against a float64 oracle
+	for seed in 1 2; do $(PYTHON) tests/python/random_programs.py $$seed 20000; done
+
+zoo: python ## Every transformers architecture, shrunken, against fp32
+	$(PYTHON) tests/python/zoo.py
 
 models: python ## The table of pretrained models in docs/validation.md
 	$(PYTHON) tests/models/table.py

@@ -1,8 +1,6 @@
 """halfwatch from Python beside two other checkers, on the stock t5-small encoder, one thread."""
 
 import contextlib
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import halfwatch
+from timing import side_by_side
 
 ROUNDS = 12
 
@@ -34,25 +33,18 @@ def measure(dtype: torch.dtype, tokens: int) -> str:
     hooked.load_state_dict(model.state_dict(), assign=True)  # the same weights in the same cache
     DebugUnderflowOverflow(hooked)
     ids = torch.randint(32000, (1, tokens), generator=torch.Generator().manual_seed(0))
-    variants: list[tuple[Callable[[], Any], Any]] = [
-        (contextlib.nullcontext, model),
-        (lambda: halfwatch.watch(model), model),
-        (SameStatistics, model),
-        (contextlib.nullcontext, hooked),
-    ]
-    seconds: list[list[float]] = [[] for _ in variants]
-    for round_ in range(ROUNDS):
-        for step in range(len(variants)):
-            which = (round_ + step) % len(variants)
-            guard, which_model = variants[which]
-            start = time.perf_counter()
+
+    def under(guard: Callable[[], Any]) -> Callable[[], None]:
+        def call() -> None:
             with guard():
-                which_model(ids)
-            seconds[which].append(time.perf_counter() - start)
-    plain, *others = seconds
-    ratios = [statistics.median(a / b for a, b in zip(s, plain, strict=True)) for s in others]
+                model(ids)
+
+        return call
+
+    guards = (contextlib.nullcontext, lambda: halfwatch.watch(model), SameStatistics)
+    plain, ratios = side_by_side([*map(under, guards), lambda: hooked(ids)], ROUNDS)
     cells = " | ".join(f"{ratio:.2f}" for ratio in ratios)
-    return f"| {str(dtype)[6:]} | {tokens} | {statistics.median(plain) * 1e3:.0f} ms | {cells} |"
+    return f"| {str(dtype)[6:]} | {tokens} | {plain * 1e3:.0f} ms | {cells} |"
 
 
 def main() -> None:

@@ -2,8 +2,8 @@ halfwatch_require(GTest 1.12 GTest::gmock https://github.com/google/googletest.g
 
 add_executable(halfwatch_tests
   cpp/capture_test.cpp cpp/hook_test.cpp cpp/late_test.cpp cpp/matchers_test.cpp cpp/naming_test.cpp
-  cpp/options_test.cpp cpp/remedy_test.cpp cpp/report_test.cpp cpp/scan_test.cpp cpp/script_test.cpp
-  cpp/threads_test.cpp cpp/thrown_test.cpp cpp/verdict_test.cpp)
+  cpp/options_test.cpp cpp/remedy_test.cpp cpp/report_test.cpp cpp/rules_test.cpp cpp/scan_test.cpp
+  cpp/script_test.cpp cpp/threads_test.cpp cpp/thrown_test.cpp cpp/verdict_test.cpp)
 target_link_libraries(halfwatch_tests PRIVATE halfwatch_objects halfwatch_cuda example_encoder GTest::gmock_main)
 target_compile_options(halfwatch_tests PRIVATE -O0)
 target_compile_definitions(halfwatch_tests PRIVATE HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")

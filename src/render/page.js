@@ -16,16 +16,17 @@ function number(x) {
   return size !== 0 && (size >= 1e6 || size < 1e-3) ? x.toExponential(2).replace("+", "") : String(x);
 }
 
+const faulty = new Set(data.findings.flatMap((finding) => [finding.index, ...finding.trail]));
 const rows = data.rows.map(([index, op, scope, dtype, type, min, max, numel, zeros, nan, plus, minus]) => {
   const name = data.strings[dtype];
   const limit = (data.formats[data.target] || data.formats[name] || [Infinity])[0];
-  // A mask is no magnitude that the model computed.
-  const masked = min <= -0.99 * (data.formats[name] || [Infinity])[0] || (data.target && min <= -1e9);
+  // A mask is no magnitude that the model computed. A report does not say which values are masks.
+  const masked = !faulty.has(index) && (min <= -0.99 * (data.formats[name] || [Infinity])[0] || minus > 0 || (data.target && min <= -1e9));
   const peak = max === null ? 0 : Math.max(max, masked ? 0 : -min, 0);
   return {
     index, op: data.strings[op], scope: data.strings[scope], dtype: name, type: data.strings[type],
     min, max, zeros, nan, inf: plus + minus, plus, peak, allZero: zeros === numel,
-    headroom: plus > 0 ? -Infinity : Math.log2(limit / peak),
+    headroom: plus > 0 || (minus > 0 && !masked) ? -Infinity : Math.log2(limit / peak),
   };
 });
 const origins = new Map(data.findings.map((finding) => [finding.index, finding]).reverse());

@@ -72,21 +72,68 @@ Parts Replayer::with_row_below(double least) {
   return found;
 }
 
-Parts Replayer::in_input(size_t input, Magnitudes wanted) {
+template <class Mark>
+Parts Replayer::reading(size_t input, const Mark& mark) const {
+  const Window* window = input == 0 && split_.window ? &*split_.window : nullptr;
+  Parts marked(window != nullptr ? step_.inputs[0].shape[0] * window->input_rows : parts());
+  mark(marked);
+  if (window == nullptr) return marked;
   Parts found(parts());
-  find(host(step_.inputs[input]), split_.inputs[input], wanted, found);
+  for (int64_t part = 0; part < parts(); ++part) {
+    const std::vector<int64_t> rows = rows_under({&part, 1});
+    if (std::ranges::any_of(rows, [&](int64_t row) { return row >= 0 && marked.has(row); }))
+      found.add(part);
+  }
   return found;
+}
+
+Parts Replayer::in_input(size_t input, Magnitudes wanted) {
+  return reading(input, [&](Parts& found) {
+    find(host(step_.inputs[input]), split_.inputs[input], wanted, found);
+  });
 }
 
 Parts Replayer::in_input(size_t input, const Patches& patches) const {
   const Value& value = step_.inputs[input];
-  Parts found(parts());
-  Layout(split_.inputs[input], value.strides, value.offset).for_each_run([&](const auto& run) {
-    patches.for_each(run.offset, run.stride, run.count, [&](int64_t i, uint16_t /*source*/) {
-      found.add(run.part + i * run.part_stride);
+  return reading(input, [&](Parts& found) {
+    Layout(split_.inputs[input], value.strides, value.offset).for_each_run([&](const auto& run) {
+      patches.for_each(run.offset, run.stride, run.count, [&](int64_t i, uint16_t /*source*/) {
+        found.add(run.part + i * run.part_stride);
+      });
     });
   });
-  return found;
+}
+
+/// The input's rows in the window of each part, and -1 for padding.
+std::vector<int64_t> Replayer::rows_under(std::span<const int64_t> parts) const {
+  const Window& window = split_.window.value();
+  std::vector<int64_t> rows;
+  for (const int64_t part : parts) {
+    for (int64_t tap = 0; tap < window.taps; ++tap) {
+      const int64_t row = window.row(part % window.output_rows, tap);
+      rows.push_back(row < 0 || row >= window.input_rows
+                         ? -1
+                         : part / window.output_rows * window.input_rows + row);
+    }
+  }
+  return rows;
+}
+
+/// Each part's window, as an image of its own.
+Replayer::Operand Replayer::read_windows(std::span<const int64_t> parts, Correct correct) {
+  std::vector<int64_t> rows = rows_under(parts);
+  const std::vector<int64_t> wanted = rows;
+  for (int64_t& row : rows) row = std::max<int64_t>(row, 0);
+  Operand operand = read(0, rows, correct);
+  const bool corrected = !operand.truth.is_same(operand.wide);
+  for (at::Tensor* values : {&operand.wide, &operand.truth}) {
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (wanted[i] < 0) values->select(0, i).zero_();
+    }
+    *values = values->squeeze(2).unflatten(0, {std::ssize(parts), -1}).transpose(1, 2);
+  }
+  if (!corrected) operand.truth = operand.wide;
+  return operand;
 }
 
 int64_t Replayer::parts_per_tile() const {
@@ -184,6 +231,13 @@ void Replayer::adapt(std::vector<c10::IValue>& args, std::span<const int64_t> pa
       arg = arg.toTensor().narrow(0, output_.position, 1);
     }
   }
+  if (split_.window) {
+    c10::IValue& padding = args[op.find("padding").value()];
+    std::vector<int64_t> sizes = padding.toIntVector();
+    sizes.resize(output_.shape.size() - 2, sizes[0]);
+    sizes[0] = 0;
+    padding = sizes;
+  }
   if (split_.call == Split::Call::along_dim) {
     c10::IValue& dim = args[op.find("dim").value()];
     std::vector<int64_t> inner(split_.inputs[0].inner.size());
@@ -257,7 +311,7 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
     if (!split_.output.shared && !step_.feeds(step_.inputs[i], output_)) continue;
     Operand& operand = operands_[i];
     if (!split_.inputs[i].shared || operand.group != parts[0] / split_.group)
-      operand = read(i, parts, correct);
+      operand = i == 0 && split_.window ? read_windows(parts, correct) : read(i, parts, correct);
     corrected |= !operand.truth.is_same(operand.wide);
   }
   const auto attempt = [&](at::Tensor Operand::* which) {

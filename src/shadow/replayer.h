@@ -65,6 +65,11 @@ class Replayer {
 
   const at::Tensor& host(const Value& value);
   [[nodiscard]] int64_t parts_per_tile() const;
+  /// The parts that read what `mark` finds in the input.
+  template <class Mark>
+  Parts reading(size_t input, const Mark& mark) const;
+  [[nodiscard]] std::vector<int64_t> rows_under(std::span<const int64_t> parts) const;
+  Operand read_windows(std::span<const int64_t> parts, Correct correct);
   Operand read(size_t input, std::span<const int64_t> parts, Correct correct);
   at::Tensor call(std::span<const int64_t> parts, at::Tensor Operand::* which);
   void forgive_ties(const at::Tensor& truth, std::span<const double> actual) const;

@@ -98,18 +98,79 @@ Attempt along_dim(const Step& step, const Value& output) {
   return split;
 }
 
-/// Norms by row, and convolutions and the like by sample.
+/// The parts are the rows of each sample.
+Attempt by_window(const Step& step, const Value& output, int64_t tile) {
+  const Op& op = *step.op;
+  if (!op.is(kPerSample) || !op.is(kMixes) || step.inputs.size() < 2) return std::nullopt;
+  const Value& image = step.inputs[0];
+  const Value& weight = step.inputs[1];
+  const auto transposed = op.find("transposed");
+  const auto first = [&](const char* name) {
+    return step.args[op.find(name).value()].toIntVector().at(0);
+  };
+  if (rank(image) != rank(weight) || (image.numel + output.numel) / image.shape[0] <= tile ||
+      (transposed ? step.args[*transposed].toBool() : op.find("output_padding").has_value()) ||
+      step.args[op.find("padding").value()].isString()) {
+    return std::nullopt;
+  }
+  const auto cut = [&](const Value& value) {
+    return Cut{join({own(value, 0, 1), own(value, 2, 3)}),
+               join({own(value, 1, 2), nowhere(1), own(value, 3, rank(value))})};
+  };
+  Split split = starting_with(cut(output));
+  split.window = {first("stride"), first("padding"), first("dilation") * (weight.shape[2] - 1) + 1,
+                  image.shape[2], output.shape[2]};
+  for (const Value& input : step.inputs)
+    split.inputs.push_back(&input == &image ? cut(input) : for_all_parts(input, split.parts));
+  split.scratch = split.output.inner_size() / output.shape[1] * weight.numel / weight.shape[0] +
+                  4 * split.window->taps * split.inputs[0].inner_size();
+  return split;
+}
+
+/// By the leading letters of the output, as long as each operand starts with all or has none.
+Attempt by_einsum_batch(const Step& step, const Value& output) {
+  const std::optional<Equation> equation = equation_of(step);
+  if (!equation) return std::nullopt;
+  const auto splits_on = [&](std::string_view letters) {
+    return letters.find('.') == std::string::npos &&
+           std::ranges::all_of(equation->inputs, [&](const std::string& input) {
+             return input.find_first_of(letters, input.starts_with(letters) ? letters.size() : 0) ==
+                    std::string::npos;
+           });
+  };
+  auto leading = std::ssize(equation->output);
+  while (leading > 0 && !splits_on(equation->output.substr(0, leading))) --leading;
+  if (leading == 0) return std::nullopt;
+  const auto cut = [&](const Value& value) {
+    return Cut{aligned(own(output, 0, leading), value, 0),
+               join({Axes(leading - 1, nowhere(1)[0]), own(value, leading, rank(value))})};
+  };
+  Split split = starting_with(cut(output));
+  for (size_t i = 0; i < step.inputs.size(); ++i) {
+    const bool has = equation->inputs[i].starts_with(equation->output[0]);
+    split.inputs.push_back(has ? cut(step.inputs[i]) : for_all_parts(step.inputs[i], split.parts));
+  }
+  return split;
+}
+
+/// Norms and padding by row, and convolutions and the like by sample.
 Attempt by_leading_dims(const Step& step, const Value& output) {
   if (step.inputs.empty() || step.op->is(kMutates)) return std::nullopt;
   const Value& first = step.inputs[0];
-  const auto normalized = step.op->find("normalized_shape");
+  const auto normalized =
+      step.op->is(kNormalizes) ? step.op->find("normalized_shape") : std::nullopt;
+  const auto mode = step.op->find("mode");
+  const auto padded = step.op->is(kMoves) && (!mode || step.args[*mode] == c10::IValue("constant"))
+                          ? step.op->find("pad")
+                          : std::nullopt;
   const bool per_sample = step.op->is(kPerSample);
-  if (!per_sample && !(normalized && step.op->is(kNormalizes))) return std::nullopt;
+  if (!per_sample && !normalized && !padded) return std::nullopt;
   const bool convolves = per_sample && step.op->is(kMixes) && step.inputs.size() > 1;
   if (rank(output) != rank(first) || (convolves && rank(step.inputs[1]) != rank(first)))
     return std::nullopt;
+  const auto listed = [&](size_t place) { return std::ssize(step.args[place].toListRef()); };
   const int64_t leading =
-      per_sample ? 1 : rank(first) - std::ssize(step.args[*normalized].toListRef());
+      per_sample ? 1 : rank(first) - (normalized ? listed(*normalized) : listed(*padded) / 2);
   const auto cut = [&](const Value& value) {
     return Cut{own(value, 0, leading), own(value, leading, rank(value))};
   };
@@ -201,6 +262,18 @@ Attempt by_query(const Step& step, const Value& output) {
 
 }  // namespace
 
+std::optional<Equation> equation_of(const Step& step) {
+  if (step.op->short_name() != "einsum") return std::nullopt;
+  std::string text = step.args[0].toStringRef();
+  std::erase(text, ' ');
+  const size_t arrow = text.find("->");
+  if (arrow == std::string::npos) return std::nullopt;
+  Equation equation{{}, text.substr(arrow + 2)};
+  for (const auto input : std::views::split(std::string_view(text).substr(0, arrow), ','))
+    equation.inputs.emplace_back(input.begin(), input.end());
+  return equation.inputs.size() == step.inputs.size() ? std::optional(equation) : std::nullopt;
+}
+
 int64_t Cut::inner_size() const { return size_of(inner); }
 
 Cut uncut(const Value& value) { return for_all_parts(value, 1); }
@@ -208,6 +281,8 @@ Cut uncut(const Value& value) { return for_all_parts(value, 1); }
 Split split(const Step& step, const Value& output, int64_t tile) {
   Attempt found = along_dim(step, output);
   if (!found) found = by_element(step, output);
+  if (!found) found = by_window(step, output, tile);
+  if (!found) found = by_einsum_batch(step, output);
   if (!found) found = by_leading_dims(step, output);
   if (!found) found = by_matrix_row(step, output, tile);
   if (!found) found = by_query(step, output);

@@ -28,6 +28,20 @@ struct Cut {
   [[nodiscard]] int64_t inner_size() const;
 };
 
+/// How a convolution's output rows, along its first spatial dimension, lie over those of its input.
+struct Window {
+  /// The input row that the `tap`-th row of the window covers. One outside the input is padding.
+  [[nodiscard]] int64_t row(int64_t output_row, int64_t tap) const {
+    return output_row * stride - padding + tap;
+  }
+
+  int64_t stride;
+  int64_t padding;
+  int64_t taps;  // with the gaps of a dilation
+  int64_t input_rows;
+  int64_t output_rows;
+};
+
 struct Split {
   enum class Call : uint8_t {
     as_it_is,
@@ -40,6 +54,7 @@ struct Split {
   int64_t group = 1;        // this many parts in a row can be run together
   std::vector<Cut> inputs;  // one for each of the step's
   Cut output;
+  std::optional<Window> window{};  // if set, the first input is cut by its own rows
   Call call = Call::as_it_is;
   int64_t leading = 0;  // dimensions of size 1 that the op wants before the others
   int64_t scratch = 0;  // elements that the kernel needs for one part, beyond its tensors
@@ -52,12 +67,22 @@ Split unsplit(const Step& step, const Value& output);
 /// The cut that has all of a tensor in its one part.
 Cut uncut(const Value& value);
 
+struct Equation {
+  std::vector<std::string> inputs;
+  std::string output;
+};
+/// Of an einsum that names its output.
+std::optional<Equation> equation_of(const Step& step);
+
 /// A set of parts, by number.
 class Parts {
  public:
   explicit Parts(int64_t count, bool all = false);
 
   void add(int64_t part) { words_[part / 64] |= uint64_t{1} << (part % 64); }
+  [[nodiscard]] bool has(int64_t part) const {
+    return ((words_[part / 64] >> (part % 64)) & 1U) != 0;
+  }
   /// Returns whether it was in the set.
   bool take(int64_t part) {
     const uint64_t bit = uint64_t{1} << (part % 64);

@@ -36,27 +36,20 @@ bool is_bias(const Op& op, const Value& input) {
   return op.parameters[input.position].name == "bias" || (op.is(kAddsBias) && input.position == 0);
 }
 
-/// The product of the sizes that an einsum sums over, or 0 if its equation does not say.
+/// The product of the sizes that an einsum sums over, or 0 if it is no einsum that says.
 double einsum_terms(const Step& step) {
-  const std::string& equation = step.args[0].toStringRef();
-  const size_t arrow = equation.find("->");
-  if (arrow == std::string::npos) return 0;
-  const std::string_view kept = std::string_view(equation).substr(arrow);
+  const std::optional<Equation> equation = equation_of(step);
+  if (!equation) return 0;
   std::map<char, int64_t> summed;
-  auto input = step.inputs.begin();
-  for (const auto part : std::views::split(std::string_view(equation).substr(0, arrow), ',')) {
-    std::string letters(part.begin(), part.end());
-    std::erase(letters, ' ');
-    const size_t dots = letters.find("...");
-    if (input == step.inputs.end() ||
-        (dots != std::string::npos && kept.find("...") == std::string::npos))
-      return 0;
+  for (size_t j = 0; j < step.inputs.size(); ++j) {
+    const std::string& letters = equation->inputs[j];
+    const Shape& shape = step.inputs[j].shape;
     for (size_t i = 0; i < letters.size(); ++i) {
-      if (kept.find(letters[i]) != std::string::npos) continue;
-      const int64_t size = input->shape[i < dots ? i : input->shape.size() - (letters.size() - i)];
+      if (equation->output.find(letters[i]) != std::string::npos) continue;
+      if (letters[i] == '.') return 0;
+      const int64_t size = shape[i < letters.find('.') ? i : shape.size() - (letters.size() - i)];
       summed[letters[i]] = std::max(summed[letters[i]], size);
     }
-    ++input;
   }
   double terms = 1;
   for (const auto& [letter, size] : summed) terms *= static_cast<double>(size);
@@ -68,8 +61,7 @@ double terms(const Step& step, const Value& input) {
   const Op& op = *step.op;
   if (op.is(kMatmul))
     return step.inputs[op.is(kAddsBias) && step.inputs[0].position == 0].shape.back();
-  if (const double count = op.short_name() == "einsum" ? einsum_terms(step) : 0; count > 0)
-    return count;
+  if (const double count = einsum_terms(step); count > 0) return count;
   if (!op.is(kPerSample) || input.position != 0) return input.numel;
   const Value& weight = step.inputs[1];
   return static_cast<double>(weight.numel) / std::min(weight.shape[0], weight.shape[1]);

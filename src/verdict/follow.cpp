@@ -41,7 +41,8 @@ bool can_wait(const Step& step) {
 bool joins_sound_term(const Step& step, const Value& output) {
   return step.op->is(kAdds) && std::ranges::any_of(step.inputs, [&](const Value& input) {
            const auto& damage = input.storage->damage;
-           return input.numel == output.numel && input.numel > 1 && (!damage || damage->lead->routine);
+           return input.numel == output.numel && input.numel > 1 &&
+                  (!damage || damage->lead->routine);
          });
 }
 
@@ -117,7 +118,8 @@ void Judge::follow_marked(Step& step, const Value& output, const Carrier& carrie
   const Stats stats = stats_of(output);
   const auto pass_on = [&](Lead next, Form form, double scale) {
     const Lead other = found.marked ? found.marked->lead : Lead();
-    const bool wins = !other || blame_priority(next, carrier.stats) > blame_priority(other, found.blamed);
+    const bool wins =
+        !other || blame_priority(next, carrier.stats) > blame_priority(other, found.blamed);
     if (other && other.origin() != next.origin()) docket.merge(wins ? other : next);
     if (!wins) return;
     found.marked = std::make_shared<Marked>(Suspect{std::move(next), stats}, form, scale);
@@ -164,7 +166,8 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
   bool costly_reprieve = false;
   for (const Carrier& carrier : carriers) {
     if (!carrier.damage) continue;
-    costly_reprieve |= reprieved(*carrier.damage) && (step.op->is(kMixes | kAttention) || !carrier.damage->complete);
+    costly_reprieve |= reprieved(*carrier.damage) &&
+                       (step.op->is(kMixes | kAttention) || !carrier.damage->complete);
     recipe.operands[carrier.input - step.inputs.data()] = carrier.damage;
     recipe.signs.floor =
         std::max(recipe.signs.floor, error_floor(*carrier.damage->lead->diagnosis.format));
@@ -176,14 +179,15 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
     const bool waits = means_.shortcuts && can_wait(step);
     const bool deep = damage->depth >= kLongestWait / 2;
     if ((waits && non_finite_operand && damage->stats.nan > 0) ||
-        (costly_reprieve && can_wait(step) && !deep && !signs.need_replay() && !step.recorded && !step.op->is(kAdds))) {
+        (costly_reprieve && can_wait(step) && !deep && !signs.need_replay() && !step.recorded &&
+         !step.op->is(kAdds))) {
       // A NaN or a wrong value mostly lives on, and then its true values are never needed.
       damage->lead = damage->inherited_lead().through(step);
       damage->survey.harm = Harm::as_result;
     } else if (!means_.shortcuts || signs.need_replay() ||
                !settle_by_bound(step, output, *damage) ||
-               ((!waits || deep) && damage->bound.error > 0 &&
-                !step.recorded && replayable(step))) {
+               ((!waits || deep) && damage->bound.error > 0 && !step.recorded &&
+                replayable(step))) {
       settle_by_replay(step, output, *damage, found);
     }
   } catch (const NoReplay& failure) {

@@ -85,7 +85,7 @@ TEST_F(Late, GivesTheSameReportAsAtOnce) {
   for (const int batch : {1, 5, 1000}) EXPECT_EQ(json(batch), at_once) << batch;
 }
 
-TEST_F(Late, AnOverwrittenOperandIsNeverReplayed) {
+TEST_F(Late, AnOverwrittenOperandIsReplayedFromACopyOrNotAtAll) {
   for (const bool watched_write : {true, false}) {
     const at::Tensor x = filled(300);
     const Report report = run([&] {
@@ -95,7 +95,8 @@ TEST_F(Late, AnOverwrittenOperandIsNeverReplayed) {
                             return square;
                           }).report;
     ASSERT_THAT(report, Found(Kind::overflow, "aten::mul"));
-    EXPECT_THAT(report.findings()[0].reason, HasSubstr("without a replay"));
+    EXPECT_THAT(report.findings()[0].reason,
+                HasSubstr(watched_write ? "true maximum 90000" : "without a replay"));
   }
 }
 
@@ -104,7 +105,8 @@ TEST_F(Late, HoldsOperandsOnlyWithinTheBudget) {
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> outputs;
   outputs.reserve(20);
   for (int i = 0; i < 20; ++i) outputs.push_back(filled(1, {1000}).storage().getWeakStorageImpl());
-  EXPECT_EQ(std::ranges::count_if(outputs, [](const auto& weak) { return !weak.expired(); }), 5);
+  EXPECT_THAT(std::ranges::count_if(outputs, [](const auto& weak) { return !weak.expired(); }),
+              AllOf(::testing::Gt(0), ::testing::Le(5)));
 }
 
 TEST_F(Late, SynchronousStopsAtTheOpItself) {

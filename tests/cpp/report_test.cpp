@@ -26,6 +26,7 @@ TEST(Report, ReadsAsText) {
             "  output  f16[4,8]         32 +Inf\n"
             "  why     true maximum 90000 is 1.37x the fp16 limit of 65504\n"
             "  effect  mean -> add -> rsqrt -> mul (op 6): output collapsed to zero, 32 of 32\n"
+            "  basis   replay\n"
             "  fix     compute pow .. rsqrt in fp32, or use bf16\n"
             "  before      1 aten::add          f16[4,8]         300 .. 300\n");
   EXPECT_THAT(
@@ -100,6 +101,8 @@ TEST(Report, Version1StillOpens) {
     }
   }
   EXPECT_THAT(report, FirstScope("encoder.norm"));
+  EXPECT_EQ(report.findings().at(0).evidence, "");
+  EXPECT_EQ(Report::from_json(broken().to_json()).findings().at(0).evidence, "replay");
 }
 
 TEST(Report, ModulesHaveTheirTightestOpsHeadroom) {

@@ -80,5 +80,19 @@ TEST(Thrown, TheOverflowBehindAnExceptionIsStillFound) {
               Found(Kind::overflow, "aten::pow"));
 }
 
+TEST(Thrown, TheLastReportOfThisThreadHasTheDiagnosis) {
+  const auto sample = [] { return filled(300).pow(2).softmax(-1).multinomial(1); };
+  std::thread([&] {
+    EXPECT_EQ(last_report().counts().ops, 0);
+    EXPECT_THROW(run(sample, {.label = "run"}), c10::Error);
+    EXPECT_THAT(last_report(), Found(Kind::overflow, "aten::pow"));
+    EXPECT_THROW(compare(sample, {.label = "compare"}), c10::Error);
+    run([] { filled(1); });
+    EXPECT_EQ(last_report().label(), "compare");
+    EXPECT_THROW(forecast(sample), c10::Error);
+    EXPECT_EQ(last_report().target(), "fp16");
+  }).join();
+}
+
 }  // namespace
 }  // namespace halfwatch

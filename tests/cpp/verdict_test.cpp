@@ -17,6 +17,7 @@ TEST_P(Verdict, NamesTheSquareThatZeroesANorm) {
   EXPECT_EQ(finding.reason, "true maximum 2.93e7 is 448x the fp16 limit of 65504");
   EXPECT_EQ(finding.consequence,
             "mean -> add -> rsqrt -> mul (op 5): output collapsed to zero, 32 of 32");
+  EXPECT_EQ(finding.evidence, "replay");
   EXPECT_EQ(finding.remedy, "compute pow .. rsqrt in fp32, or use bf16");
   EXPECT_THAT(finding.source, HasSubstr("verdict_test.cpp:"));
   EXPECT_EQ(finding.operands.at(0).stats, reference_stats(x));
@@ -27,7 +28,9 @@ TEST_P(Verdict, AnOverflowThatNothingConsumesCounts) {
   EXPECT_THAT(run([&] { static_cast<void>(big * big); }).report,
               Found(Kind::overflow, "aten::mul"));
   EXPECT_THAT(run([&] { return (big * big).isinf(); }).report, Found(Kind::overflow, "aten::mul"));
-  EXPECT_THAT(run([&] { return (big * big).argmax(); }).report, Found(Kind::overflow, "aten::mul"));
+  const at::Tensor rising = values({300, 310});
+  EXPECT_THAT(run([&] { return (rising * rising).argmax(); }).report,
+              Found(Kind::overflow, "aten::mul"));
 }
 
 TEST_P(Verdict, AFaultInTheResultCountsThoughAnotherReaderWasHarmless) {

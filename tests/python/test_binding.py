@@ -15,9 +15,9 @@ from halfwatch.testing import assert_no_overflow
 from models import Stack, big
 
 
-def test_findings_carry_the_module_path_and_the_users_line(timing):
+def test_findings_carry_the_module_path_and_the_users_line(mode):
     model, x = Stack().half(), big()
-    with halfwatch.watch(model, **timing) as watch:
+    with halfwatch.watch(model) as watch:
         model(x)
     first = watch.report.first
     assert (first.kind, first.op, first.scope) == ("overflow", "aten::pow", "layers.0.norm")
@@ -302,11 +302,11 @@ def test_gradients_are_the_same_under_a_watch():
     assert all(map(torch.equal, watched, gradients()))
 
 
-def test_threads_have_their_own_watches_and_may_attach(timing):
+def test_threads_have_their_own_watches_and_may_attach(mode):
     model = Stack().half()
 
     def own(i):
-        return halfwatch.run(lambda: model(big() / (1 if i % 2 else 100)), model, **timing)[1].ok
+        return halfwatch.run(lambda: model(big() / (1 if i % 2 else 100)), model)[1].ok
 
     def attached(_):
         with watch.attach():
@@ -314,7 +314,7 @@ def test_threads_have_their_own_watches_and_may_attach(timing):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(own, range(40))) == [True, False] * 20
-        with halfwatch.watch(model, **timing) as watch:
+        with halfwatch.watch(model) as watch:
             list(pool.map(attached, range(40)))
     assert (watch.report.first.scope, watch.report.first.count) == ("layers.0.norm", 40)
 

@@ -5,6 +5,7 @@ import torch
 
 import halfwatch
 from cases import CASES
+from field_cases import FIELD
 from neighbours import NEIGHBOURS
 
 ALL = CASES + NEIGHBOURS
@@ -37,24 +38,46 @@ def test_float64_bears_out_the_neighbours_label(case):
     assert distance < 0.02 if case.kind is None else distance > 0.2
 
 
-# Only a replay tells these from their healthy twins.
-NEED_OPERANDS = {
-    "negative_scores_scaled_down",
-    "scaled_down_before_tanh",
-    "rmsnorm_by_reciprocal",
-    "fused_rms_norm_overflows_in_one_row",
-    "fused_rms_norm_overflows",
-}
+WATCHED = [case for case in ALL + FIELD if case.kind != "precision_loss"]
 
 
-@over([case for case in ALL if case.kind != "precision_loss"])
-def test_watch_gives_the_right_verdict(case, timing, request):
-    if timing and case.name in NEED_OPERANDS:
-        request.applymarker(pytest.mark.xfail(reason="the records alone cannot tell", strict=True))
+def watched(case, **options):
     run = case.build()
-    with halfwatch.watch(**timing) as watch, contextlib.suppress(RuntimeError):
+    with halfwatch.watch(**options) as watch, contextlib.suppress(RuntimeError):
         run()
-    assert_verdict(watch.report, case)
+    return watch.report
+
+
+@over(WATCHED)
+def test_watch_gives_the_right_verdict(case, mode):
+    assert_verdict(watched(case), case)
+
+
+@over(WATCHED)
+def test_run_gives_the_right_verdict_and_its_evidence(case, mode):
+    run = case.build()
+    try:
+        report = halfwatch.run(run)[1]
+    except RuntimeError:
+        report = halfwatch.last_report()
+    assert_verdict(report, case)
+    for finding in report.findings:
+        assert finding.evidence in ("replay", "bound", "mask", "statistics", "exception")
+    for note in report.notes:
+        assert note.kind == "near_miss" or note.evidence in ("replay", "bound", "mask")
+
+
+@over([case for case in WATCHED if case.kind is not None])
+def test_with_no_budget_a_fault_is_found_or_unsettled(case):
+    report = watched(case, replay_bytes=0)
+    assert report.first or "unsettled" in report.unobserved[0].reason, report
+
+
+@over([case for case in FIELD if case.kind == "precision_loss"])
+def test_compare_blames_the_rounding_behind_an_exception(case):
+    with pytest.raises(IndexError):
+        halfwatch.compare(case.build())
+    assert_verdict(halfwatch.last_report(), case)
 
 
 @over([case for case in ALL if case.kind in (None, "precision_loss", "overflow", "underflow")])

@@ -1,5 +1,6 @@
 """Two real Gloo processes on loopback. This file is also their program."""
 
+import json
 import math
 import os
 import subprocess
@@ -42,6 +43,19 @@ def late_peer(rank, watch, store):
     work.wait()
 
 
+def reduced_between_planned_ops():
+    x = torch.full((4,), 1.1).half()
+
+    def run():
+        y = x * 3.37
+        dist.all_reduce(y)
+        return y + 1
+
+    with halfwatch.apply(halfwatch.Plan([halfwatch.Plan.Entry("*", "*")])):
+        planned = run()
+    return planned.tolist(), halfwatch.compare(run).ok
+
+
 def main(rank, folder):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
@@ -50,6 +64,7 @@ def main(rank, folder):
             kept = scenario(rank)
         watch.report.save(folder / f"{scenario.__name__}.{rank}.json")
     del kept
+    (folder / f"plan.{rank}.json").write_text(json.dumps(reduced_between_planned_ops()))
     watch = halfwatch.watch()
     late_peer(rank, watch, store)
     watch.report.save(folder / f"late_peer.{rank}.json")
@@ -57,7 +72,7 @@ def main(rank, folder):
 
 
 @pytest.fixture(scope="module")
-def reports(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gloo")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
@@ -69,6 +84,11 @@ def reports(tmp_path_factory):
     finally:
         for rank in ranks:
             rank.kill()
+    return folder
+
+
+@pytest.fixture
+def reports(folder):
     return lambda name: [halfwatch.Report.load(folder / f"{name}.{rank}.json") for rank in range(2)]
 
 
@@ -93,6 +113,13 @@ def test_an_unfinished_collective_adds_no_wait_and_no_alarm(reports):
     assert "had not finished" in early.warnings[0]
     assert late.ok, late
     assert late.ops[-1].outputs[0].stats.max == 2
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_plan_and_compare_take_the_reduced_values(folder, rank):
+    planned, compare_is_ok = json.loads((folder / f"plan.{rank}.json").read_text())
+    assert planned == pytest.approx([8.41] * 4, abs=0.01)
+    assert compare_is_ok
 
 
 if __name__ == "__main__":

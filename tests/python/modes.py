@@ -1,0 +1,23 @@
+"""The switches that only tests use."""
+
+import contextlib
+
+import halfwatch
+
+
+@contextlib.contextmanager
+def delayed(batch):
+    halfwatch._C.delay_scans(batch)
+    try:
+        yield
+    finally:
+        halfwatch._C.delay_scans(0)
+
+
+@contextlib.contextmanager
+def without_shortcuts():
+    halfwatch._C.use_shortcuts(False)
+    try:
+        yield
+    finally:
+        halfwatch._C.use_shortcuts(True)

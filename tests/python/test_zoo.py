@@ -1,0 +1,35 @@
+"""A slice of the transformers architectures. `make zoo` runs them all."""
+
+import pytest
+import torch
+import transformers
+
+import zoo
+
+# Masks of each kind, padding rows of zeros, experts, state-space scans and a scaled residual.
+HEALTHY = ["bert", "t5", "phi3", "xlm", "olmoe", "mamba2", "qwen3_next", "swiftformer"]
+
+
+def built(name):
+    return zoo.build(name, getattr(transformers, zoo.architectures()[name]), None)
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_no_run_is_accused_missed_or_unsettled(name):
+    model, inputs = built(name)
+    rows = []
+    for dtype in (torch.float16, torch.bfloat16):
+        rows += [zoo.one(model, inputs, dtype, False), zoo.extra(model, inputs, "train", dtype)]
+    assert rows[0]["verdict"] == "quiet", rows[0]
+    zoo.heat(model, inputs)
+    rows.append(zoo.one(model, inputs, torch.float16, False))
+    assert not [row for row in rows if row["verdict"].isupper()]
+
+
+def test_a_network_that_decays_to_zero_is_an_underflow():
+    row = zoo.one(*built("mobilenet_v2"), torch.float16, False)
+    assert row["verdict"] == "caught" and row["why"].startswith("underflow"), row
+
+
+def test_a_forecast_foresees_the_fully_masked_rows_of_longt5():
+    assert zoo.extra(*built("longt5"), "forecast", torch.float16)["verdict"] == "caught"
