@@ -28,8 +28,9 @@ add_library(halfwatch_core OBJECT
   naming/host.cpp naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp
   trace/record.cpp trace/step.cpp trace/storage.cpp
   shadow/dense.cpp shadow/elements.cpp shadow/layout.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
-  verdict/bounds.cpp verdict/damage.cpp verdict/detect.cpp verdict/docket.cpp verdict/follow.cpp
-  verdict/judge.cpp verdict/marked.cpp verdict/thrown.cpp
+  verdict/bounds.cpp verdict/carriers.cpp verdict/damage.cpp verdict/detect.cpp verdict/docket.cpp
+  verdict/follow.cpp verdict/judge.cpp verdict/marked.cpp verdict/results.cpp verdict/settle.cpp
+  verdict/thrown.cpp
   watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/intake.cpp watch/ledger.cpp
   watch/monitor.cpp watch/routine.cpp watch/session.cpp
   sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp

@@ -30,7 +30,8 @@ constexpr std::array kRows = std::to_array<Row>({
      "scalar_tensor pin_memory slice_backward select_backward pixel_shuffle pixel_unshuffle im2col "
      "upsample_nearest1d upsample_nearest2d upsample_nearest3d diag_embed"},
     {kPicks,
-     "index index_select gather take take_along_dim masked_select embedding _unsafe_index topk "
+     "index index_select gather take take_along_dim masked_select nonzero embedding _unsafe_index "
+     "topk "
      "sort amax amin max_pool1d max_pool2d max_pool3d max_pool2d_with_indices diag"},
     {kReplaces,
      "where masked_fill masked_scatter index_put _index_put_impl index_copy index_fill scatter "
@@ -47,7 +48,7 @@ constexpr std::array kRows = std::to_array<Row>({
     {kReduces, "sum mean var std var_mean std_mean prod norm linalg_vector_norm linalg_norm"},
     {kNormalizes,
      "layer_norm native_layer_norm rms_norm _fused_rms_norm group_norm native_group_norm "
-     "instance_norm cosine_similarity"},
+     "instance_norm batch_norm cosine_similarity"},
     {kSoftmax | kLimits,
      "softmax _softmax _safe_softmax _masked_softmax log_softmax _log_softmax logsumexp "
      "cross_entropy_loss scaled_dot_product_attention _scaled_dot_product_attention_math "
@@ -78,14 +79,15 @@ constexpr std::array kRows = std::to_array<Row>({
     {kNeverFlushes,
      "relu relu6 abs neg sign sgn floor ceil round trunc frac remainder fmod threshold "
      "threshold_backward hardtanh_backward sqrt log log2 log10 log1p expm1 sin cos tanh sum cumsum "
-     "nansum norm linalg_vector_norm log_softmax _log_softmax index_add scatter_add "
+     "nansum log_softmax _log_softmax index_add scatter_add "
      "embedding_backward embedding_dense_backward max_pool2d_with_indices_backward"},
     {kGentle,
      "relu relu6 leaky_relu elu abs neg tanh sigmoid gelu silu mish softplus erf sin cos mean "
      "avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d upsample_bilinear2d logsumexp "
      "clamp clip clamp_min clamp_max hardtanh minimum maximum min max nan_to_num"},
     {kSums,
-     "sum cumsum nansum index_add scatter_add embedding_backward embedding_dense_backward "
+     "sum cumsum nansum norm linalg_vector_norm index_add scatter_add embedding_backward "
+     "embedding_dense_backward "
      "max_pool2d_with_indices_backward"},
     {kScalesGradient, "gelu_backward silu_backward tanh_backward sigmoid_backward"},
     {kRanks, "argmax argmin argsort sort topk max min"},
@@ -100,7 +102,7 @@ constexpr std::array kRows = std::to_array<Row>({
      "softmax _softmax _safe_softmax log_softmax _log_softmax _softmax_backward_data "
      "_log_softmax_backward_data sum nansum mean var std var_mean std_mean prod norm "
      "linalg_vector_norm logsumexp amax amin max min argmax argmin any all cumsum cumprod sort "
-     "argsort topk gather index_select cat concat glu cosine_similarity"},
+     "argsort topk gather index_select cat concat glu cosine_similarity slice_backward"},
     {kMatmul, "linear matmul mm bmm addmm baddbmm"},
     {kAttention, "scaled_dot_product_attention"},
     {kPerSample,

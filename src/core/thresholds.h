@@ -32,6 +32,10 @@ inline double flush_limit(const Limits& format) {
 inline constexpr double kWideNoise = 1e-12;
 inline constexpr double kKernelNoise = 1e-5;
 
+/// In a weighted sum, a smaller share of zeros than this is cancellation. Rounding the operands
+/// moves those elements by far more than they lost.
+inline constexpr double kChanceZeros = 1e-3;
+
 /// A zero in place of a value this large was not flushed: something failed inside the kernel.
 inline constexpr double kSurelyFits = 1e-3;
 

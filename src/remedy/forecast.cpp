@@ -131,7 +131,8 @@ class Forecast final : public Analysis {
     ptrdiff_t wide = 0;
     for (const Value& input : step.float_inputs()) {
       Twin& twin = *twins_[input.tensor];
-      wide += std::exchange(twin.just_cast, false) || twin.wide ? 1 : 0;
+      // A mask is cast to the dtype of the scores, which says nothing of what that will be.
+      wide += (std::exchange(twin.just_cast, false) && !input.mask) || twin.wide ? 1 : 0;
     }
     const size_t bytes = encoding(format_of(step.float_outputs().front().dtype).value()).bytes;
     has_narrow_ |= bytes < 4;

@@ -136,11 +136,17 @@ Replayer::Operand Replayer::read_windows(std::span<const int64_t> parts, Correct
   return operand;
 }
 
-int64_t Replayer::parts_per_tile() const {
+int64_t Replayer::parts_per_tile(Correct correct) const {
   int64_t shared = 0;
   int64_t each =
       split_.output.inner_size() + split_.scratch * int64_t{sizeof(double)} / kBytesPerElement;
-  for (const Cut& cut : split_.inputs) (cut.shared ? shared : each) += cut.inner_size();
+  for (size_t i = 0; i < correct.size(); ++i) {
+    const Cut& cut = split_.inputs[i];
+    const bool only_converted = cut.shared && !correct[i];
+    (cut.shared ? shared : each) += cut.inner_size() *
+                                    (only_converted ? int64_t{sizeof(double)} : kBytesPerElement) /
+                                    kBytesPerElement;
+  }
   if ((shared + each) * kBytesPerElement > budget_) throw NoReplay(Obstacle::over_budget, step_.op);
   return std::max<int64_t>(tile_elements(budget_) / each, 1);
 }
@@ -148,7 +154,7 @@ int64_t Replayer::parts_per_tile() const {
 void Replayer::run(const Parts& parts, Correct correct,
                    c10::function_ref<void(const Tile&)> visit) {
   std::vector<int64_t> some;
-  const int64_t most = parts.empty() ? 0 : parts_per_tile();
+  const int64_t most = parts.empty() ? 0 : parts_per_tile(correct);
   parts.for_each([&](int64_t part) {
     some.push_back(part);
     if (std::ssize(some) == most) run(std::exchange(some, {}), correct, visit);
@@ -160,8 +166,8 @@ void Replayer::run(std::span<const int64_t> parts, Correct correct,
                    c10::function_ref<void(const Tile&)> visit) {
   while (!parts.empty()) {
     const int64_t next_group = (parts[0] / split_.group + 1) * split_.group;
-    const int64_t count =
-        std::min(std::ranges::lower_bound(parts, next_group) - parts.begin(), parts_per_tile());
+    const int64_t count = std::min(std::ranges::lower_bound(parts, next_group) - parts.begin(),
+                                   parts_per_tile(correct));
     run_tile(parts.first(count), correct, visit);
     parts = parts.subspan(count);
   }
@@ -242,6 +248,8 @@ void Replayer::adapt(std::vector<c10::IValue>& args, std::span<const int64_t> pa
     c10::IValue& dim = args[op.find("dim").value()];
     std::vector<int64_t> inner(split_.inputs[0].inner.size());
     std::iota(inner.begin(), inner.end(), 1);
+    if (const auto sizes = op.find("input_sizes"))
+      args[*sizes] = std::vector{std::ssize(parts), split_.output.inner_size()};
     dim = dim.isInt() ? c10::IValue(1) : c10::IValue(inner);
   }
   if (split_.call == Split::Call::attention && args[op.find("is_causal").value()].toBool()) {
@@ -299,7 +307,8 @@ void Replayer::forgive_ties(const at::Tensor& truth, std::span<const double> act
   const size_t picked = split_.output.inner_size();
   for (size_t i = 0; i < indices.size(); ++i) {
     const auto row = values.subspan(i / picked * length, length);
-    if (indices[i] < length && actual[i] < length && row[indices[i]] == row[actual[i]])
+    if (std::min(indices[i], actual[i]) >= 0 && std::max(indices[i], actual[i]) < length &&
+        row[indices[i]] == row[actual[i]])
       indices[i] = actual[i];
   }
 }
@@ -335,7 +344,9 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
       Layout(split_.output, tensor.strides(), tensor.storage_offset()).offsets(parts);
   std::vector<double> actual(in_memory.size());
   gather(tensor, in_memory, actual.data());
-  if (corrected && step_.op->is(kRanks) && !output_.floating()) forgive_ties(truth, actual);
+  if (corrected && step_.op->is(kRanks) &&
+      (output_.position == 1 || step_.op->short_name().starts_with("arg")))
+    forgive_ties(truth, actual);
   std::vector<int64_t> rows;
   int64_t last_row = -1;
   double last_peak = 0;

@@ -64,7 +64,7 @@ class Replayer {
   };
 
   const at::Tensor& host(const Value& value);
-  [[nodiscard]] int64_t parts_per_tile() const;
+  [[nodiscard]] int64_t parts_per_tile(Correct correct) const;
   /// The parts that read what `mark` finds in the input.
   template <class Mark>
   Parts reading(size_t input, const Mark& mark) const;

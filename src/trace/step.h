@@ -84,13 +84,25 @@ struct Step {
 
   c10::SmallVector<Value, 3> inputs;
   c10::SmallVector<Value, 1> outputs;
-  bool opaque = false;       // a tensor of its is complex, sparse or otherwise not plain
-  bool reads_out = false;    // it returns a number to the program, as item() does
+  bool opaque = false;  // a tensor of its is complex, sparse or otherwise not plain
+  bool reads_out =
+      false;  // it returns a number to the program, as item() does, or an empty selection
   bool backward = false;     // autograd called it
   bool seen_inside = false;  // a custom op whose own ops were watched
   bool recorded = false;     // no op: its one output was handed to the watch
   bool excluded = false;
 };
+
+/// Of an output. All zero for one that was not scanned.
+inline Stats stats_of(const Value& output) { return output.ticket.stats.value_or(Stats()); }
+
+inline bool is_auxiliary(const Step& step, const Value& output) {
+  return output.position > 0 && step.op->is(kAuxiliary);
+}
+
+inline bool has_non_finite(const Value& output) {
+  return output.ticket.stats && non_finite(*output.ticket.stats) > 0;
+}
 
 /// A copy of the step that outlives its call. It holds its tensors' memory but not the tensors, so
 /// no autograd graph, and counts what watched ops wrote of that memory against the budget. Without

@@ -95,7 +95,9 @@ double gain(const Operands& operands, const Value& output, std::span<const Bound
   if (op.is(kGentle)) return kSlope * scale;
   if (op.is(kSums))
     return scale * at_most(op.is(kReduces) ? input.numel / output.numel : input.numel);
-  if (op.is(kRandom) && op.short_name().starts_with("dropout") && scalars.size() == 1)
+  if (op.is(kRandom) &&
+      (op.short_name().starts_with("dropout") || op.short_name().starts_with("feature_dropout")) &&
+      scalars.size() == 1)
     return 1 / (1 - scalars[0]);
   if (op.is(kScalesGradient)) return i == 0 ? kSlope : 2 * size(0);
   if (op.is(kDivides)) {
@@ -159,7 +161,8 @@ std::optional<Bound> carry(const Operands& operands, const Value& output,
   Bound carried{0, keeps_zeros};
   for (size_t i = 0; i < bounds.size(); ++i) {
     if (bounds[i].error == 0) continue;
-    carried.error += bounds[i].error * gain(operands, output, bounds, i);
+    const double error = bounds[i].error * gain(operands, output, bounds, i);
+    carried.error = op.is(kCopies) ? std::max(carried.error, error) : carried.error + error;
     carried.zeros_only &= bounds[i].zeros_only;
   }
   return std::isfinite(carried.error) ? std::optional(carried) : std::nullopt;

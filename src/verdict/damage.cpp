@@ -199,9 +199,11 @@ void Damage::pull(std::span<const int64_t> offsets, std::span<const double> valu
     recipe->waiting = suspect_parts(parts_of);
   }
   const Layout layout = parts_of.output_layout();
+  const int64_t count = recipe->step->outputs[recipe->output].numel;  // the storage may have grown
   std::vector<int64_t> wanted;
   for (size_t i = 0; i < offsets.size(); ++i) {
-    const int64_t part = doubtful(values[i]) ? layout.part_at(offsets[i]) : -1;
+    const int64_t part =
+        doubtful(values[i]) && offsets[i] < count ? layout.part_at(offsets[i]) : -1;
     if (part >= 0 && recipe->waiting->take(part)) wanted.push_back(part);
   }
   if (!std::ranges::is_sorted(wanted)) std::ranges::sort(wanted);
@@ -234,9 +236,10 @@ Lead Damage::lead_in(const Value& view) const {
   return worst != nullptr ? worst->lead : Lead();
 }
 
-bool Damage::negligible_in(const at::Tensor& tensor) {
+bool Damage::negligible_in(const at::Tensor& tensor, bool summed) {
+  const int64_t row = summed && tensor.defined() && tensor.dim() > 0 ? tensor.size(-1) : 1;
   if (tensor.defined() && tensor.is_floating_point() && std::isfinite(bound.error) &&
-      every_row_reaches(tensor, bound.error / kNegligible)) {
+      every_row_reaches(tensor, bound.error * std::max(1 / kNegligible, row / kTolerance))) {
     return true;
   }
   try {
@@ -274,7 +277,7 @@ std::shared_ptr<Damage> Damage::overwritten(std::shared_ptr<Damage> old, const V
   // write.
   if (!old || old.use_count() > 2 || (old->writes.empty() && old->sources.empty())) {
     const Damage& first = old ? *old : *written;
-    sum = std::make_shared<Damage>(first.means, first.stats);
+    sum = std::make_shared<Damage>(first.means, first.dtype, first.stats);
     static_cast<Suspect&>(*sum) = first;
     std::tie(sum->bound, sum->survey.harm, sum->complete) =
         std::tie(first.bound, first.survey.harm, first.complete);

@@ -60,8 +60,8 @@ struct Damage : Suspect {
     c10::SmallVector<std::pair<double, double>, 3> corrections{};  // to each operand, and its size
   };
 
-  Damage(Means& means, const Stats& stats)
-      : Suspect{{}, stats}, means(means), charge(means.patches, this, 0) {}
+  Damage(Means& means, at::ScalarType dtype, const Stats& stats)
+      : Suspect{{}, stats}, means(means), dtype(dtype), charge(means.patches, this, 0) {}
 
   /// The parts of the recipe's op that can be damaged.
   Parts suspect_parts(Replayer& replayer) const;
@@ -79,12 +79,14 @@ struct Damage : Suspect {
   /// Who is to blame for the damage in the view. Empty if there is none there.
   [[nodiscard]] Lead lead_in(const Value& view) const;
   /// For a tensor that goes where it cannot be followed: whether it is as good as its true values.
-  bool negligible_in(const at::Tensor& tensor);
+  /// With `summed`, that must hold for all the errors of a row together.
+  bool negligible_in(const at::Tensor& tensor, bool summed);
   /// The same storage after a write to a part of it, which brings `written` or no damage.
   static std::shared_ptr<Damage> overwritten(std::shared_ptr<Damage> old, const Value& view,
                                              const std::shared_ptr<Damage>& written);
 
   Means& means;
+  at::ScalarType dtype;  // in whose elements the offsets count
   Bound bound{HUGE_VAL, false};
   Survey survey;
   Patches patches;

@@ -51,26 +51,36 @@ bool mask_overflows(const Step& step, const Value& output, const Stats& stats) {
   return factor > 0 && factor * kMaskMagnitude < limits(output.dtype).max;
 }
 
-/// Zeros that are exact, or as few as chance leaves in a sum of terms of both signs.
+/// Whether a sum scales one of its terms down, which a format with fp32's range survives.
+bool shrinks_a_term(const Step& step, const Limits& format) {
+  const auto alpha = has_wide_range(format) ? std::nullopt : step.op->find("alpha");
+  return alpha && step.args[*alpha].isScalar() &&
+         std::abs(step.args[*alpha].toScalar().toDouble()) < 1;
+}
+
+/// Whether there are no more zeros than chance leaves in sums of terms of both signs.
+bool zeros_by_chance(int64_t zeros, int64_t rows, int64_t columns) {
+  return zeros == 0 || (zeros < std::min(rows, columns) && zeros < kChanceZeros * rows * columns);
+}
+
 bool never_flushed(const Step& step, const Value& output, const Stats& stats) {
   const Op& op = *step.op;
-  if (op.is(kNeverFlushes | kAdds | kGuards | kCopies)) return !narrows(step, output);
+  if (op.is(kNeverFlushes | kAdds | kGuards | kCopies))
+    return !narrows(step, output) && !shrinks_a_term(step, limits(output.dtype));
   const int64_t row = output.shape.empty() ? 1 : output.shape.back();
-  return step.inputs.empty() || (op.is(kMixes) && stats.zeros < std::min(row, stats.numel / row));
+  return step.inputs.empty() ||
+         (op.is(kMixes) && zeros_by_chance(stats.zeros, stats.numel / row, row));
 }
 
 /// The least that a product of non-zero operands can be, or 0 if that is not known.
 double least_product(const Step& step, const Value& output) {
   double least = 1;
-  const auto times = [&](double smallest, double largest, bool divisor) {
-    least *= divisor ? 1 / largest : smallest;
-  };
   const bool divides = step.op->is(kDivides);
   for (const Value& input : step.inputs) {
     if (!step.feeds(input, output) || (!input.floating() && !divides)) continue;
     const Stats* stats = input.known();
     if (stats == nullptr) return 0;
-    times(stats->min_abs, peak(*stats), divides && input.position == 1);
+    least *= divides && input.position == 1 ? 1 / peak(*stats) : stats->min_abs;
   }
   for (const double scalar : step.scalars())
     least *= divides ? std::min(1.0, 1 / std::abs(scalar)) : std::min(1.0, std::abs(scalar));
@@ -86,7 +96,8 @@ bool zero_lines_explain(const Step& step, const Value& output, const Stats& stat
   const int64_t rows = left.numel() / left.size(-1);
   const int64_t zero_rows = rows_below(left, limits(left.scalar_type()).min_subnormal);
   const int64_t row = output.shape.back();
-  return stats.zeros - zero_rows * (stats.numel / rows) < std::min(row, stats.numel / row);
+  const int64_t explained = zero_rows * (stats.numel / rows);
+  return zeros_by_chance(stats.zeros - explained, (stats.numel - explained) / row, row);
 }
 
 /// With fp32's range, it takes an exponential or extreme operands to reach zero.
@@ -145,7 +156,7 @@ void detect_zeros(const Operands& operands, const Value& output, bool shortcuts,
     // If the sum of squares overflows, a row comes out as the bias alone.
     const Stats* operand = step.inputs[0].known();
     signs.hides = operand != nullptr && peak(*operand) > kSquaresOverflow;
-    const bool reduced = output.shape.size() < step.inputs[0].shape.size();
+    const bool reduced = output.shape.empty() || output.shape.size() < step.inputs[0].shape.size();
     signs.inside = signs.hides || stats.zeros >= (reduced ? 1 : output.shape.back());
   }
   if (!signs.flushes && (stats.zeros == 0 || never_flushed(step, output, stats) ||
@@ -255,7 +266,8 @@ bool can_leave_range(const Step& step) {
   for (const Value& output : step.float_inputs()) {
     if (!op.parameters[output.position].written) continue;
     const Limits& format = limits(output.dtype);
-    if (flushed_scalar(step, format) || narrows(step, output)) return true;
+    if (flushed_scalar(step, format) || narrows(step, output) || shrinks_a_term(step, format))
+      return true;
     double most = 0;
     for (const double scalar : scalars)
       most = std::max(most, std::isinf(scalar) ? 0 : std::abs(scalar));
@@ -270,9 +282,7 @@ bool can_leave_range(const Step& step) {
       const double size = stats == nullptr ? 1 : input.storage->mask && adds ? 0 : peak(*stats);
       reach = adds ? reach + size * std::max(most, 1.0) : reach * size;
     }
-    const double squared = step.inputs.size() == 1 && scalars.empty() ? 0 : 1;
-    if (reach > format.max ||
-        (!adds && !(squared * least_product(step, output) > flush_limit(format))))
+    if (reach > format.max || (!adds && !(least_product(step, output) > flush_limit(format))))
       return true;
   }
   return false;

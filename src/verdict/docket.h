@@ -29,6 +29,10 @@ struct Origin {
   [[nodiscard]] Kind kind() const { return kind_of(diagnosis.cause); }
   /// Whether what becomes of its values is only a consequence.
   [[nodiscard]] bool closed() const { return state >= State::postponed; }
+  /// Whether it is an overflow that has made an output wrong, and may yet be drowned.
+  [[nodiscard]] bool reprieved() const {
+    return state == State::accused && kind() != Kind::underflow;
+  }
 
   Diagnosis diagnosis;
   Record record;

@@ -44,8 +44,9 @@ Fate classify_finite(const Element& e, const Setting& setting, RowPeak row_peak)
   if (!(error > setting.kernel_noise)) return Fate::sound;
   if (error > std::max(kSurelyFits, format.min_normal))
     return error > kTolerance * std::max(size, row_peak()) ? Fate::collapsed : Fate::sound;
-  // In a format with fp32's range, a zero in place of so large a value comes of rounding.
-  return e.actual == 0 && !has_wide_range(format) ? Fate::flushed : Fate::sound;
+  // With fp32's range it takes a square inside the kernel to flush a value. Else it is rounding.
+  const bool square_flushes = setting.kernel_noise > 0 && size * size <= format.min_normal;
+  return e.actual == 0 && (!has_wide_range(format) || square_flushes) ? Fate::flushed : Fate::sound;
 }
 
 }  // namespace

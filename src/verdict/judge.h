@@ -67,29 +67,35 @@ class Judge {
     Stats blamed;  // of the operand that the mark came from
   };
 
-  // judge.cpp
+  void record(const Step& step, const Value& output, Found found);
+
+  // carriers.cpp
   Carriers find_carriers(Step& step);
   void suspect_outside(Step& step, Carrier& carrier);
-  void check_gradients(Step& step, const Carriers& carriers);
-  void convict_as_result(const Suspect& suspect, const Stats& stats);
-  void judge_result(Step& step, const Carriers& carriers);
-  void record(const Step& step, const Value& output, Found found);
-  void retire(Storage& storage, bool alive);
-  void retire_dead(int64_t serial);
 
   // follow.cpp
-  void examine(Step& step, Value& output, const Carriers& carriers, Found& found);
+  void examine(Step& step, Value& output, const Carriers& all, Found& found);
   void follow_marked(Step& step, const Value& output, const Carrier& carrier, const Marked& marked,
                      Found& found);
+  void mark_singular(Step& step, const Value& output, bool replayed, Found& found);
+
+  // settle.cpp
   std::shared_ptr<Damage> follow_damage(Step& step, Value& output, const Carriers& carriers,
                                         const Signs& signs, Found& found);
   bool settle_by_bound(Step& step, const Value& output, Damage& damage);
+  void adopt_bound(Step& step, const Value& output, Damage& damage);
   Lead open_flush(Step& step, const Value& output, const Signs& signs, bool routine);
   void settle_by_replay(Step& step, Value& output, Damage& damage, Found& found);
   void do_without_replay(Step& step, Value& output, const Carriers& carriers, const Signs& signs,
                          const NoReplay& failure, Found& found);
-  void mark_singular(Step& step, const Value& output, bool replayed, Found& found);
   void postpone(const std::shared_ptr<Damage>& damage);
+
+  // results.cpp
+  void check_gradients(Step& step, const Carriers& carriers);
+  void convict_as_result(const Suspect& suspect, const Stats& stats);
+  void judge_result(Step& step, const Carriers& carriers);
+  void retire(Storage& storage, bool alive);
+  void retire_dead(int64_t serial);
 
   const Options& options_;
   Scanner& scanner_;

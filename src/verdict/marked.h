@@ -9,9 +9,10 @@ namespace halfwatch::detail {
 /// What has become of a suspect tensor. It only ever moves down this list.
 enum class Use : uint8_t {
   unread,
-  tested,       // by isnan, item() or the like, which leave it as it is
+  tested,       // by isnan or the like, which leave it as it is
   passed_over,  // an op read other elements, or only compared these
   consumed,     // an op took it on, or the program has been seen not to need it
+  read_out,     // as a number, which makes it a result
 };
 
 struct Suspect {

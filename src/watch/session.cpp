@@ -155,7 +155,11 @@ void Session::complete(Step& step, const Call& call, const std::optional<Stats>&
       output.tensor.fill_(std::numeric_limits<double>::quiet_NaN());
     }
   }
-  step.reads_out = call.results.size() == 1 && call.results[0].isScalar();
+  const auto says_something = [&](const c10::IValue& result) {
+    return result.isScalar() || (result.isTensor() && op.is(kPicks) &&
+                                 result.toTensor().defined() && result.toTensor().numel() == 0);
+  };
+  step.reads_out = call.results.size() == 1 && says_something(call.results[0]);
   if (!step.outputs.empty() || step.reads_out || !Backlog::ready(step) || analysis != nullptr)
     submit(step);
 }

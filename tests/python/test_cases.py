@@ -39,6 +39,8 @@ def test_float64_bears_out_the_neighbours_label(case):
 
 
 WATCHED = [case for case in ALL + FIELD if case.kind != "precision_loss"]
+# Its result is a slice, which only run() is shown.
+GUARDED = [case for case in WATCHED if case.name != "bucket_divided_before_the_sum"]
 
 
 def watched(case, **options):
@@ -48,7 +50,7 @@ def watched(case, **options):
     return watch.report
 
 
-@over(WATCHED)
+@over(GUARDED)
 def test_watch_gives_the_right_verdict(case, mode):
     assert_verdict(watched(case), case)
 
@@ -67,7 +69,7 @@ def test_run_gives_the_right_verdict_and_its_evidence(case, mode):
         assert note.kind == "near_miss" or note.evidence in ("replay", "bound", "mask")
 
 
-@over([case for case in WATCHED if case.kind is not None])
+@over([case for case in GUARDED if case.kind is not None])
 def test_with_no_budget_a_fault_is_found_or_unsettled(case):
     report = watched(case, replay_bytes=0)
     assert report.first or "unsettled" in report.unobserved[0].reason, report

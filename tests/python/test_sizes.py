@@ -21,10 +21,6 @@ def W(x, *shape):
     return weights(*shape).to(x.dtype)
 
 
-def keys(x):
-    return W(x, 4, 2, 64, 64) * 64
-
-
 def attend(q, k, v, **options):
     return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
 
@@ -46,14 +42,14 @@ OPS = {
     "vector": lambda x: W(x, 64) @ x,
     "baddbmm": lambda x: torch.baddbmm(W(x, 9), x.flatten(0, 1), W(x, 32, 64, 9)),
     "einsum": lambda x: torch.einsum("bhij,bhjk->bhik", x, W(x, 4, 8, 64, 3)),
-    "conv": lambda x: F.conv2d(x, W(x, 4, 4, 3, 3), W(x, 4), 2, (2, 1), (2, 1), groups=2),
+    "conv": lambda x: F.conv2d(x, W(x, 4, 4, 3, 3), W(x, 4), (2, 1), (2, 1), (3, 1), groups=2),
     "conv1d": lambda x: F.conv1d(x.flatten(2), W(x, 2, 8, 5), padding=2),
-    "query": lambda x: attend(x / 1e4, keys(x), keys(x).flip(2), is_causal=True),
+    "causal": lambda x: attend(W(x, 4, 16, 64, 64) * 8, W(x, 4, 8, 64, 64) * 64, x, is_causal=True),
     "value": lambda x: attend(W(x, 4, 16, 7, 64), W(x, 4, 8, 64, 64), x, attn_mask=W(x, 7, 64)),
 }
 
 
-@pytest.mark.parametrize("place", [(0, 0, 0, 0), (3, 7, 63, 63), (2, 5, 0, 17)])
+@pytest.mark.parametrize("place", [(0, 0, 0, 0), (3, 7, 62, 63), (2, 5, 0, 17)])
 @pytest.mark.parametrize("name", OPS)
 def test_an_op_that_is_replayed_in_parts_gives_the_true_values(name, place):
     x = torch.rand(4, 8, 64, 64, generator=torch.Generator().manual_seed(0)).half()

@@ -118,6 +118,56 @@ def test_a_wrong_branch_that_the_residual_drowns_is_a_note(mode):
     expect(lambda: full(1, 4, 16) + F.normalize(x), "overflow", "linalg_vector_norm")
 
 
+def test_sampling_from_flushed_probabilities_is_healthy(mode):
+    logits, kept = torch.randn(2, 5000).half() * 4, []
+
+    def top_p():
+        p, order = logits.softmax(-1).sort(descending=True)
+        kept.append(order)
+        return order.gather(-1, p.masked_fill(p.cumsum(-1) - p > 0.9, 0).multinomial(1))
+
+    expect(top_p)
+
+
+def test_attention_with_dropout_is_healthy(mode):
+    x = (torch.randn(2, 4, 32, 16).half() * 3).requires_grad_()
+    expect(lambda: (F.dropout((x @ x.mT / 4).softmax(-1), 0.1) @ x).float().sum().backward())
+
+
+def test_what_the_program_reads_out_is_a_result(mode):
+    big, tiny = full(400, 1), full(1e-4)
+    expect(lambda: (y := big * big).tanh() / y.item(), "overflow", "mul")
+    expect(lambda: tiny[tiny * tiny > 0].sum(), "underflow", "mul")
+
+
+def test_a_flush_is_seen_in_whatever_op_makes_it(mode):
+    tiny = full(1e-5)
+    expect(lambda: torch.zeros_like(tiny).add_(tiny, alpha=1e-4), "underflow", "add_")
+    expect(
+        lambda: torch.full((4, 8), 1e-25).bfloat16().norm(dim=-1), "underflow", "linalg_vector_norm"
+    )
+    x, weight = torch.rand(64, 64).half() / 100, torch.randn(64, 256).half()
+    x[5], weight[:, 0] = 0, 0
+    weight[0, 0] = 1e-7
+    expect(lambda: (x @ weight)[:, 0].float() * 1e9, "underflow", "matmul")
+    huge = (torch.rand(4, 8) * 1e21).bfloat16()
+    expect(lambda: F.batch_norm(huge, None, None, training=True), "collapse", "batch_norm")
+
+
+def test_odd_reads_of_a_suspect_are_survived(mode):
+    x = torch.randn(256, 256).half() * 4
+    expect(lambda: F.gelu(x).view(torch.uint8).sum())
+    expect(lambda: torch.view_as_complex(F.gelu(x).float().view(256, 128, 2)) * 1j)
+    expect(lambda: (x * 100 * 400).int().min(), "overflow", "mul")
+
+    def grown():
+        y = (x / 1e4).square()
+        y.untyped_storage().resize_(1 << 22)
+        return y.as_strided((1 << 21,), (1,)).log()
+
+    assert not halfwatch.run(grown)[1].ok
+
+
 def test_memory_filled_by_slices_is_written(mode):
     x = torch.full((2, 16), 1e6)
 
