@@ -41,7 +41,11 @@ def measure(dtype: torch.dtype, tokens: int) -> str:
 
         return call
 
-    guards = (contextlib.nullcontext, lambda: halfwatch.watch(model), SameStatistics)
+    guards: list[Callable[[], Any]] = [
+        contextlib.nullcontext,
+        lambda: halfwatch.watch(model),
+        SameStatistics,
+    ]
     plain, ratios = side_by_side([*map(under, guards), lambda: hooked(ids)], ROUNDS)
     cells = " | ".join(f"{ratio:.2f}" for ratio in ratios)
     return f"| {str(dtype)[6:]} | {tokens} | {plain * 1e3:.0f} ms | {cells} |"

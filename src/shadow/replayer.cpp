@@ -232,7 +232,7 @@ void Replayer::adapt(std::vector<c10::IValue>& args, std::span<const int64_t> pa
     if (one_item && arg.isList()) {
       c10::impl::GenericList one(arg.toList().elementType());
       one.push_back(arg.toListRef()[output_.position]);
-      arg = std::move(one);
+      arg = one;
     } else if (one_item && op.parameters[i].name == "scalars" && arg.isTensor()) {
       arg = arg.toTensor().narrow(0, output_.position, 1);
     }

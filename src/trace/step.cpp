@@ -147,10 +147,10 @@ std::vector<c10::IValue> arguments_with(
     if (args[i].isList() && !args[i].isIntList()) {
       c10::impl::GenericList list = args[i].toList().copy();
       for (size_t j = 0, item = 0; j < list.size(); ++j) {
-        const c10::IValue entry = list.get(j);
+        const c10::IValue& entry = args[i].toListRef()[j];
         if (entry.isTensor() && entry.toTensor().defined()) list.set(j, replace(entry, i, item++));
       }
-      args[i] = std::move(list);
+      args[i] = list;
     } else {
       args[i] = replace(args[i], i, 0);
     }

@@ -269,7 +269,7 @@ void Damage::apply_writes() {
   complete = true;
 }
 
-std::shared_ptr<Damage> Damage::overwritten(std::shared_ptr<Damage> old, const Value& view,
+std::shared_ptr<Damage> Damage::overwritten(const std::shared_ptr<Damage>& old, const Value& view,
                                             const std::shared_ptr<Damage>& written) {
   if (!old && !written) return nullptr;
   std::shared_ptr<Damage> sum = old;

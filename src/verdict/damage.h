@@ -82,7 +82,7 @@ struct Damage : Suspect {
   /// With `summed`, that must hold for all the errors of a row together.
   bool negligible_in(const at::Tensor& tensor, bool summed);
   /// The same storage after a write to a part of it, which brings `written` or no damage.
-  static std::shared_ptr<Damage> overwritten(std::shared_ptr<Damage> old, const Value& view,
+  static std::shared_ptr<Damage> overwritten(const std::shared_ptr<Damage>& old, const Value& view,
                                              const std::shared_ptr<Damage>& written);
 
   Means& means;

@@ -126,7 +126,7 @@ void Judge::record(const Step& step, const Value& output, Found found) {
     storage.marked = std::move(found.marked);
   } else {
     if (storage.damage && storage.damage->dtype != output.dtype) retire(storage, /*alive=*/true);
-    storage.damage = Damage::overwritten(std::move(storage.damage), output, found.damage);
+    storage.damage = Damage::overwritten(storage.damage, output, found.damage);
     if (storage.marked) storage.marked->use = std::max(storage.marked->use, Use::passed_over);
     if (found.marked && (!storage.marked || storage.marked->form == Marked::Form::zeros ||
                          blame_priority(found.marked->lead, found.marked->stats) >=

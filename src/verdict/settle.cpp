@@ -25,9 +25,8 @@ double own_error(const Signs& signs) {
   return signs.flushed_scalar ? std::abs(*signs.flushed_scalar) : flush_limit(*signs.format);
 }
 
-bool lost(const std::shared_ptr<Damage>& damage) {
-  return damage && !damage->complete && !damage->recipe && damage->writes.empty() &&
-         damage->stand_in == 0;
+bool incomplete(const std::shared_ptr<Damage>& damage) {
+  return damage && !damage->complete && damage->stand_in == 0;
 }
 
 /// Whether an operand's Inf or NaN has become so many NaN that their true values would be costly.
@@ -72,7 +71,7 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
     const bool shallow = damage->depth < kLongestWait / 2;
     // Without shortcuts, a bound serves only where there are no true values to be had.
     const bool replays_all =
-        !means_.shortcuts && replayable(step) && std::ranges::none_of(recipe.operands, lost);
+        !means_.shortcuts && replayable(step) && std::ranges::none_of(recipe.operands, incomplete);
     if (can_wait && !step.recorded &&
         ((!replays_all && nan_spreads(*damage)) || (shallow && stays_wrong(*damage)))) {
       // Such values mostly live on to the result, and then their true values are never needed.

@@ -33,7 +33,7 @@ OPS = {
     "cumsum": lambda x: x.cumsum(2) / 64,
     "cat": lambda x: torch.cat([x, x], 1) / 64,
     "pad": lambda x: F.pad(x, (1, 2)) / 64,
-    "index_select": lambda x: x.index_select(2, torch.tensor([63, 0])) / 64,
+    "index_select": lambda x: x.index_select(2, torch.tensor([62, 0])) / 64,
     "layer_norm": lambda x: F.layer_norm(x, (64,), W(x, 64)),
     "softmax": lambda x: x.softmax(2),
     "linear": lambda x: F.linear(x, W(x, 600, 64), W(x, 600)),
