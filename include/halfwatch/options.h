@@ -43,7 +43,7 @@ struct Options {
   /// Less headroom than this gets a note; 0 turns that off.
   double near_miss_bits = 1;
 
-  /// Bounds each of: the operands held for later, and one replay. True values take up to a quarter.
+  /// Bounds each of: the operands held for later, one replay, and the true values of suspects.
   int64_t replay_bytes = int64_t{256} << 20;
   int64_t max_ops = 65536;
   int64_t max_findings = 100;

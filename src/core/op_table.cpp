@@ -79,7 +79,7 @@ constexpr std::array kRows = std::to_array<Row>({
     {kNeverFlushes,
      "relu relu6 abs neg sign sgn floor ceil round trunc frac remainder fmod threshold "
      "threshold_backward hardtanh_backward sqrt log log2 log10 log1p expm1 sin cos tanh sum cumsum "
-     "nansum log_softmax _log_softmax index_add scatter_add "
+     "nansum logsumexp log_softmax _log_softmax index_add scatter_add "
      "embedding_backward embedding_dense_backward max_pool2d_with_indices_backward"},
     {kGentle,
      "relu relu6 leaky_relu elu abs neg tanh sigmoid gelu silu mish softplus erf sin cos mean "

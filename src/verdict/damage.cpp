@@ -127,7 +127,9 @@ bool Damage::replay(Replayer& replayer, const Some& parts) {
       if (fitted) writer.set(tile.offsets[i], element.actual, element.truth);
     }
     charge.set(patches.bytes());
-    if (means.patches.room() >= 0 || std::is_same_v<Some, std::span<const int64_t>>) return;
+    // One large damage must leave room for the small ones that it may be worked out from.
+    if (means.patches.room() >= patches.bytes() || std::is_same_v<Some, std::span<const int64_t>>)
+      return;
     fitted = false;
     patches = {};
     charge.set(0);

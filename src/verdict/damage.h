@@ -34,7 +34,7 @@ struct Survey {
 
 /// What the replays of one watch share.
 struct Means {
-  explicit Means(int64_t bytes) : bytes(bytes), patches(bytes / 4), operands(bytes) {}
+  explicit Means(int64_t bytes) : bytes(bytes), patches(bytes), operands(bytes) {}
 
   int64_t bytes;
   Budget patches;

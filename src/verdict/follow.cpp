@@ -136,7 +136,7 @@ void Judge::mark_singular(Step& step, const Value& output, bool replayed, Found&
   const Cause cause = classify_singularity(Operands(step, scanner_), output, replayed);
   const Lead lead = open(step, &output, {.cause = cause});
   if (replayed) lead->basis = Evidence::replay;
-  const bool exact = lead->kind() == Kind::nan && (replayed || !step.op->is(kCustom));
+  const bool exact = lead->kind() == Kind::nan && replayed;
   found.marked =
       std::make_shared<Marked>(Suspect{lead, stats_of(output)}, exact ? Form::pole : Form::unknown);
 }

@@ -10,6 +10,9 @@ namespace {
 
 /// Up to this share of NaN, it costs little to work out the true values at once.
 constexpr double kFewNan = 1.0 / 64;
+/// Patches that do not fit are worked out again for each reader. Past this many such ops in a row,
+/// that would take time out of all proportion, and only the largest error is kept.
+constexpr int kMostReworked = 4;
 
 /// Memory that the program has lent may be gone once the op has returned.
 bool holds_its_memory(const Step& step) {
@@ -110,7 +113,8 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
   }
   if (damage->bound.error == 0) return nullptr;
   if (non_finite(damage->stats) > 0) docket.capture(damage->lead, step);
-  if (damage->complete || step.recorded || damage->lead->closed()) {
+  const bool reworked = damage->survey.any() && damage->depth >= kMostReworked;
+  if (damage->complete || reworked || step.recorded || damage->lead->closed()) {
     damage->forget_recipe();
   } else {
     postpone(damage);
