@@ -157,7 +157,7 @@ std::optional<Bound> carry(const Operands& operands, const Value& output,
   if (op.is(kRanks) && bounds.size() == 1 && picks_sound_elements(operands, bounds[0]))
     return Bound{};
   if (!output.floating()) return std::nullopt;
-  const bool keeps_zeros = multiplies || (op.is(kCopies | kRandom) && !op.is(kPicks));
+  const bool keeps_zeros = multiplies || (op.is(kCopies | kRandom) && !op.is(kPicks | kAttention));
   Bound carried{0, keeps_zeros};
   for (size_t i = 0; i < bounds.size(); ++i) {
     if (bounds[i].error == 0) continue;

@@ -118,6 +118,18 @@ def test_a_wrong_branch_that_the_residual_drowns_is_a_note(mode):
     expect(lambda: full(1, 4, 16) + F.normalize(x), "overflow", "linalg_vector_norm")
 
 
+@pytest.mark.parametrize("flushed", [0, 1])
+def test_a_flushed_query_or_key_spoils_attention(flushed, mode):
+    operands = [torch.randn(1, 2, 8, 16).half() for _ in range(3)]
+
+    def run():
+        given = list(operands)
+        given[flushed] = given[flushed] * 1e-12 * 1e4 * 1e4 * 1e4
+        return F.scaled_dot_product_attention(*given)
+
+    expect(run, "underflow", "mul")
+
+
 def test_sampling_from_flushed_probabilities_is_healthy(mode):
     logits, kept = torch.randn(2, 5000).half() * 4, []
 
