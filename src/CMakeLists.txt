@@ -27,7 +27,8 @@ add_library(halfwatch_core OBJECT
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
   naming/host.cpp naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp
   trace/record.cpp trace/step.cpp trace/storage.cpp
-  shadow/dense.cpp shadow/elements.cpp shadow/layout.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
+  shadow/dense.cpp shadow/elements.cpp shadow/indirect.cpp shadow/layout.cpp shadow/move_map.cpp
+  shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
   verdict/bounds.cpp verdict/carriers.cpp verdict/damage.cpp verdict/detect.cpp verdict/docket.cpp
   verdict/follow.cpp verdict/judge.cpp verdict/marked.cpp verdict/results.cpp verdict/settle.cpp
   verdict/thrown.cpp

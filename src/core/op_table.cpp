@@ -31,8 +31,7 @@ constexpr std::array kRows = std::to_array<Row>({
      "upsample_nearest1d upsample_nearest2d upsample_nearest3d diag_embed"},
     {kPicks,
      "index index_select gather take take_along_dim masked_select nonzero embedding _unsafe_index "
-     "topk "
-     "sort amax amin max_pool1d max_pool2d max_pool3d max_pool2d_with_indices diag"},
+     "topk sort amax amin max_pool1d max_pool2d max_pool3d max_pool2d_with_indices diag"},
     {kReplaces,
      "where masked_fill masked_scatter index_put _index_put_impl index_copy index_fill scatter "
      "slice_scatter select_scatter tril triu fill_diagonal"},
@@ -109,6 +108,9 @@ constexpr std::array kRows = std::to_array<Row>({
      "conv1d conv2d conv3d convolution _convolution conv_transpose1d conv_transpose2d "
      "conv_transpose3d group_norm instance_norm batch_norm max_pool2d avg_pool2d "
      "adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d"},
+    {kFolds, "sum nansum mean prod amax amin max min any all norm linalg_vector_norm logsumexp"},
+    {kByValue,
+     "nonzero topk sort amax amin max_pool1d max_pool2d max_pool3d max_pool2d_with_indices"},
     {kAdopts, "lift_fresh"},
     {kUnrepeatable, "from_file set record_stream pin_memory _pin_memory _print _assert_async"},
     {kTransparent, "_backward"},

@@ -54,15 +54,17 @@ enum Trait : uint64_t {
   kMatmul = 1ULL << 38,      // each row of each matrix
   kAttention = 1ULL << 39,   // each query of each head
   kPerSample = 1ULL << 40,
+  kFolds = 1ULL << 41,    // any stretch of what it reduces, and then the results
+  kByValue = 1ULL << 42,  // which elements it picks depends on their values
 
   // From the schema.
-  kForeach = 1ULL << 41,  // works on lists, item by item
-  kBackward = 1ULL << 42,
-  kMutates = 1ULL << 43,
-  kRandom = 1ULL << 44,
-  kMetadata = 1ULL << 45,  // changes a tensor's shape or storage in place, but no element
-  kCustom = 1ULL << 46,
-  kCollective = 1ULL << 47,
+  kForeach = 1ULL << 43,  // works on lists, item by item
+  kBackward = 1ULL << 44,
+  kMutates = 1ULL << 45,
+  kRandom = 1ULL << 46,
+  kMetadata = 1ULL << 47,  // changes a tensor's shape or storage in place, but no element
+  kCustom = 1ULL << 48,
+  kCollective = 1ULL << 49,
 
   kSelects = kPicks | kReplaces,
   kCopies = kMoves | kSelects,

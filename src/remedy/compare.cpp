@@ -175,14 +175,12 @@ class Comparison final : public Analysis {
   /// The arguments as the fp64 run would have them, integers included.
   std::optional<std::vector<c10::IValue>> with_true_integers(const Step& step) {
     if (step.opaque || !repeatable(*step.op, step.args)) return std::nullopt;
-    auto args = arguments_with(step, [&](const Value* input, const at::Tensor& given, size_t) {
-      if (given.is_floating_point())
-        return drifts_.values(given).to(at::kDouble, false, /*copy=*/true);
-      return (input != nullptr ? integers_.values(given) : given).clone();
-    });
-    for (size_t i = 0; i < args.size(); ++i)
-      args[i] = widened_option(args[i], step.op->parameters[i], at::kDouble);
-    return args;
+    return wide_arguments(step, at::kDouble,
+                          [&](const Value* input, const at::Tensor& given, size_t) {
+                            if (given.is_floating_point())
+                              return drifts_.values(given).to(at::kDouble, false, /*copy=*/true);
+                            return (input != nullptr ? integers_.values(given) : given).clone();
+                          });
   }
 
   Lead culprit_of_integers(const Step& step) {

@@ -19,6 +19,11 @@ struct Magnitudes {
   double most;
 };
 
+/// Of a contiguous fp64 tensor.
+inline std::span<double> elements_of(const at::Tensor& tensor) {
+  return {tensor.mutable_data_ptr<double>(), static_cast<size_t>(tensor.numel())};
+}
+
 /// Adds the parts in which the tensor has such an element.
 void find(const at::Tensor& tensor, const Cut& cut, Magnitudes wanted, Parts& parts);
 

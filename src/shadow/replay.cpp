@@ -17,6 +17,13 @@ bool dropout_is_off(const Op& op, Arguments args) {
   return false;
 }
 
+c10::IValue widened_option(const c10::IValue& value, const Parameter& parameter,
+                           at::ScalarType wide) {
+  if (parameter.dtype && value.isInt() && c10::isFloatingType(value.toScalarType())) return wide;
+  if (parameter.name == "half_to_float") return false;
+  return value;
+}
+
 struct Widener {
   at::ScalarType wide;
   int64_t budget;
@@ -54,11 +61,13 @@ struct Widener {
 
 }  // namespace
 
-c10::IValue widened_option(const c10::IValue& value, const Parameter& parameter,
-                           at::ScalarType wide) {
-  if (parameter.dtype && value.isInt() && c10::isFloatingType(value.toScalarType())) return wide;
-  if (parameter.name == "half_to_float") return false;
-  return value;
+std::vector<c10::IValue> wide_arguments(
+    const Step& step, at::ScalarType wide,
+    c10::function_ref<at::Tensor(const Value*, const at::Tensor&, size_t)> make) {
+  std::vector<c10::IValue> args = arguments_with(step, make);
+  for (size_t i = 0; i < args.size(); ++i)
+    args[i] = widened_option(args[i], step.op->parameters[i], wide);
+  return args;
 }
 
 bool repeatable(const Op& op, Arguments args) {

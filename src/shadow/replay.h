@@ -23,9 +23,10 @@ using Substitute = c10::function_ref<at::Tensor(const at::Tensor& operand)>;
 std::optional<std::vector<c10::IValue>> widen(const Op& op, Arguments args, at::ScalarType wide,
                                               int64_t budget, Substitute substitute);
 
-/// An argument that is no tensor, changed if it names a floating-point dtype.
-c10::IValue widened_option(const c10::IValue& value, const Parameter& parameter,
-                           at::ScalarType wide);
+/// As arguments_with(), and with `wide` for each argument that names a floating-point dtype.
+std::vector<c10::IValue> wide_arguments(
+    const Step& step, at::ScalarType wide,
+    c10::function_ref<at::Tensor(const Value*, const at::Tensor&, size_t)> make);
 
 /// The op's outputs, numbered as by for_each_output. Throws what the op throws.
 std::vector<at::Tensor> call_op(const Op& op, const std::vector<c10::IValue>& args);

@@ -18,14 +18,6 @@ constexpr int64_t kTileElements = int64_t{1} << 18;
 /// Takes a value at fp16's limit to about fp32's.
 constexpr double kWiden = 1e33;
 
-int64_t tile_elements(int64_t budget) {
-  return std::min(kTileElements, budget / (4 * kBytesPerElement));
-}
-
-std::span<double> elements_of(const at::Tensor& tensor) {
-  return {tensor.mutable_data_ptr<double>(), static_cast<size_t>(tensor.numel())};
-}
-
 at::Tensor doubles(at::IntArrayRef shape) { return at::empty(shape, at::kDouble); }
 
 }  // namespace
@@ -39,6 +31,7 @@ Replayer::Replayer(const Step& step, const Value& output, int64_t budget, bool w
     : step_(step),
       output_(output),
       budget_(budget),
+      tile_(std::clamp<int64_t>(budget / (4 * kBytesPerElement), 1, kTileElements)),
       wide_limits_(wide_limits),
       operands_(step.inputs.size()) {
   if (!replayable(step)) throw NoReplay(Obstacle::not_repeatable, step_.op);
@@ -46,7 +39,10 @@ Replayer::Replayer(const Step& step, const Value& output, int64_t budget, bool w
   for (const Value& input : step.inputs) elements += input.numel;
   const bool whole =
       !in_parts && !step.recorded && !step.op->is(kRanks) && elements * kBytesPerElement <= budget;
-  split_ = whole ? unsplit(step, output) : split(step, output, tile_elements(budget));
+  split_ = whole ? unsplit(step, output) : split(step, output, tile_);
+  const Footprint most = footprint([](size_t /*input*/) { return true; });
+  if ((most.shared + most.each) * kBytesPerElement > budget)
+    split_ = split_further(step, output, std::move(split_));
 }
 
 const at::Tensor& Replayer::host(const Value& value) {
@@ -72,16 +68,22 @@ Parts Replayer::with_row_below(double least) {
   return found;
 }
 
-template <class Mark>
-Parts Replayer::reading(size_t input, const Mark& mark) const {
+Parts Replayer::reading(size_t input, c10::function_ref<void(Parts&)> mark) {
+  const Value& value = step_.inputs[input];
+  const bool moved = split_.call == Split::Call::moved;
   const Window* window = input == 0 && split_.window ? &*split_.window : nullptr;
-  Parts marked(window != nullptr ? step_.inputs[0].shape[0] * window->input_rows : parts());
+  if (moved && !value.floating()) throw NoReplay(Obstacle::over_budget, step_.op);
+  Parts marked(moved               ? value.numel
+               : window != nullptr ? value.shape[0] * window->input_rows
+                                   : parts());
   mark(marked);
-  if (window == nullptr) return marked;
+  if (!moved && window == nullptr) return marked;
+  const auto is_marked = [&](int64_t place) { return place >= 0 && marked.has(place); };
+  const MoveMap* from = moved ? &move_map() : nullptr;
   Parts found(parts());
   for (int64_t part = 0; part < parts(); ++part) {
-    const std::vector<int64_t> rows = rows_under({&part, 1});
-    if (std::ranges::any_of(rows, [&](int64_t row) { return row >= 0 && marked.has(row); }))
+    if (moved ? is_marked(from->place_in(input, part))
+              : std::ranges::any_of(rows_under({&part, 1}), is_marked))
       found.add(part);
   }
   return found;
@@ -93,7 +95,7 @@ Parts Replayer::in_input(size_t input, Magnitudes wanted) {
   });
 }
 
-Parts Replayer::in_input(size_t input, const Patches& patches) const {
+Parts Replayer::in_input(size_t input, const Patches& patches) {
   const Value& value = step_.inputs[input];
   return reading(input, [&](Parts& found) {
     Layout(split_.inputs[input], value.strides, value.offset).for_each_run([&](const auto& run) {
@@ -104,51 +106,28 @@ Parts Replayer::in_input(size_t input, const Patches& patches) const {
   });
 }
 
-/// The input's rows in the window of each part, and -1 for padding.
-std::vector<int64_t> Replayer::rows_under(std::span<const int64_t> parts) const {
-  const Window& window = split_.window.value();
-  std::vector<int64_t> rows;
-  for (const int64_t part : parts) {
-    for (int64_t tap = 0; tap < window.taps; ++tap) {
-      const int64_t row = window.row(part % window.output_rows, tap);
-      rows.push_back(row < 0 || row >= window.input_rows
-                         ? -1
-                         : part / window.output_rows * window.input_rows + row);
-    }
+Replayer::Footprint Replayer::footprint(c10::function_ref<bool(size_t)> corrected) const {
+  const auto converted = [](int64_t count) {
+    return count * int64_t{sizeof(double)} / kBytesPerElement;
+  };
+  Footprint held{.each = split_.output.inner_size() + converted(split_.scratch)};
+  for (size_t i = 0; i < split_.inputs.size(); ++i) {
+    const Cut& cut = split_.inputs[i];
+    const int64_t count = cut.inner_size();
+    (cut.shared ? held.shared : held.each) +=
+        cut.shared && !corrected(i) ? converted(count) : count;
   }
-  return rows;
-}
-
-/// Each part's window, as an image of its own.
-Replayer::Operand Replayer::read_windows(std::span<const int64_t> parts, Correct correct) {
-  std::vector<int64_t> rows = rows_under(parts);
-  const std::vector<int64_t> wanted = rows;
-  for (int64_t& row : rows) row = std::max<int64_t>(row, 0);
-  Operand operand = read(0, rows, correct);
-  const bool corrected = !operand.truth.is_same(operand.wide);
-  for (at::Tensor* values : {&operand.wide, &operand.truth}) {
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      if (wanted[i] < 0) values->select(0, i).zero_();
-    }
-    *values = values->squeeze(2).unflatten(0, {std::ssize(parts), -1}).transpose(1, 2);
-  }
-  if (!corrected) operand.truth = operand.wide;
-  return operand;
+  return held;
 }
 
 int64_t Replayer::parts_per_tile(Correct correct) const {
-  int64_t shared = 0;
-  int64_t each =
-      split_.output.inner_size() + split_.scratch * int64_t{sizeof(double)} / kBytesPerElement;
-  for (size_t i = 0; i < correct.size(); ++i) {
-    const Cut& cut = split_.inputs[i];
-    const bool only_converted = cut.shared && !correct[i];
-    (cut.shared ? shared : each) += cut.inner_size() *
-                                    (only_converted ? int64_t{sizeof(double)} : kBytesPerElement) /
-                                    kBytesPerElement;
-  }
-  if ((shared + each) * kBytesPerElement > budget_) throw NoReplay(Obstacle::over_budget, step_.op);
-  return std::max<int64_t>(tile_elements(budget_) / each, 1);
+  const Footprint held =
+      split_.call == Split::Call::folded
+          ? Footprint{.shared = split_.inputs[0].inner_size() / tile_, .each = tile_}
+          : footprint([&](size_t input) { return bool(correct[input]); });
+  if ((held.shared + held.each) * kBytesPerElement > budget_)
+    throw NoReplay(Obstacle::over_budget, step_.op);
+  return std::max<int64_t>(tile_ / held.each, 1);
 }
 
 void Replayer::run(const Parts& parts, Correct correct,
@@ -173,9 +152,9 @@ void Replayer::run(std::span<const int64_t> parts, Correct correct,
   }
 }
 
-Replayer::Operand Replayer::read(size_t input, std::span<const int64_t> parts, Correct correct) {
+Replayer::Operand Replayer::read(size_t input, const Cut& cut, std::span<const int64_t> parts,
+                                 Correct correct) {
   const Value& value = step_.inputs[input];
-  const Cut& cut = split_.inputs[input];
   const at::Tensor& tensor = host(value);
   Shape shape(split_.leading, 1);
   if (cut.shared) {
@@ -222,7 +201,6 @@ void Replayer::adapt(std::vector<c10::IValue>& args, std::span<const int64_t> pa
   const bool one_item = op.is(kForeach) && !split_.output.shared;
   for (size_t i = 0; i < args.size(); ++i) {
     c10::IValue& arg = args[i];
-    arg = widened_option(arg, op.parameters[i], wide_);
     if (arg.isDevice()) arg = at::Device(at::kCPU);
     if (wide_limits_ && op.is(kGuards) && output_.floating() && op.parameters[i].number &&
         arg.isScalar() &&
@@ -252,6 +230,11 @@ void Replayer::adapt(std::vector<c10::IValue>& args, std::span<const int64_t> pa
       args[*sizes] = std::vector{std::ssize(parts), split_.output.inner_size()};
     dim = dim.isInt() ? c10::IValue(1) : c10::IValue(inner);
   }
+  if (const auto dim = op.find("dim");
+      dim && split_.call == Split::Call::folded && !args[*dim].isNone())
+    args[*dim] = args[*dim].isInt() ? c10::IValue(0) : c10::IValue(std::vector<int64_t>{0});
+  if (const auto groups = op.find("num_groups"); groups && split_.call == Split::Call::channels)
+    args[*groups] = 1;
   if (split_.call == Split::Call::attention && args[op.find("is_causal").value()].toBool()) {
     const int64_t keys = split_.inputs[1].inner[0].size;
     const at::Tensor seen = at::empty({1, 1, std::ssize(parts), keys}, at::kBool);
@@ -278,17 +261,20 @@ at::Tensor Replayer::call(std::span<const int64_t> parts, at::Tensor Operand::* 
   }
   const Op& op = *step_.op;
   const bool whole = split_.output.shared;
-  auto args = arguments_with(step_, [&](const Value* input, const at::Tensor& given, size_t place) {
-    const at::ScalarType dtype = given.is_floating_point() ? wide_ : given.scalar_type();
-    if (input == nullptr) {
-      if (whole) return at::empty(given.sizes(), dtype);
-      return at::empty({place == 0 && op.parameters[0].written ? std::ssize(parts) : 0},
-                       dtype);  // an `out` is resized
-    }
-    const at::Tensor& values = operands_[input - step_.inputs.data()].*which;
-    if (!values.defined()) return given;  // another item of a list, which adapt() leaves out
-    return values.to(dtype, /*non_blocking=*/false, /*copy=*/op.parameters[place].written);
-  });
+  auto args =
+      wide_arguments(step_, wide_, [&](const Value* input, const at::Tensor& given, size_t place) {
+        const bool partial = input != nullptr && split_.call == Split::Call::folded;
+        const at::ScalarType dtype =
+            given.is_floating_point() || partial ? wide_ : given.scalar_type();
+        if (input == nullptr) {
+          if (whole) return at::empty(given.sizes(), dtype);
+          return at::empty({place == 0 && op.parameters[0].written ? std::ssize(parts) : 0},
+                           dtype);  // an `out` is resized
+        }
+        const at::Tensor& values = operands_[input - step_.inputs.data()].*which;
+        if (!values.defined()) return given;  // another item of a list, which adapt() leaves out
+        return values.to(dtype, /*non_blocking=*/false, /*copy=*/op.parameters[place].written);
+      });
   adapt(args, parts);
   const std::vector<at::Tensor> results = call_op(op, args);
   const size_t ordinal = op.is(kForeach) && !whole ? 0 : output_.position;
@@ -313,16 +299,8 @@ void Replayer::forgive_ties(const at::Tensor& truth, std::span<const double> act
   }
 }
 
-void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
-                        c10::function_ref<void(const Tile&)> visit) {
-  bool corrected = false;
-  for (size_t i = 0; i < operands_.size(); ++i) {
-    if (!split_.output.shared && !step_.feeds(step_.inputs[i], output_)) continue;
-    Operand& operand = operands_[i];
-    if (!split_.inputs[i].shared || operand.group != parts[0] / split_.group)
-      operand = i == 0 && split_.window ? read_windows(parts, correct) : read(i, parts, correct);
-    corrected |= !operand.truth.is_same(operand.wide);
-  }
+Replayer::Operand Replayer::evaluate(std::span<const int64_t> parts) {
+  const bool corrected = std::ranges::any_of(operands_, &Operand::corrected);
   const auto attempt = [&](at::Tensor Operand::* which) {
     try {
       return call(parts, which);
@@ -338,15 +316,33 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
   at::Tensor truth = corrected ? attempt(&Operand::truth) : wide;
   // With the true values the op gives another shape, or none: no element is then what it should be.
   if (!truth.defined()) truth = doubles(wide.sizes()).fill_(Magnitudes::kInfinity);
+  return {std::move(wide), std::move(truth)};
+}
 
+Replayer::Operand Replayer::compute(std::span<const int64_t> parts, Correct correct) {
+  if (split_.call == Split::Call::folded) return fold(parts[0], correct);
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    const Cut& cut = split_.inputs[i];
+    if (!split_.output.shared && !step_.feeds(step_.inputs[i], output_)) continue;
+    if (cut.shared && operands_[i].group == parts[0] / split_.group) continue;
+    operands_[i] =
+        i == 0 && split_.window ? read_windows(parts, correct) : read(i, cut, parts, correct);
+  }
+  return evaluate(parts);
+}
+
+void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
+                        c10::function_ref<void(const Tile&)> visit) {
   const at::Tensor& tensor = host(output_);
   const std::vector<int64_t> in_memory =
       Layout(split_.output, tensor.strides(), tensor.storage_offset()).offsets(parts);
   std::vector<double> actual(in_memory.size());
   gather(tensor, in_memory, actual.data());
-  if (corrected && step_.op->is(kRanks) &&
+  const Operand result =
+      split_.call == Split::Call::moved ? move(parts, actual, correct) : compute(parts, correct);
+  if (result.corrected() && step_.op->is(kRanks) &&
       (output_.position == 1 || step_.op->short_name().starts_with("arg")))
-    forgive_ties(truth, actual);
+    forgive_ties(result.truth, actual);
   std::vector<int64_t> rows;
   int64_t last_row = -1;
   double last_peak = 0;
@@ -362,7 +358,8 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
     if (added) entry->second = row_peak(tensor, rows[i]);
     return last_peak = entry->second;
   };
-  visit({output_layout().offsets(parts), actual, elements_of(wide), elements_of(truth), peak_of});
+  visit({output_layout().offsets(parts), actual, elements_of(result.wide),
+         elements_of(result.truth), peak_of});
 }
 
 }  // namespace halfwatch::detail

@@ -4,6 +4,7 @@
 
 #include "core/diagnosis.h"
 #include "shadow/elements.h"
+#include "shadow/move_map.h"
 #include "shadow/patches.h"
 
 namespace halfwatch::detail {
@@ -40,6 +41,8 @@ class Replayer {
   Replayer(const Step& step, const Value& output, int64_t budget, bool wide_limits, bool in_parts);
 
   [[nodiscard]] int64_t parts() const { return split_.parts; }
+  /// Whether a few parts cost about as much as all of them.
+  [[nodiscard]] bool runs_whole() const { return split_.call == Split::Call::moved; }
   [[nodiscard]] Layout output_layout() const {
     return {split_.output, output_.strides, output_.offset};
   }
@@ -49,7 +52,7 @@ class Replayer {
   /// Or a row of the output with nothing as large as `least`.
   Parts with_row_below(double least);
   Parts in_input(size_t input, Magnitudes wanted);
-  [[nodiscard]] Parts in_input(size_t input, const Patches& patches) const;
+  Parts in_input(size_t input, const Patches& patches);
 
   void run(const Parts& parts, Correct correct, c10::function_ref<void(const Tile&)> visit);
   /// `parts` must be in order.
@@ -58,32 +61,50 @@ class Replayer {
 
  private:
   struct Operand {
+    [[nodiscard]] bool corrected() const { return !truth.is_same(wide); }
+
     at::Tensor wide;
     at::Tensor truth;  // the same tensor if nothing was corrected
     int64_t group = -1;
   };
 
+  /// Elements that are held for a tile: once, and for each of its parts.
+  struct Footprint {
+    int64_t shared = 0;
+    int64_t each = 0;
+  };
+
   const at::Tensor& host(const Value& value);
+  [[nodiscard]] Footprint footprint(c10::function_ref<bool(size_t)> corrected) const;
   [[nodiscard]] int64_t parts_per_tile(Correct correct) const;
   /// The parts that read what `mark` finds in the input.
-  template <class Mark>
-  Parts reading(size_t input, const Mark& mark) const;
-  [[nodiscard]] std::vector<int64_t> rows_under(std::span<const int64_t> parts) const;
-  Operand read_windows(std::span<const int64_t> parts, Correct correct);
-  Operand read(size_t input, std::span<const int64_t> parts, Correct correct);
-  at::Tensor call(std::span<const int64_t> parts, at::Tensor Operand::* which);
-  void forgive_ties(const at::Tensor& truth, std::span<const double> actual) const;
+  Parts reading(size_t input, c10::function_ref<void(Parts&)> mark);
+  Operand read(size_t input, const Cut& cut, std::span<const int64_t> parts, Correct correct);
   void adapt(std::vector<c10::IValue>& args, std::span<const int64_t> parts) const;
+  at::Tensor call(std::span<const int64_t> parts, at::Tensor Operand::* which);
+  /// The output's elements, from `operands_`.
+  Operand evaluate(std::span<const int64_t> parts);
+  Operand compute(std::span<const int64_t> parts, Correct correct);
+  void forgive_ties(const at::Tensor& truth, std::span<const double> actual) const;
   void run_tile(std::span<const int64_t> parts, Correct correct,
                 c10::function_ref<void(const Tile&)> visit);
+
+  // indirect.cpp
+  [[nodiscard]] std::vector<int64_t> rows_under(std::span<const int64_t> parts) const;
+  Operand read_windows(std::span<const int64_t> parts, Correct correct);
+  Operand fold(int64_t part, Correct correct);
+  const MoveMap& move_map();
+  Operand move(std::span<const int64_t> parts, std::span<const double> actual, Correct correct);
 
   const Step& step_;
   const Value& output_;
   int64_t budget_;
+  int64_t tile_;  // elements
   bool wide_limits_;
   at::ScalarType wide_ = at::kDouble;  // fp32 for an op that has no fp64 kernel
   Split split_;
   std::vector<Operand> operands_;
+  std::optional<MoveMap> move_map_;
   std::unordered_map<const Value*, at::Tensor> on_host_;
   std::unordered_map<int64_t, double> row_peaks_;
 };

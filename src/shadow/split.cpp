@@ -153,6 +153,49 @@ Attempt by_einsum_batch(const Step& step, const Value& output) {
   return split;
 }
 
+/// Pooling and norms of images. The parts are the samples of each group of channels.
+Attempt by_channel(const Step& step, const Value& output) {
+  const Op& op = *step.op;
+  if (!op.is(kPerSample) || op.is(kMixes | kMutates) || step.inputs.empty() ||
+      (!op.is(kNormalizes) && rank(output) != 4)) {
+    return std::nullopt;
+  }
+  const auto named = op.find("num_groups");
+  const int64_t groups = named ? step.args[*named].toInt() : output.shape[1];
+  const int64_t width = output.shape[1] / groups;
+  const auto cut = [&](const Value& value) {
+    if (rank(value) == 1)
+      return Cut{join({{{groups, 0, width}}, nowhere(output.shape[0])}), {{width, 0}}, true};
+    return Cut{join({{{groups, 1, width}}, own(value, 0, 1)}),
+               join({{{width, 1}}, own(value, 2, rank(value))})};
+  };
+  Split split = starting_with(cut(output));
+  split.group = output.shape[0];
+  split.call = Split::Call::channels;
+  for (const Value& input : step.inputs) split.inputs.push_back(cut(input));
+  return split;
+}
+
+/// Whether the output's elements are the operands', and their values do not decide which.
+bool only_moves(const Step& step, const Value& output) {
+  const Op& op = *step.op;
+  const auto accumulate = op.find("accumulate");
+  if (!op.is(kCopies) || op.is(kCasts | kByValue | kForeach) || op.find("reduce") ||
+      (accumulate && step.args[*accumulate].toBool())) {
+    return false;
+  }
+  return output.floating() && std::ranges::all_of(step.float_inputs(), [&](const Value& input) {
+           return c10::promoteTypes(input.dtype, output.dtype) == output.dtype;
+         });
+}
+
+bool folds(const Step& step, const Value& output) {
+  const auto order = step.op->find(step.op->short_name() == "norm" ? "p" : "ord");
+  const bool counts =
+      order && step.args[*order].isScalar() && step.args[*order].toScalar().equal(0);
+  return step.op->is(kFolds) && step.inputs.size() == 1 && output.position == 0 && !counts;
+}
+
 /// Norms and padding by row, and convolutions and the like by sample.
 Attempt by_leading_dims(const Step& step, const Value& output) {
   if (step.inputs.empty() || step.op->is(kMutates)) return std::nullopt;
@@ -276,6 +319,8 @@ std::optional<Equation> equation_of(const Step& step) {
 
 int64_t Cut::inner_size() const { return size_of(inner); }
 
+Cut Cut::by_element() const { return {join({parts, inner}), {}}; }
+
 Cut uncut(const Value& value) { return for_all_parts(value, 1); }
 
 Split split(const Step& step, const Value& output, int64_t tile) {
@@ -287,6 +332,18 @@ Split split(const Step& step, const Value& output, int64_t tile) {
   if (!found) found = by_matrix_row(step, output, tile);
   if (!found) found = by_query(step, output);
   return found ? *std::move(found) : unsplit(step, output);
+}
+
+Split split_further(const Step& step, const Value& output, Split coarse) {
+  if (Attempt found = by_channel(step, output)) return *std::move(found);
+  if (only_moves(step, output)) {
+    Split moved = starting_with(uncut(output).by_element());
+    moved.call = Split::Call::moved;
+    for (const Value& input : step.inputs) moved.inputs.push_back(uncut(input).by_element());
+    return moved;
+  }
+  if (folds(step, output) && coarse.output.inner_size() == 1) coarse.call = Split::Call::folded;
+  return coarse;
 }
 
 Split unsplit(const Step& step, const Value& output) {

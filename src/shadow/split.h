@@ -26,6 +26,8 @@ struct Cut {
   bool shared = false;  // all the parts of a group read the same elements, as they do a weight's
 
   [[nodiscard]] int64_t inner_size() const;
+  /// The same elements in the same order, each as a part.
+  [[nodiscard]] Cut by_element() const;
 };
 
 /// How a convolution's output rows, along its first spatial dimension, lie over those of its input.
@@ -48,6 +50,9 @@ struct Split {
     none,       // the output is the first operand
     along_dim,  // `dim` must name the inner axes
     attention,  // a causal mask must be spelled out
+    channels,   // on one group of channels
+    folded,     // on each stretch of a part, and then on the results
+    moved,      // once, on the numbers of the elements; each tensor is cut by its own elements
   };
 
   int64_t parts = 1;
@@ -63,6 +68,8 @@ struct Split {
 /// Weights are cut into blocks of at most `tile` elements. An op that cannot be split is one part.
 Split split(const Step& step, const Value& output, int64_t tile);
 Split unsplit(const Step& step, const Value& output);
+/// A costlier way, for an op whose parts are too large. `coarse` itself if there is none.
+Split split_further(const Step& step, const Value& output, Split coarse);
 
 /// The cut that has all of a tensor in its one part.
 Cut uncut(const Value& value);

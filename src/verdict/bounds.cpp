@@ -18,11 +18,10 @@ constexpr double kSlope = 1.2;
 std::optional<Bound> probe(const Step& step, double error) {
   const at::Tensor points = at::empty({3}, at::kDouble);
   std::ranges::copy(std::array{0.0, error, -error}, points.mutable_data_ptr<double>());
-  auto args = arguments_with(step, [&](const Value* input, const at::Tensor&, size_t) {
-    return input != nullptr ? points : at::empty({3}, at::kDouble);
-  });
-  for (size_t i = 0; i < args.size(); ++i)
-    args[i] = widened_option(args[i], step.op->parameters[i], at::kDouble);
+  const auto args =
+      wide_arguments(step, at::kDouble, [&](const Value* input, const at::Tensor&, size_t) {
+        return input != nullptr ? points : at::empty({3}, at::kDouble);
+      });
   const std::vector<at::Tensor> results = try_op(*step.op, args);
   if (results.size() != 1 || results[0].numel() != 3) return std::nullopt;
   const at::Tensor values = results[0].to(at::kCPU, at::kDouble);

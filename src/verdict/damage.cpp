@@ -196,6 +196,8 @@ void Damage::pull(std::span<const int64_t> offsets, std::span<const double> valu
   if (!writes.empty()) return apply_writes();
   if (!recipe) throw NoReplay(Obstacle::operand_lost, nullptr);
   Replayer parts_of = replayer();
+  if (!recipe->waiting && parts_of.runs_whole()) survey_all();
+  if (complete) return;
   if (!recipe->waiting || means.patches.room() < 0) {
     patches = {};
     recipe->waiting = suspect_parts(parts_of);
@@ -271,39 +273,47 @@ void Damage::apply_writes() {
   complete = true;
 }
 
+std::shared_ptr<Damage> Damage::successor() const {
+  auto next = std::make_shared<Damage>(means, dtype, stats);
+  static_cast<Suspect&>(*next) = *this;
+  next->bound = bound;
+  next->survey.harm = survey.harm;
+  next->complete = complete;
+  next->depth = depth + (writes.empty() ? 1 : 0);
+  return next;
+}
+
+void Damage::take_in(const Damage& written) {
+  complete &= written.complete;
+  depth = std::max(depth, written.depth + 1);
+  bound = {std::max(bound.error, written.bound.error),
+           bound.zeros_only && written.bound.zeros_only};
+  survey.harm = std::max(survey.harm, written.survey.harm);
+  if (written.survey.harm > Harm::none) use = Use::unread;
+  if (blame_priority(written.lead, written.stats) > blame_priority(lead, stats))
+    lead = written.lead;
+  accumulate(stats, written.stats);
+}
+
 std::shared_ptr<Damage> Damage::overwritten(const std::shared_ptr<Damage>& old, const Value& view,
                                             const std::shared_ptr<Damage>& written) {
   if (!old && !written) return nullptr;
-  std::shared_ptr<Damage> sum = old;
-  // One that a recipe reads, stays as it is, and so does that of a whole output, as the first
-  // write.
-  if (!old || old.use_count() > 2 || (old->writes.empty() && old->sources.empty())) {
-    const Damage& first = old ? *old : *written;
-    sum = std::make_shared<Damage>(first.means, first.dtype, first.stats);
-    static_cast<Suspect&>(*sum) = first;
-    std::tie(sum->bound, sum->survey.harm, sum->complete) =
-        std::tie(first.bound, first.survey.harm, first.complete);
-    sum->depth = first.depth + (first.writes.empty() ? 1 : 0);
-    if (old && !(old->writes.empty() && old->sources.empty())) {
-      std::tie(sum->patches, sum->writes, sum->sources) =
-          std::tie(old->patches, old->writes, old->sources);
-    } else if (old) {
-      sum->writes.emplace_back(std::nullopt, old);
-    }
+  std::shared_ptr<Damage> sum;
+  if (!old) {
+    sum = written->successor();
+  } else if (old->writes.empty() && old->sources.empty()) {  // a whole output is the first write
+    sum = old->successor();
+    sum->writes.emplace_back(std::nullopt, old);
+  } else if (old.use_count() > 1) {  // a recipe reads it, so it must stay as it is
+    sum = old->successor();
+    std::tie(sum->patches, sum->writes, sum->sources) =
+        std::tie(old->patches, old->writes, old->sources);
+  } else {
+    sum = old;
   }
   sum->writes.emplace_back(layout_of(view), written);
   if (old) sum->use = std::max(sum->use, Use::passed_over);
-  if (old && written) {
-    sum->complete &= written->complete;
-    sum->depth = std::max(sum->depth, written->depth + 1);
-    sum->bound = {std::max(sum->bound.error, written->bound.error),
-                  sum->bound.zeros_only && written->bound.zeros_only};
-    sum->survey.harm = std::max(sum->survey.harm, written->survey.harm);
-    if (written->survey.harm > Harm::none) sum->use = Use::unread;
-    if (blame_priority(written->lead, written->stats) > blame_priority(sum->lead, sum->stats))
-      sum->lead = written->lead;
-    accumulate(sum->stats, written->stats);
-  }
+  if (old && written) sum->take_in(*written);
   if (std::exchange(sum->complete, false) && sum->means.patches.room() >= 0) sum->apply_writes();
   return sum->complete && sum->patches.empty() ? nullptr : sum;
 }

@@ -103,6 +103,9 @@ struct Damage : Suspect {
   [[nodiscard]] Magnitudes where() const;
   template <class Some>
   bool replay(Replayer& replayer, const Some& parts);
+  /// The same suspect, with no patches or recipe yet.
+  [[nodiscard]] std::shared_ptr<Damage> successor() const;
+  void take_in(const Damage& written);
   void apply_writes();
   void pull(std::span<const int64_t> offsets, std::span<const double> values);
 };

@@ -54,6 +54,25 @@ bool stays_wrong(const Damage& damage) {
   return costly && !recipe.signs.need_replay();
 }
 
+/// Acquits the operands if they have done the output no harm.
+void settle_operands(const Damage& damage, Docket& docket) {
+  const Damage::Recipe& recipe = damage.recipe.value();
+  const Step& step = *recipe.step;
+  const bool harmed = damage.survey.inherited > 0 ? damage.survey.harm > Harm::none
+                                                  : damage.bound.error == HUGE_VAL;
+  for (const auto& operand : recipe.operands) {
+    if (!operand) continue;
+    const Lead& lead = operand->lead;
+    if (!harmed) {
+      const bool replayed = damage.complete && lead->basis == Evidence::replay;
+      lead.acquit(step, step.op->is(kSelects) ? Effect::discarded : Effect::agrees,
+                  replayed ? Evidence::replay : Evidence::bound);
+    } else if (lead.origin() != damage.lead.origin()) {
+      docket.merge(lead);
+    }
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Carriers& carriers,
@@ -70,19 +89,19 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
     if (!operand->complete) damage->depth = std::max(damage->depth, operand->depth + 1);
   }
   try {
-    const bool can_wait = holds_its_memory(step);
-    const bool shallow = damage->depth < kLongestWait / 2;
     // Without shortcuts, a bound serves only where there are no true values to be had.
     const bool replays_all =
         !means_.shortcuts && replayable(step) && std::ranges::none_of(recipe.operands, incomplete);
-    if (can_wait && !step.recorded &&
-        ((!replays_all && nan_spreads(*damage)) || (shallow && stays_wrong(*damage)))) {
+    const bool can_wait = holds_its_memory(step) && !step.recorded;
+    const bool can_wait_long = can_wait && damage->depth < kLongestWait / 2;
+    const bool now_or_never = !can_wait_long && !step.recorded && replayable(step);
+    if ((can_wait && !replays_all && nan_spreads(*damage)) ||
+        (can_wait_long && stays_wrong(*damage))) {
       // Such values mostly live on to the result, and then their true values are never needed.
       damage->lead = damage->inherited_lead().through(step);
       damage->survey.harm = Harm::as_result;
     } else if (replays_all || signs.need_replay() || !settle_by_bound(step, output, *damage) ||
-               (!(can_wait && shallow) && damage->bound.error > 0 && !step.recorded &&
-                replayable(step))) {
+               (now_or_never && damage->bound.error > 0)) {
       settle_by_replay(step, output, *damage, found);
     }
   } catch (const NoReplay& failure) {
@@ -99,18 +118,7 @@ std::shared_ptr<Damage> Judge::follow_damage(Step& step, Value& output, const Ca
                       {failure.why, failure.op != nullptr ? failure.op : step.op}, found);
     return std::move(found.damage);
   }
-  for (const auto& operand : recipe.operands) {
-    if (!operand) continue;
-    const bool harmed = damage->survey.inherited > 0 ? damage->survey.harm > Harm::none
-                                                     : damage->bound.error == HUGE_VAL;
-    const Evidence evidence = damage->complete && operand->lead->basis == Evidence::replay
-                                  ? Evidence::replay
-                                  : Evidence::bound;
-    if (!harmed)
-      operand->lead.acquit(step, step.op->is(kSelects) ? Effect::discarded : Effect::agrees,
-                           evidence);
-    if (harmed && operand->lead.origin() != damage->lead.origin()) docket.merge(operand->lead);
-  }
+  settle_operands(*damage, docket);
   if (damage->bound.error == 0) return nullptr;
   if (non_finite(damage->stats) > 0) docket.capture(damage->lead, step);
   const bool reworked = damage->survey.any() && damage->depth >= kMostReworked;
