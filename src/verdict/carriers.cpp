@@ -10,6 +10,23 @@ namespace {
 
 using Form = Marked::Form;
 
+/// Whatever an infinity from outside stood for lies beyond the limit, which is bound enough to
+/// follow it.
+std::shared_ptr<Damage> stand_in(Means& means, const Value& input, const Stats& stats, Lead lead) {
+  auto damage = std::make_shared<Damage>(means, input.dtype, stats);
+  damage->lead = std::move(lead);
+  damage->stand_in = std::min(kSaturation * limits(input.dtype).max, limits(at::kDouble).max);
+  return damage;
+}
+
+/// Whether such infinities, which were copied as if they were a mask, end in this op as numbers.
+bool absorbs_copied_infinities(const Step& step, const Marked& marked, const Stats& stats) {
+  const Lead& lead = marked.lead;
+  return marked.form == Form::unknown && lead->kind() == Kind::bad_input && !lead->closed() &&
+         lead.only_copied() && stats.nan == 0 && !step.op->is(kSelects) &&
+         step.outputs[0].floating() && std::ranges::none_of(step.outputs, has_non_finite);
+}
+
 }  // namespace
 
 void Judge::trace(Step& step) {
@@ -78,6 +95,12 @@ Judge::Carriers Judge::find_carriers(Step& step) {
       pass_over(carrier.damage);
     }
     if (carrier.damage && !carrier.damage->lead_in(input)) pass_over(carrier.damage);
+    if (carrier.marked && !carrier.damage &&
+        absorbs_copied_infinities(step, *carrier.marked, carrier.stats)) {
+      const auto marked = std::exchange(carrier.marked, nullptr);
+      marked->use = std::max(marked->use, input.whole ? Use::consumed : Use::passed_over);
+      carrier.damage = stand_in(means_, input, carrier.stats, marked->lead);
+    }
     const bool meant = storage.mask && carrier.stats.nan == 0;
     if (!carrier.damage && !carrier.marked && non_finite(carrier.stats) > 0 && !meant)
       suspect_outside(step, carrier);
@@ -99,7 +122,6 @@ void Judge::suspect_outside(Step& step, Carrier& carrier) {
                           .format = &limits(input.dtype),
                           .operand = static_cast<size_t>(&input - step.inputs.data())});
   lead->excluded |= storage.excluded;
-  // Whatever an infinity stood for lies beyond the limit, which is bound enough to follow it.
   const bool bias =
       only_neg_inf(stats) && (op.is(kAttention) ? input.position == 3
                                                 : op.is(kAdds | kCopies | kSoftmax | kBackward) ||
@@ -109,10 +131,7 @@ void Judge::suspect_outside(Step& step, Carrier& carrier) {
                                               bias && !unwritten ? Form::mask : Form::unknown);
     return;
   }
-  carrier.damage = std::make_shared<Damage>(means_, input.dtype, stats);
-  carrier.damage->lead = lead;
-  carrier.damage->stand_in =
-      std::min(kSaturation * limits(input.dtype).max, limits(at::kDouble).max);
+  carrier.damage = stand_in(means_, input, stats, lead);
 }
 
 }  // namespace halfwatch::detail

@@ -355,3 +355,17 @@ def test_a_fix_offers_no_format_that_cannot_help():
         assert stored.startswith("scale the tensor down by")
         assert "fp32" not in stored and "bf16" not in stored
     assert "fp32" not in fix(lambda: full(300) * 300)
+
+
+def test_outside_infinities_that_were_copied_beside_a_literal_one_are_followed():
+    x = torch.tensor([[-torch.inf, 2, 3, 4]], dtype=torch.half)
+    keep = torch.tensor([True, True, True, False])
+
+    def filled():
+        return x.masked_fill(~keep, torch.inf)
+
+    with halfwatch.watch() as watch:
+        least = torch.linalg.vector_norm(filled(), -torch.inf)
+    assert least == 2 and watch.report.ok, watch.report
+    report = halfwatch.run(lambda: filled().reciprocal()[:, 0] * 6e4)[1]
+    assert report.first.kind == "bad_input", report
