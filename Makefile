@@ -4,9 +4,12 @@
 TORCH ?= 2.14.1
 VENV ?= .venv
 BUILD ?= build/release
+CLANG ?= clang++-19
+FUZZ_SECONDS ?= 600
 JOBS ?= $(shell nproc)
 
 export TORCH VENV LIBTORCH
+export HALFWATCH_BUILD := $(abspath $(BUILD))
 SETUP := cmake/setup.sh
 PYTHON := $(VENV)/bin/python
 T5 := build/t5
@@ -18,7 +21,7 @@ configure = torch=$$($(SETUP) torch) && cmake --preset $(1) -B $(2) -DLibTorch_R
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
 .PHONY: demo demo-t5 test test-cpp python bench opinfo random-programs zoo models lint format \
-	asan tsan package-check gpu-deps gpu-check configure clean
+	asan tsan fuzz package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
 demo: configure ## A small encoder, broken in fp16 and mended
@@ -73,6 +76,13 @@ asan tsan:
 	@$(call configure,$@,build/$@)
 	cmake --build --preset $@ -j $(JOBS)
 	ctest --preset $@
+
+fuzz: ## Every parser under libFuzzer and AddressSanitizer
+	@$(SETUP) system clang-19 libclang-rt-19-dev
+	@$(call configure,fuzz,build/fuzz,-DCMAKE_CXX_COMPILER=$(CLANG))
+	cmake --build build/fuzz -j $(JOBS) --target halfwatch_fuzzer
+	mkdir -p build/fuzz/corpus
+	cd build/fuzz && ASAN_OPTIONS=detect_leaks=0 bin/halfwatch_fuzzer corpus -max_total_time=$(FUZZ_SECONDS) -timeout=10
 
 lint: python
 	@$(SETUP) pip lint test

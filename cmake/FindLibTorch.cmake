@@ -47,13 +47,17 @@ find_package_handle_standard_args(LibTorch
   REASON_FAILURE_MESSAGE "Install torch, or set LibTorch_ROOT to the folder with lib/libtorch_cpu.so and include/ATen")
 
 if(LibTorch_FOUND AND NOT TARGET halfwatch::torch)
-  add_library(halfwatch::torch INTERFACE IMPORTED GLOBAL)
-  target_include_directories(halfwatch::torch INTERFACE
+  add_library(halfwatch::torch_cpu INTERFACE IMPORTED GLOBAL)
+  target_include_directories(halfwatch::torch_cpu INTERFACE
     "${_root}/include" "${_root}/include/torch/csrc/api/include")
-  target_compile_features(halfwatch::torch INTERFACE cxx_std_20)
-  # Nothing calls into libtorch.so, but loading it is what registers the CUDA kernels. libstdc++
-  # goes first, since 2.11's wheel exports a std::filesystem::remove_all of its own that crashes.
+  target_compile_features(halfwatch::torch_cpu INTERFACE cxx_std_20)
+  # libstdc++ goes first, since 2.11's wheel exports a std::filesystem::remove_all that crashes.
+  target_link_libraries(halfwatch::torch_cpu INTERFACE
+    "-Wl,--push-state,--no-as-needed,-lstdc++,--pop-state"
+    "${_root}/lib/libtorch_cpu.so" "${_root}/lib/libc10.so")
+  # Nothing calls into libtorch.so, but loading it is what registers the CUDA kernels.
+  add_library(halfwatch::torch INTERFACE IMPORTED GLOBAL)
   target_link_libraries(halfwatch::torch INTERFACE
     "-Wl,--push-state,--no-as-needed,-lstdc++,\"${_root}/lib/libtorch.so\",--pop-state"
-    "${_root}/lib/libtorch_cpu.so" "${_root}/lib/libc10.so")
+    halfwatch::torch_cpu)
 endif()

@@ -15,7 +15,8 @@ install(TARGETS halfwatch EXPORT halfwatchTargets FILE_SET HEADERS)
 if(TARGET halfwatch_cli)
   set_target_properties(halfwatch_cli PROPERTIES
     INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR};${torch_rpath}")
-  install(TARGETS halfwatch_cli)
+  set_target_properties(halfwatch_preload PROPERTIES INSTALL_RPATH "$ORIGIN")
+  install(TARGETS halfwatch_cli halfwatch_preload)
 endif()
 
 install(EXPORT halfwatchTargets NAMESPACE halfwatch:: DESTINATION "${package_dir}")

@@ -79,7 +79,7 @@ share_torch() {
 case $1 in
   torch)
     command -v "${CXX:-c++}" >/dev/null || system_packages g++
-    system_packages libhwy-dev nlohmann-json3-dev libcli11-dev libgtest-dev libgmock-dev libbenchmark-dev
+    system_packages libhwy-dev nlohmann-json3-dev libcli11-dev libzip-dev libgtest-dev libgmock-dev libbenchmark-dev
     cmake_version=$(PATH=$VENV/bin:$PATH cmake --version 2>/dev/null | grep -oE '[0-9]+\.[0-9]+' | head -1 || true)
     if [[ $(printf '3.25\n%s\n' "${cmake_version:-0}" | sort -V | head -1) != 3.25 ]]; then
       install_with_pip cmake

@@ -9,6 +9,15 @@ foreach(example demo repair server t5)
   target_link_libraries(${example} PRIVATE halfwatch::halfwatch example_encoder)
 endforeach()
 
+# With debug information, which gives a finding its line. decode is not linked with halfwatch.
+add_library(example_decoder OBJECT decoder.cpp)
+target_link_libraries(example_decoder PUBLIC halfwatch::torch)
+target_compile_options(example_decoder PUBLIC -g)
+add_executable(decode decode.cpp)
+target_link_libraries(decode PRIVATE example_decoder)
+add_executable(decode_watched decode_watched.cpp)
+target_link_libraries(decode_watched PRIVATE halfwatch::halfwatch example_decoder)
+
 foreach(example demo repair)
   add_test(NAME example.${example} COMMAND ${example})
 endforeach()

@@ -1,10 +1,10 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
-Python_add_library(halfwatch_python MODULE WITH_SOABI binding/module.cpp binding/results.cpp)
+Python_add_library(halfwatch_python MODULE WITH_SOABI binding/host.cpp binding/module.cpp binding/results.cpp)
 set_target_properties(halfwatch_python PROPERTIES
   OUTPUT_NAME _C INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR};$ORIGIN/../torch/lib")
 target_link_libraries(halfwatch_python PRIVATE
-  halfwatch halfwatch_checks halfwatch_files "${LibTorch_ROOT}/lib/libtorch_python.so")
+  halfwatch halfwatch_commands halfwatch_files "${LibTorch_ROOT}/lib/libtorch_python.so")
 # torch's headers use its own pybind11, which its wheels ship.
 if(NOT EXISTS "${LibTorch_ROOT}/include/pybind11/pybind11.h")
   find_package(pybind11 CONFIG REQUIRED)

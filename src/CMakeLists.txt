@@ -8,24 +8,28 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS render/page.html 
 add_library(halfwatch_internal INTERFACE)
 target_include_directories(halfwatch_internal INTERFACE . ../include "${CMAKE_CURRENT_BINARY_DIR}/generated")
 target_link_libraries(halfwatch_internal INTERFACE
-  halfwatch::torch halfwatch_fmt hwy::hwy nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  halfwatch::torch_cpu halfwatch_fmt hwy::hwy nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
 # These need few or none of LibTorch's headers.
 add_library(halfwatch_plain OBJECT
-  core/format.cpp core/op_table.cpp core/report.cpp core/sites.cpp core/torch_version.cpp core/totals.cpp
+  core/format.cpp core/op_table.cpp core/regressions.cpp core/report.cpp core/sites.cpp core/totals.cpp
+  naming/native_lines.cpp naming/python_lines.cpp
   scan/pool.cpp scan/simd.cpp scan/view.cpp
   shadow/patches.cpp
   verdict/elements.cpp
   render/document.cpp render/fixes.cpp render/html.cpp render/json.cpp render/text.cpp render/wording.cpp
-  watch/packages.cpp)
+  watch/packages.cpp
+  exec/ending.cpp)
+target_link_libraries(halfwatch_plain PRIVATE halfwatch_backtrace)
 # The command and the binding use these too.
-add_library(halfwatch_files OBJECT core/files.cpp render/words.cpp)
+add_library(halfwatch_files OBJECT core/files.cpp core/json_reader.cpp render/words.cpp)
 target_include_directories(halfwatch_files INTERFACE .)
 
 add_library(halfwatch_core OBJECT
   core/filters.cpp core/op.cpp
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
-  naming/host.cpp naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp
+  naming/call_stack.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
+  naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp
   trace/record.cpp trace/step.cpp trace/storage.cpp
   shadow/dense.cpp shadow/elements.cpp shadow/indirect.cpp shadow/layout.cpp shadow/move_map.cpp
   shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
@@ -35,6 +39,7 @@ add_library(halfwatch_core OBJECT
   watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/intake.cpp watch/ledger.cpp
   watch/monitor.cpp watch/routine.cpp watch/session.cpp
   sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp
+  exec/process.cpp
   remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp remedy/find_plan.cpp
   remedy/forecast.cpp remedy/plan.cpp)
 target_precompile_headers(halfwatch_core PRIVATE
@@ -48,29 +53,45 @@ foreach(part halfwatch_plain halfwatch_files halfwatch_core)
   target_compile_options(${part} PRIVATE -fno-plt -fno-semantic-interposition)
   target_sources(halfwatch_objects INTERFACE $<TARGET_OBJECTS:${part}>)
 endforeach()
-target_link_libraries(halfwatch_objects INTERFACE halfwatch_internal)
+target_link_libraries(halfwatch_objects INTERFACE halfwatch_internal halfwatch_backtrace)
 
 add_library(halfwatch SHARED)
 add_library(halfwatch::halfwatch ALIAS halfwatch)
 file(GLOB_RECURSE public_headers CONFIGURE_DEPENDS ../include/*.h)
 target_sources(halfwatch PUBLIC FILE_SET HEADERS BASE_DIRS ../include FILES ${public_headers})
+# It does not load libtorch.so itself, or `halfwatch exec` would give CUDA to a program without it.
 target_link_libraries(halfwatch
-  PUBLIC halfwatch::torch
+  INTERFACE halfwatch::torch
   PRIVATE $<BUILD_INTERFACE:halfwatch_objects> $<BUILD_INTERFACE:halfwatch_cuda>)
 # The hook stays registered with LibTorch for good, so the library must never be unloaded.
 target_link_options(halfwatch PRIVATE
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" "LINKER:-z,nodelete")
 
-# What the command and `python -m halfwatch` share.
-add_library(halfwatch_checks OBJECT EXCLUDE_FROM_ALL cli/checks.cpp)
-target_link_libraries(halfwatch_checks PRIVATE halfwatch_internal)
+if(HALFWATCH_BUILD_CLI OR HALFWATCH_BUILD_PYTHON)
+  # What the command and `python -m halfwatch` share.
+  add_library(halfwatch_commands STATIC EXCLUDE_FROM_ALL
+    inputs/arrays.cpp inputs/dtypes.cpp inputs/made_up.cpp inputs/npy.cpp inputs/pickle.cpp
+    inputs/safetensors.cpp inputs/torch_archive.cpp
+    cli/checks.cpp)
+  target_link_libraries(halfwatch_commands PRIVATE halfwatch_internal libzip::zip)
+  target_precompile_headers(halfwatch_commands REUSE_FROM halfwatch_core)
+  target_compile_options(halfwatch_commands PRIVATE -fno-plt -fno-semantic-interposition)
+endif()
 
 if(HALFWATCH_BUILD_CLI)
   halfwatch_require(CLI11 2 CLI11::CLI11 https://github.com/CLIUtils/CLI11.git v2.5.0)
-  add_executable(halfwatch_cli
-    cli/archive.cpp cli/commands.cpp cli/dtypes.cpp cli/inputs.cpp cli/main.cpp cli/model.cpp)
+  add_executable(halfwatch_cli cli/commands.cpp cli/exec.cpp cli/inputs.cpp cli/main.cpp cli/model.cpp)
   set_target_properties(halfwatch_cli PROPERTIES OUTPUT_NAME halfwatch)
   target_compile_definitions(halfwatch_cli PRIVATE HALFWATCH_VERSION="${PROJECT_VERSION}")
   target_link_libraries(halfwatch_cli PRIVATE
-    halfwatch halfwatch_checks halfwatch_files halfwatch_fmt CLI11::CLI11)
+    halfwatch halfwatch_commands halfwatch_files halfwatch_internal CLI11::CLI11)
+
+  add_library(halfwatch_preload SHARED exec/preload.cpp)
+  target_include_directories(halfwatch_preload PRIVATE .)
+  target_include_directories(halfwatch_preload SYSTEM PRIVATE
+    $<TARGET_PROPERTY:halfwatch::torch_cpu,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_compile_options(halfwatch_preload PRIVATE -fno-exceptions -fno-threadsafe-statics)
+  target_link_libraries(halfwatch_preload PRIVATE -Wl,--as-needed Threads::Threads ${CMAKE_DL_LIBS})
+  set_target_properties(halfwatch_preload PROPERTIES BUILD_RPATH "$ORIGIN")
+  add_dependencies(halfwatch_cli halfwatch_preload)
 endif()

@@ -1,10 +1,10 @@
 halfwatch_require(GTest 1.12 GTest::gmock https://github.com/google/googletest.git v1.16.0 INSTALL_GTEST)
 
 add_executable(halfwatch_tests
-  cpp/capture_test.cpp cpp/hook_test.cpp cpp/late_test.cpp cpp/matchers_test.cpp cpp/naming_test.cpp
-  cpp/options_test.cpp cpp/remedy_test.cpp cpp/report_test.cpp cpp/rules_test.cpp cpp/scan_test.cpp
+  cpp/capture_test.cpp cpp/gate_test.cpp cpp/hook_test.cpp cpp/late_test.cpp cpp/matchers_test.cpp
+  cpp/naming_test.cpp cpp/options_test.cpp cpp/remedy_test.cpp cpp/report_test.cpp cpp/rules_test.cpp cpp/scan_test.cpp
   cpp/script_test.cpp cpp/threads_test.cpp cpp/thrown_test.cpp cpp/verdict_test.cpp)
-target_link_libraries(halfwatch_tests PRIVATE halfwatch_objects halfwatch_cuda example_encoder GTest::gmock_main)
+target_link_libraries(halfwatch_tests PRIVATE halfwatch_objects halfwatch::torch halfwatch_cuda example_encoder GTest::gmock_main)
 target_compile_options(halfwatch_tests PRIVATE -O0)
 target_compile_definitions(halfwatch_tests PRIVATE HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_precompile_headers(halfwatch_tests PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem> <thread>)
@@ -13,7 +13,36 @@ if(HALFWATCH_WITH_CUDA)
   target_sources(halfwatch_tests PRIVATE cuda/device_test.cpp)
   target_link_libraries(halfwatch_tests PRIVATE CUDA::cudart_static "${LibTorch_ROOT}/lib/libc10_cuda.so")
 endif()
-add_custom_target(cpp_tests DEPENDS halfwatch_tests demo repair server)
+add_custom_target(cpp_tests DEPENDS halfwatch_tests lines_tests demo repair server)
+
+# Programs as users build them.
+add_library(test_plugin MODULE programs/plugin.cpp)
+add_library(test_pool SHARED programs/pool.cpp)
+add_executable(test_host programs/host.cpp)
+add_executable(lines_tests programs/lines_test.cpp)
+target_link_libraries(test_plugin PRIVATE halfwatch::torch)
+target_link_libraries(test_host PRIVATE halfwatch::torch test_pool ${CMAKE_DL_LIBS})
+target_link_libraries(lines_tests PRIVATE halfwatch::halfwatch GTest::gmock_main ${CMAKE_DL_LIBS})
+find_package(OpenMP REQUIRED)  # at::parallel_for is inline
+target_link_libraries(test_host PRIVATE OpenMP::OpenMP_CXX)
+target_compile_options(test_plugin PRIVATE -g)
+foreach(program test_host lines_tests)
+  target_compile_options(${program} PRIVATE -g)
+  target_compile_definitions(${program} PRIVATE HALFWATCH_PLUGIN="$<TARGET_FILE:test_plugin>")
+  add_dependencies(${program} test_plugin)
+endforeach()
+add_test(NAME lines COMMAND lines_tests --gtest_brief=1)
+
+if(TARGET halfwatch_commands)
+  target_sources(halfwatch_tests PRIVATE fuzz/parsers.cpp fuzz/properties_test.cpp)
+  target_link_libraries(halfwatch_tests PRIVATE halfwatch_commands)
+endif()
+if(HALFWATCH_SANITIZE MATCHES fuzzer)
+  add_executable(halfwatch_fuzzer fuzz/main.cpp fuzz/parsers.cpp)
+  target_compile_definitions(halfwatch_fuzzer PRIVATE HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+  target_link_libraries(halfwatch_fuzzer PRIVATE
+    halfwatch_objects halfwatch_commands halfwatch_cuda -fsanitize=fuzzer)
+endif()
 
 add_test(NAME cpu COMMAND halfwatch_tests --gtest_filter=-*/gpu:Gpu.* --gtest_brief=1)
 add_test(NAME gpu COMMAND halfwatch_tests --gtest_filter=*/gpu:Gpu.* --gtest_brief=1)

@@ -56,6 +56,15 @@ struct Options {
   std::string label{};
   /// Defaults to the RANK environment variable, else to the rank in the first collective.
   std::optional<int> rank{};
+
+  /// Less headroom than this is a finding.
+  double min_headroom_bits = 0;
+  /// A run in which no op computes in this dtype is not ok.
+  std::optional<at::ScalarType> require_dtype{};
 };
+
+namespace detail {
+HALFWATCH_API bool matches_rule(const std::string& rule, const Finding& finding);
+}
 
 }  // namespace halfwatch

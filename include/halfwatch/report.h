@@ -53,7 +53,9 @@ struct Finding {
   std::string op;     ///< "aten::pow", with no overload
   std::string scope;  ///< "encoder.block.7.layer.0"
   int64_t index = 0;
-  std::string source;  ///< "file:line", or empty
+  /// "file:line" of the user's code that called the op, or empty. For C++ with no debug
+  /// information, "function (binary+offset), under file:line", which is that of the Scope or watch.
+  std::string source;
   std::vector<TensorSummary> operands;
   std::vector<TensorSummary> outputs;
   std::string reason;
@@ -69,6 +71,10 @@ struct Finding {
   /// What the verdict rests on: "replay", "bound", "mask", "statistics" or "exception". Empty in a
   /// stored report that does not say.
   std::string evidence;
+  std::vector<std::string> callers;  ///< a few of the user's frames above `source`, innermost first
+  std::string module;                ///< its path, also where a Scope gave `scope` another name
+  /// For a value that did not fit, the largest magnitude that it should have had, if that is known.
+  std::optional<double> true_max;
 };
 
 /// The totals of one op in one module, or (with `op` empty) of a module and all below it.
@@ -112,7 +118,7 @@ class HALFWATCH_API Report {
   /// No finding, and the work was really observed.
   [[nodiscard]] bool ok() const;
   [[nodiscard]] const std::optional<Finding>& first() const;
-  /// Earliest origin first.
+  /// Earliest origin first, and those of `min_headroom_bits` last.
   [[nodiscard]] const std::vector<Finding>& findings() const;
   /// Suspects that were acquitted or allowed, and near misses.
   [[nodiscard]] const std::vector<Finding>& notes() const;
@@ -166,6 +172,23 @@ HALFWATCH_API std::ostream& operator<<(std::ostream& out, const Difference& diff
 /// has dropped some.
 HALFWATCH_API std::optional<Difference> diff(const Report& a, const Report& b,
                                              double tolerance = 0.05);
+
+/// A site that is worse off than in a baseline.
+struct Regression {
+  std::string scope;
+  std::string op;
+  std::optional<Finding> finding;  ///< the new one; absent if the site only lost headroom
+  std::string dtype;               ///< these three are for lost headroom
+  double baseline_headroom = 0;
+  double headroom = 0;
+};
+
+HALFWATCH_API std::ostream& operator<<(std::ostream& out, const Regression& regression);
+
+/// The sites that gained a finding, then those that lost more than `bits` of headroom, tightest
+/// first. Throws Error if the two reports cannot be compared, as when they share no site.
+HALFWATCH_API std::vector<Regression> regressions(const Report& baseline, const Report& report,
+                                                  double bits = 1);
 
 /// What OnFinding::raise throws.
 class HALFWATCH_API FindingError : public Error {

@@ -8,6 +8,10 @@
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "core/option_table.h"
+#include "host.h"
+#include "inputs/arrays.h"
+#include "inputs/dtypes.h"
 #include "results.h"
 
 namespace py = pybind11;
@@ -16,43 +20,6 @@ namespace halfwatch::python {
 namespace {
 
 using detail::Computation;
-
-/// Folders whose frames are not the user's.
-std::vector<std::string>& library_folders() {
-  static std::vector<std::string> folders;
-  return folders;
-}
-
-/// Set while a graph is interpreted, whose nodes know their own lines.
-thread_local std::string source_override;
-
-std::string python_source() {
-  if (!source_override.empty()) return source_override;
-  if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return {};
-  const py::gil_scoped_acquire gil;
-  const py::error_scope pending_error;
-  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (frame) {
-    auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    const auto code =
-        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
-    const char* const name =
-        PyUnicode_AsUTF8(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
-    const std::string_view file = name != nullptr ? name : "?";
-    if (std::ranges::none_of(library_folders(),
-                             [&](const std::string& folder) { return file.starts_with(folder); })) {
-      return std::string(file) + ":" + std::to_string(PyFrame_GetLineNumber(raw));
-    }
-    frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
-  }
-  return {};
-}
-
-void without_gil(const std::function<void()>& wait) {
-  std::optional<py::gil_scoped_release> released;
-  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
-  wait();
-}
 
 /// A C++ guard that Python ends by a call, not by garbage collection.
 template <class Guard>
@@ -71,8 +38,7 @@ py::class_<Held<Guard>> bind_guard(py::module_& module, const char* name) {
 
 class InModule {
  public:
-  explicit InModule(std::string path)
-      : frame_(detail::enter_module(detail::module_name(std::move(path)))) {}
+  explicit InModule(std::string path) : frame_(detail::enter_module(std::move(path))) {}
   InModule(const InModule&) = delete;
   InModule& operator=(const InModule&) = delete;
   ~InModule() { detail::leave(frame_); }
@@ -99,39 +65,31 @@ void bind_options(py::module_& module) {
   using Tree = detail::ModuleTree;
   py::class_<Modules>(module, "Modules")
       .def(py::init<>())
-      .def(py::init([](decltype(Tree::modules) scripted, std::function<Tree::Tensors()> tensors,
+      .def(py::init([](decltype(Tree::modules) scripted, const py::object& model,
                        c10::ClassTypePtr script_class) {
         const auto naming = scripted.empty() ? Tree::Naming::by_host : Tree::Naming::by_torchscript;
-        return Modules(
-            Tree{naming, std::move(scripted), std::move(tensors), std::move(script_class)});
+        // pybind11's function takes the GIL wherever it is copied, called or destroyed.
+        const py::cpp_function list([model] { return weights_of(model); });
+        return Modules(Tree{naming, std::move(scripted), list.cast<decltype(Tree::tensors)>(),
+                            std::move(script_class)});
       }));
-  py::class_<Options>(module, "Options")
-      .def(py::init<>())
+  py::class_<Options> options(module, "Options");
+  options.def(py::init<>())
       .def_readwrite("model", &Options::model)
-      .def_readwrite("callback", &Options::callback)
-      .def_readwrite("include", &Options::include)
-      .def_readwrite("exclude", &Options::exclude)
-      .def_readwrite("allow", &Options::allow)
-      .def_readwrite("strict", &Options::strict)
-      .def_readwrite("allow_unobserved", &Options::allow_unobserved)
-      .def_readwrite("nested", &Options::nested)
-      .def_readwrite("synchronous", &Options::synchronous)
-      .def_readwrite("poison_empty", &Options::poison_empty)
-      .def_readwrite("near_miss_bits", &Options::near_miss_bits)
-      .def_readwrite("replay_bytes", &Options::replay_bytes)
-      .def_readwrite("max_ops", &Options::max_ops)
-      .def_readwrite("max_findings", &Options::max_findings)
-      .def_readwrite("max_sites", &Options::max_sites)
-      .def_readwrite("capture_dir", &Options::capture_dir)
-      .def_readwrite("capture_bytes", &Options::capture_bytes)
-      .def_readwrite("label", &Options::label)
-      .def_readwrite("rank", &Options::rank);
+      .def_readwrite("callback", &Options::callback);
+  py::list table;
+  detail::for_each_option([&](const char* name, auto member, const char* what, const char* help) {
+    options.def_readwrite(name, member);
+    table.append(py::make_tuple(name, what, help));
+  });
+  module.attr("OPTIONS") = table;
 }
 
 void bind_watching(py::module_& module) {
   py::class_<Watch>(module, "Watch")
       .def(py::init<Options>())
       .def("record", py::overload_cast<std::string_view, const at::Tensor&>(&Watch::record))
+      .def("warn", detail::warn)
       .def("name_modules", &Watch::name_modules)
       .def("unobserved", &Watch::unobserved)
       .def("mark_results", detail::mark_results)
@@ -142,20 +100,19 @@ void bind_watching(py::module_& module) {
       .def(py::init<const Plan&, const Modules&>())
       .def("unmatched", [](Held<Apply>& held) { return held.guard.value().unmatched(); });
 
-  module.def("call_in_module", [](std::string path, const py::object& fn, const py::tuple& args,
+  module.def("call_in_module", [](const py::str& path, const py::object& fn, const py::tuple& args,
                                   const py::dict& kwargs) {
-    const InModule scope(std::move(path));
+    const InModule scope(utf8(path));
     auto result =
         py::reinterpret_steal<py::object>(PyObject_Call(fn.ptr(), args.ptr(), kwargs.ptr()));
     if (!result) throw py::error_already_set();
     return result;
   });
-  module.def("set_source", [](std::string source) { source_override = std::move(source); });
-  module.def("set_host", [](std::vector<std::string> folders) {
-    library_folders() = std::move(folders);
-    detail::set_host({python_source, without_gil});
-  });
+  module.def("override_lines", override_lines);
+  module.def("become_host", become_host);
   module.def("hook_key", detail::hook_key);
+  module.def("hook_active", detail::hook_active);
+  module.def("check_hook", detail::check_hook);
   module.def("declare_unobserved", detail::declare_unobserved);
   module.def("delay_scans", detail::delay_scans);
   module.def("use_shortcuts", detail::use_shortcuts);
@@ -174,6 +131,27 @@ void bind_remedies(py::module_& module) {
   });
 }
 
+/// Of read_arrays.
+py::object to_python(const c10::IValue& value) {
+  if (value.isTensor()) return py::cast(value.toTensor());
+  py::list items;
+  if (value.isTuple()) {
+    for (const c10::IValue& item : value.toTupleRef().elements()) items.append(item.toTensor());
+    return py::tuple(items);
+  }
+  for (const auto& item : value.toGenericDict())
+    items.append(py::make_tuple(item.key().toStringRef(), item.value().toTensor()));
+  return py::dict(items);
+}
+
+void bind_inputs(py::module_& module) {
+  module.def("dtype_named", inputs::dtype_named);
+  module.def("read_arrays", [](const std::filesystem::path& file) {
+    const auto arrays = inputs::read_arrays(file);
+    return arrays ? to_python(*arrays) : py::none();
+  });
+}
+
 }  // namespace
 }  // namespace halfwatch::python
 
@@ -183,4 +161,5 @@ PYBIND11_MODULE(_C, module) {
   halfwatch::python::bind_options(module);
   halfwatch::python::bind_watching(module);
   halfwatch::python::bind_remedies(module);
+  halfwatch::python::bind_inputs(module);
 }

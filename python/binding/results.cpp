@@ -80,6 +80,9 @@ void bind_parts(py::module_& module) {
       .def_readonly("label", &Finding::label)
       .def_readonly("capture", &Finding::capture)
       .def_readonly("evidence", &Finding::evidence)
+      .def_readonly("callers", &Finding::callers)
+      .def_readonly("module", &Finding::module)
+      .def_readonly("true_max", &Finding::true_max)
       .def("__str__", text_of<Finding>)
       .def("__repr__", repr_of({"kind", "op", "scope", "index"}));
   py::class_<Site>(module, "Site")
@@ -137,6 +140,14 @@ void bind_report(py::module_& module) {
       .def_readonly("b", &Difference::b)
       .def_readonly("reason", &Difference::reason)
       .def("__repr__", text_of<Difference>);
+  py::class_<Regression>(module, "Regression")
+      .def_readonly("scope", &Regression::scope)
+      .def_readonly("op", &Regression::op)
+      .def_readonly("finding", &Regression::finding)
+      .def_readonly("dtype", &Regression::dtype)
+      .def_readonly("baseline_headroom", &Regression::baseline_headroom)
+      .def_readonly("headroom", &Regression::headroom)
+      .def("__repr__", text_of<Regression>);
   py::class_<Replay>(module, "Replay")
       .def_readonly("report", &Replay::report)
       .def_readonly("op", &Replay::op)
@@ -148,6 +159,8 @@ void bind_report(py::module_& module) {
       .def("__repr__", text_of<Replay>);
   module.def("merge", &merge, "reports"_a);
   module.def("diff", &diff, "a"_a, "b"_a, "tolerance"_a = 0.05);
+  module.def("regressions", &regressions, "baseline"_a, "report"_a, "bits"_a = 1.0);
+  module.def("against_baseline", &cli::against_baseline);
   module.def("replay", &replay, "capture"_a);
   module.def("write_file", &detail::write_file);
   module.def("check_outputs", &cli::check_outputs);

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,28 +11,13 @@ from . import _C, _exported, _script, _version
 from ._options import make_options
 
 OK, FINDING, MISUSE, UNOBSERVED = range(4)
-RULES = {
-    "include": "watch only what matches",
-    "exclude": "leave out what matches",
-    "allow": "make matching findings notes",
-}
-SWITCHES = {
-    "strict": "make every note a finding",
-    "allow_unobserved": "be ok although some work could not be read",
-    "nested": "watch the ops inside custom ops too",
-    "synchronous": "wait for each GPU op's statistics",
-    "poison_empty": "fill memory from empty() with NaN",
-}
-VALUES: dict[str, tuple[type, str, str]] = {
-    "near_miss_bits": (float, "BITS", "note ops with less headroom"),
-    "replay_bytes": (int, "N", "memory for replays"),
-    "max_ops": (int, "N", "how many of the latest ops to keep"),
-    "max_findings": (int, "N", "how many findings, and notes, to keep"),
-    "max_sites": (int, "N", "how many sites to total"),
-    "capture_dir": (Path, "DIR", "save findings with their operands there"),
-    "capture_bytes": (int, "N", "the most that folder may hold"),
-    "label": (str, "TEXT", "a name for this run"),
-    "rank": (int, "N", "this process's rank"),
+# How argparse reads an option, by its placeholder.
+KINDS: dict[str, dict[str, Any]] = {
+    "": {"action": "store_true"},
+    "OP@SCOPE": {"action": "append"},
+    "BITS": {"type": float},
+    "N": {"type": int},
+    "DIR": {"type": Path},
 }
 
 
@@ -45,7 +31,8 @@ def make_parser(rest: str = argparse.REMAINDER) -> Parser:
         prog="python -m halfwatch",
         description="Watches a script or an exported program, and prints the report to stderr. "
         "A model file is code: run only those you trust.",
-        epilog="Exit status: 0 ok, 1 a finding, 2 misuse or a failed program, 3 unobserved.",
+        epilog="Exit status: 0 ok, 1 a finding or a regression, 2 misuse or a failed program, "
+        "3 unobserved.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -56,18 +43,17 @@ def make_parser(rest: str = argparse.REMAINDER) -> Parser:
     add("--json", metavar="FILE", help="save the report; - for standard output")
     add("--html", metavar="FILE", help="save the picture; - for standard output")
     add("--table", action="store_true", help="print every op's statistics too")
-    for name, text in RULES.items():
-        add(f"--{name}", action="append", metavar="OP@SCOPE", help=text)
-    for name, text in SWITCHES.items():
-        add(f"--{name.replace('_', '-')}", action="store_true", help=text)
-    for name, (kind, metavar, text) in VALUES.items():
-        add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+    add("--baseline", metavar="FILE", help="fail if a site is worse off than in this report")
+    add("--baseline-bits", type=float, default=1, metavar="BITS", help="the headroom it may lose")
+    for name, placeholder, text in _C.OPTIONS:
+        keywords = KINDS.get(placeholder, {}) | ({"metavar": placeholder} if placeholder else {})
+        add(f"--{name.replace('_', '-')}", help=text[0].lower() + text[1:], **keywords)
     add("--cmake-dir", action="store_true", help="print the folder for CMake's halfwatch_DIR")
     return parser
 
 
 def library_options(chosen: argparse.Namespace) -> dict[str, Any]:
-    options = {name: getattr(chosen, name) for name in (*RULES, *SWITCHES, *VALUES)}
+    options = {name: getattr(chosen, name) for name, _, _ in _C.OPTIONS}
     if chosen.capture_dir:  # the script may change the working directory
         options["capture_dir"] = chosen.capture_dir.absolute()
     try:
@@ -79,7 +65,7 @@ def library_options(chosen: argparse.Namespace) -> dict[str, Any]:
 
 def outputs(chosen: argparse.Namespace, read: list[str]) -> dict[str, Path | int]:
     """Where each of "json" and "html" goes, if it was asked for: a file, or a descriptor."""
-    _C.check_outputs(chosen.json or "", chosen.html or "", read)
+    _C.check_outputs(chosen.json or "", chosen.html or "", [*read, chosen.baseline or ""])
     return {
         name: take_standard_output() if file == "-" else Path(file).absolute()
         for name in ("json", "html")
@@ -110,6 +96,9 @@ def watch_program(chosen: argparse.Namespace) -> int:
     if not path.is_file():
         raise _C.Error(f"{path}: there is no such file")
     options = library_options(chosen)
+    if not chosen.baseline_bits >= 0:
+        raise _C.Error(f"--baseline-bits must be at least 0, not {chosen.baseline_bits}")
+    baseline = _C.Report.load(chosen.baseline) if chosen.baseline else None
     if path.suffix == ".pt2":
         if chosen.input and chosen.args:
             raise _C.Error("give all the inputs with --input, or none, so that they have an order")
@@ -127,7 +116,11 @@ def watch_program(chosen: argparse.Namespace) -> int:
     sys.stderr.write(report.to_text(colour=sys.stderr.isatty() and not os.environ.get("NO_COLOR")))
     for name, place in saves.items():
         write(place, report.to_json() if name == "json" else report.to_html())
-    if report.first:
+    regressed = False
+    if baseline is not None:
+        regressed, text = _C.against_baseline(baseline, report, chosen.baseline_bits)
+        sys.stderr.write(text)
+    if report.first or regressed:
         return FINDING
     if not completed:
         print("halfwatch: the program failed, so this covers only what ran", file=sys.stderr)
@@ -156,6 +149,9 @@ def main() -> int:
 def command() -> None:
     """The `halfwatch` entry point, which hands over to the compiled command."""
     program = _version.HERE / "bin/halfwatch"
+    # Python ignores these, and the program under `halfwatch exec` would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
     os.execv(program, ["halfwatch", *sys.argv[1:]])
 
 

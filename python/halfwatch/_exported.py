@@ -13,6 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from . import _C
+from ._options import as_utf8
 from ._watch import run
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -30,11 +31,11 @@ class _Interpreter(torch.fx.Interpreter):
         paths = [path for path, _ in n.meta.get("nn_module_stack", {}).values()]
         frames = re.findall(r'File "(.+?)", line (\d+)', n.meta.get("stack_trace") or "")
         own = [frame for frame in frames if "/torch/nn/" not in frame[0]] or frames
-        _C.set_source(":".join(own[-1]) if own else "?")
+        _C.override_lines(as_utf8([":".join(frame) for frame in reversed(own)]) or ["?"])
         try:
             return _C.call_in_module(paths[-1] if paths else "", super().run_node, (n,), {})
         finally:
-            _C.set_source("")
+            _C.override_lines([])
 
 
 def _register_types(path: Path, program: bytes) -> None:
@@ -98,11 +99,17 @@ def _read(file: str) -> Any:
             f"{file}: a .pt2 program takes files from torch.save, not shapes; "
             "give none to run it on its example inputs"
         )
+    if (arrays := _C.read_arrays(file)) is not None:
+        return arrays
     try:
         return torch.load(file, map_location="cpu", weights_only=True)
     except OSError as error:
         raise _C.Error(f"{file}: cannot read it: {error.strerror}") from None
-    except Exception:
+    except Exception as error:
+        if held := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+            raise _C.Error(
+                f"{file}: it holds a {held[1]}; save tensors in plain tuples, lists and dicts"
+            ) from None
         raise _C.Error(f"{file}: it is truncated, or not tensors from torch.save") from None
 
 
@@ -156,6 +163,7 @@ def _inputs(program: torch.export.ExportedProgram, files: list[str]) -> list[Any
             (isinstance(value, Mapping) and bind(value))
             or in_order((value,))
             or (isinstance(value, tuple) and in_order(value))
+            or (isinstance(value, Mapping) and len(value) == 1 and in_order((*value.values(),)))
         )
 
     if not files and specs:

@@ -4,11 +4,13 @@ import dataclasses
 import difflib
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
 from . import _C
+
+T = TypeVar("T")
 
 _KEYWORDS = sorted(
     {name for name in vars(_C.Options) if not name.startswith("_")} - {"model"} | {"on_finding"}
@@ -23,6 +25,15 @@ class FindingError(_C.Error):
         self.finding = finding
 
 
+def as_utf8(value: T) -> T:
+    """Text, or a list of it, with an escape for each lone surrogate, as a file name may have."""
+    if isinstance(value, str):
+        return cast(T, value.encode(errors="backslashreplace").decode())
+    if isinstance(value, list | tuple):
+        return cast(T, [as_utf8(item) for item in value])
+    return value
+
+
 def modules_of(model: torch.nn.Module | None) -> _C.Modules:
     if model is None:
         return _C.Modules()
@@ -32,9 +43,7 @@ def modules_of(model: torch.nn.Module | None) -> _C.Modules:
     if isinstance(model, torch.jit.ScriptModule):
         scripted = [(path, part._c._type().name()) for path, part in model.named_modules()]
         script_class = model._c._type()
-    return _C.Modules(
-        scripted, lambda: [*model.named_parameters(), *model.named_buffers()], script_class
-    )
+    return _C.Modules(scripted, model, script_class)
 
 
 def _raising(callback: Callable[[_C.Finding], None] | None) -> Callable[[_C.Finding], None]:
@@ -58,7 +67,12 @@ def make_options(model: torch.nn.Module | None, keywords: Mapping[str, Any]) -> 
             continue
         try:
             one_rule = name in ("include", "exclude", "allow") and isinstance(value, str)
-            setattr(options, name, [value] if one_rule else value)
+            if name == "require_dtype" and isinstance(value, str):
+                setattr(options, name, _C.dtype_named(as_utf8(value)))
+            elif name == "capture_dir":
+                setattr(options, name, value)
+            else:
+                setattr(options, name, as_utf8([value] if one_rule else value))
         except TypeError:
             raise TypeError(f"option {name} cannot be {value!r}") from None
     on_finding = keywords.get("on_finding", "record")

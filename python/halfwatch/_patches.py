@@ -1,23 +1,22 @@
-"""What is changed in torch while any watch lasts, and put back after the last one.
-
-Module.__call__ is wrapped in place of forward hooks, whose mere presence makes some modules leave
-their fused path and so changes results.
-"""
+"""What is changed in torch while any watch lasts, and put back after the last one."""
 
 import contextlib
 import functools
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from . import _C, _version
 
-_C.set_host([f"{folder}/" for folder in (_version.HERE, *torch.__path__)])
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_C.become_host([f"{folder}/" for folder in (_version.HERE, *torch.__path__)])
 _KEY: Any = torch._C._parse_dispatch_key(_C.hook_key())
+_FRAMES: Any = torch._C._dynamo.eval_frame
 
 
 def _let_higher_order_ops_through() -> None:
@@ -30,20 +29,30 @@ def _let_higher_order_ops_through() -> None:
 _let_higher_order_ops_through()
 
 
-class _Names(threading.local):
-    def __init__(self) -> None:
-        self.paths: dict[int, str] = {}  # by the id of a module
-        self.discover = False
-
-
-_names = _Names()
 _lock = threading.RLock()
 
 
-class _Patch:
+def eagerly(function: Callable[P, T]) -> Callable[P, T]:
+    """For what opens a watch: if a compiled function calls it, the rest of that call is eager.
+
+    torch.compiler.disable would import dynamo, and switch it on again for the watch's block.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        _FRAMES.set_eval_frame(None)
+        return function(*args, **kwargs)
+
+    vars(call)["_torchdynamo_disable"] = True
+    skip = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT)
+    _FRAMES.set_code_exec_strategy(call.__code__, skip)
+    return call
+
+
+class Patch:
     """Installed by its first user, and undone after its last."""
 
-    def __init__(self, install: Callable[["_Patch"], None]) -> None:
+    def __init__(self, install: Callable[["Patch"], None]) -> None:
         self._install = install
         self.users = 0
         self.undo = contextlib.ExitStack()
@@ -72,32 +81,10 @@ class _Patch:
         self.undo.callback(restore)
 
 
-def _discover(root: torch.nn.Module) -> str:
-    """Names a model that nobody passed in, when it is first called."""
-    paths = _names.paths
-    for path, module in root.named_modules():
-        if id(module) not in paths:
-            weakref.finalize(module, paths.pop, id(module), None)
-        paths[id(module)] = path
-    return ""
-
-
-def _named_call(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        path = _names.paths.get(id(args[0]))
-        if path is None and _names.discover:
-            path = _discover(args[0])
-        if not path:
-            return original(*args, **kwargs)
-        return _C.call_in_module(path, original, args, kwargs)
-
-    return call
-
-
 def _run_eagerly() -> None:
     with _lock:
-        if _watching.users:
-            _watching.undo.enter_context(torch.compiler.set_stance("force_eager"))
+        if watching.users:
+            watching.undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 def _eager_compile(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -126,7 +113,19 @@ def _unwatched_text(original: Callable[..., Any]) -> Callable[..., Any]:
     return text_of
 
 
-def _install(patch: _Patch) -> None:
+def _checked_exit(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The mode's end switches the hook on again, which would hide that it had been off."""
+
+    def exit_(*args: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            _C.check_hook()
+        return original(*args)
+
+    return exit_
+
+
+def _install(patch: Patch) -> None:
+    patch.wrap(torch.inference_mode, "__exit__", _checked_exit)
     patch.wrap(torch.cuda.CUDAGraph, "replay", _declared_replay)
     patch.wrap(torch._tensor_str, "_str", _unwatched_text)
     if "torch._dynamo" in sys.modules:
@@ -135,22 +134,4 @@ def _install(patch: _Patch) -> None:
         patch.wrap(torch, "compile", _eager_compile)
 
 
-_watching = _Patch(_install)
-# Apart from the rest, since Python has to update every subclass of Module for it.
-_naming = _Patch(lambda patch: patch.wrap(torch.nn.Module, "__call__", _named_call))
-
-
-@contextlib.contextmanager
-def patched(model: torch.nn.Module | None, discover: bool = False) -> Iterator[None]:
-    """Gives this thread's ops the module paths of `model`, and keeps compiled code eager."""
-    modules = [] if model is None else list(model.named_modules())  # keeps their ids in use
-    outer = _names.paths, _names.discover
-    thread = threading.get_ident()
-    _names.paths = {id(module): path for path, module in modules} | outer[0]
-    _names.discover |= discover
-    try:
-        with _watching, _naming if modules or discover else contextlib.nullcontext():
-            yield
-    finally:
-        if threading.get_ident() == thread:
-            _names.paths, _names.discover = outer
+watching = Patch(_install)

@@ -8,14 +8,16 @@ from typing import Any, TypeVar
 import torch
 
 from . import _C
+from ._names import patched
 from ._options import make_options, modules_of, tensors_in
-from ._patches import patched
+from ._patches import eagerly
 from ._watch import add_diagnosis
 
 Model = torch.nn.Module | None
 T = TypeVar("T")
 
 
+@eagerly
 def _call(
     function: Callable[[Callable[[], list[torch.Tensor]], _C.Options], T],
     fn: Callable[[], object],
@@ -93,6 +95,7 @@ class Apply:
         self._plan, self._model, self._modules = plan, model, modules_of(model)
         self.unmatched: list[_C.Plan.Entry] = []
 
+    @eagerly
     def __enter__(self) -> "Apply":
         with contextlib.ExitStack() as stack:
             stack.enter_context(patched(self._model))

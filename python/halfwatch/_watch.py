@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 
 from . import _C
-from ._options import FindingError, make_options, modules_of, tensors_in
-from ._patches import patched
+from ._names import patched
+from ._options import FindingError, as_utf8, make_options, modules_of, tensors_in
+from ._patches import eagerly
 
 T = TypeVar("T")
 
@@ -18,6 +19,7 @@ class Watch:
 
     _discover = False
 
+    @eagerly
     def __init__(self, model: torch.nn.Module | None = None, **options: Any) -> None:
         self._model = model
         self._options = make_options(model, options)
@@ -25,11 +27,12 @@ class Watch:
         self._watch: _C.Watch | None = None
         self._report: _C.Report | None = None
 
+    @eagerly
     def __enter__(self) -> "Watch":
         if self._watch is not None:
             raise _C.Error("this watch is already running")
         with contextlib.ExitStack() as patches:
-            patches.enter_context(patched(self._model, self._discover))
+            patches.enter_context(patched(self._model, self._discover, self._warn))
             self._watch, self._report = _C.Watch(self._options), None
             self._patches = patches.pop_all()
         return self
@@ -54,17 +57,21 @@ class Watch:
 
     def record(self, name: str, tensor: torch.Tensor) -> None:
         """Checks a tensor that no watched op wrote, such as another runtime's output."""
-        self._running().record(name, tensor)
+        self._running().record(as_utf8(name), tensor)
 
     def name_modules(self, model: torch.nn.Module) -> None:
         """Takes module paths from `model` from here on. Call it on the watch's own thread."""
         self._running().name_modules(modules_of(model))
-        self._patches.enter_context(patched(model))
+        self._patches.enter_context(patched(model, warn=self._warn))
         self._model = model
 
     def unobserved(self, name: str, reason: str) -> None:
         """Declares work that bypasses the dispatcher, so that the report is not ok."""
-        self._running().unobserved(name, reason)
+        self._running().unobserved(as_utf8(name), as_utf8(reason))
+
+    def _warn(self, warning: str) -> None:
+        if running := self._watch:
+            running.warn(warning)
 
     def _call(self, fn: Callable[[], T]) -> T:
         output = fn()
@@ -89,11 +96,13 @@ class DiscoveringWatch(Watch):
     _discover = True
 
 
+@eagerly
 def watch(model: torch.nn.Module | None = None, **options: Any) -> Watch:
     """`with halfwatch.watch(model) as watch: ...`, then `watch.report`. The model gives names."""
     return Watch(model, **options)
 
 
+@eagerly
 def run(
     fn: Callable[[], T], model: torch.nn.Module | None = None, **options: Any
 ) -> tuple[T, _C.Report]:
@@ -121,7 +130,7 @@ class Scope:
     """Names the ops of a `with` block. Nested scopes join with a dot."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name = as_utf8(name)
         self._open: list[_C.Scope] = []
 
     def __enter__(self) -> None:

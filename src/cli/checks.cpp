@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <sstream>
 
 #include "core/data.h"
 
@@ -86,6 +87,18 @@ Report held_to(const Report& report, const std::string& dtype) {
     data.allow_unobserved = false;
   }
   return Report(std::make_shared<const detail::ReportData>(std::move(data)));
+}
+
+std::pair<bool, std::string> against_baseline(const Report& baseline, const Report& report,
+                                              double bits) {
+  if (report.sites().empty() && !report.first()) return {};  // it says why it is not ok
+  const std::vector<Regression> found = regressions(baseline, report, bits);
+  if (found.empty()) return {false, "halfwatch: no site is worse off than in the baseline\n"};
+  std::ostringstream text;
+  text << fmt::format("halfwatch: {} {} worse off than in the baseline\n", found.size(),
+                      found.size() == 1 ? "site is" : "sites are");
+  for (const Regression& regression : found) text << "  " << regression << '\n';
+  return {true, text.str()};
 }
 
 }  // namespace halfwatch::cli

@@ -6,6 +6,7 @@
 
 #include <filesystem>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace halfwatch::cli {
@@ -18,5 +19,9 @@ void check_outputs(const std::filesystem::path& json, const std::filesystem::pat
 /// The report of a run that was meant to be in `dtype`, spelt as in reports: not ok if no op was,
 /// and with a warning if most were not, or if one that was not may be behind a dtype_mismatch.
 Report held_to(const Report& report, const std::string& dtype);
+
+/// Whether any site is worse off than in the baseline, and the lines that say so.
+std::pair<bool, std::string> against_baseline(const Report& baseline, const Report& report,
+                                              double bits);
 
 }  // namespace halfwatch::cli

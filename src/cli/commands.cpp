@@ -9,8 +9,9 @@
 #include <iostream>
 
 #include "cli/checks.h"
-#include "cli/dtypes.h"
+#include "cli/exec.h"
 #include "core/files.h"
+#include "inputs/dtypes.h"
 #include "render/words.h"
 
 namespace halfwatch::cli {
@@ -56,16 +57,34 @@ void save(const Arguments& arguments, const Report& report) {
   if (!arguments.html.empty()) write(arguments.html, report.to_html());
 }
 
-Status present(const Arguments& arguments, const Report& report) {
-  std::ostream& out = console(arguments);
-  const char* no_colour = std::getenv("NO_COLOR");  // NOLINT(concurrency-mt-unsafe)
-  const bool colour = isatty(&out == &std::cout ? STDOUT_FILENO : STDERR_FILENO) != 0 &&
-                      (no_colour == nullptr || *no_colour == 0);
-  if (arguments.table) out << report.to_table();
-  out << report.to_text(colour) << std::flush;
-  save(arguments, report);
-  return report.first() ? kFinding : report.ok() ? kOk : kUnobserved;
-}
+/// Prints and saves a report, and holds it to the baseline, which is read before the work.
+class Presenter {
+ public:
+  explicit Presenter(const Arguments& arguments) : Presenter(arguments, console(arguments)) {}
+  Presenter(const Arguments& arguments, std::ostream& out) : arguments_(arguments), out_(out) {
+    if (!arguments.baseline.empty()) baseline_ = Report::load(arguments.baseline);
+  }
+
+  [[nodiscard]] Status present(const Report& report) const {
+    const char* no_colour = std::getenv("NO_COLOR");  // NOLINT(concurrency-mt-unsafe)
+    const bool colour = isatty(&out_ == &std::cout ? STDOUT_FILENO : STDERR_FILENO) != 0 &&
+                        (no_colour == nullptr || *no_colour == 0);
+    if (arguments_.table) out_ << report.to_table();
+    out_ << report.to_text(colour) << std::flush;
+    save(arguments_, report);
+    if (baseline_) {
+      const auto [regressed, text] = against_baseline(*baseline_, report, arguments_.baseline_bits);
+      out_ << text << std::flush;
+      if (regressed) return kFinding;
+    }
+    return report.first() ? kFinding : report.ok() ? kOk : kUnobserved;
+  }
+
+ private:
+  const Arguments& arguments_;
+  std::ostream& out_;
+  std::optional<Report> baseline_;
+};
 
 Model load(const ModelArguments& arguments) {
   const Progress progress("loading " + arguments.path);
@@ -96,16 +115,17 @@ Report observe(const Model& model, Options options, const Watcher& watch) {
   }();
   if (failure && !report.first())
     throw Error(fmt::format("the model threw: {}; check the inputs' shapes and dtypes", *failure));
-  return model.dtype ? held_to(report, name_of(*model.dtype)) : report;
+  return model.dtype ? held_to(report, inputs::name_of(*model.dtype)) : report;
 }
 
 Status diagnose(const Arguments& arguments, const ModelArguments& which, const Watcher& watch) {
-  return present(arguments, observe(load(which), arguments.options, watch));
+  const Presenter presenter(arguments);
+  return presenter.present(observe(load(which), arguments.options, watch));
 }
 
 }  // namespace
 
-Status run_model(const Arguments& arguments) {
+int run_model(const Arguments& arguments) {
   const Plan plan = arguments.plan.empty() ? Plan() : Plan::load(arguments.plan);
   return diagnose(arguments, arguments.model, [&](const Computation& call, const Options& options) {
     if (plan.entries.empty()) return plain_watch(call, options);
@@ -120,23 +140,24 @@ Status run_model(const Arguments& arguments) {
   });
 }
 
-Status forecast_model(const Arguments& arguments) {
+int forecast_model(const Arguments& arguments) {
   ModelArguments as_it_is = arguments.model;
-  const at::ScalarType target = as_it_is.dtype.empty() ? at::kHalf : dtype_named(as_it_is.dtype);
+  const at::ScalarType target =
+      as_it_is.dtype.empty() ? at::kHalf : inputs::dtype_named(as_it_is.dtype);
   as_it_is.dtype.clear();
   return diagnose(arguments, as_it_is, [&](const Computation& call, const Options& options) {
     return forecast(call, target, options);
   });
 }
 
-Status compare_model(const Arguments& arguments) {
+int compare_model(const Arguments& arguments) {
   return diagnose(arguments, arguments.model, [&](const Computation& call, const Options& options) {
     return arguments.tolerance ? compare(call, options, *arguments.tolerance)
                                : compare(call, options);
   });
 }
 
-Status plan_model(const Arguments& arguments) {
+int plan_model(const Arguments& arguments) {
   const Model model = load(arguments.model);
   PlanOptions options{.watch = arguments.options,
                       .progress = [](std::string_view line) { std::cerr << line << '\n'; }};
@@ -161,11 +182,11 @@ Status plan_model(const Arguments& arguments) {
   return plan.verified ? kOk : kFinding;
 }
 
-Status show_report(const Arguments& arguments) {
-  return present(arguments, Report::load(arguments.files.at(0)));
+int show_report(const Arguments& arguments) {
+  return Presenter(arguments).present(Report::load(arguments.files.at(0)));
 }
 
-Status diff_reports(const Arguments& arguments) {
+int diff_reports(const Arguments& arguments) {
   const Report a = Report::load(arguments.files.at(0));
   const Report b = Report::load(arguments.files.at(1));
   const auto difference = arguments.tolerance ? diff(a, b, *arguments.tolerance) : diff(a, b);
@@ -179,18 +200,35 @@ Status diff_reports(const Arguments& arguments) {
   return whole ? kOk : kUnobserved;
 }
 
-Status merge_reports(const Arguments& arguments) {
+int merge_reports(const Arguments& arguments) {
   std::vector<Report> reports;
   reports.reserve(arguments.files.size());
   for (const std::string& file : arguments.files) reports.push_back(Report::load(file));
-  return present(arguments, merge(reports));
+  return Presenter(arguments).present(merge(reports));
 }
 
-Status replay_capture(const Arguments& arguments) {
+int replay_capture(const Arguments& arguments) {
   const Replay replayed = replay(arguments.files.at(0));
   console(arguments) << replayed << std::flush;
   save(arguments, replayed.report);
   return replayed.reproduced ? kFinding : kOk;
+}
+
+int execute_program(const Arguments& arguments) {
+  if (arguments.json == "-" || arguments.html == "-")
+    throw Error("exec leaves standard output to the program; give --json and --html a file");
+  const Presenter presenter(arguments, std::cerr);
+  const Execution execution = execute(arguments.files, arguments.options);
+  try {
+    if (!execution.report) throw Error("nothing was watched: " + execution.why_unwatched);
+    const Status status = presenter.present(*execution.report);
+    if (!execution.failure) return status;
+    std::cerr << fmt::format("halfwatch: the program failed with status {}\n", *execution.failure);
+  } catch (const Error& error) {
+    if (!execution.failure) throw;
+    std::cerr << "halfwatch: " << detail::printable(error.what()) << '\n';
+  }
+  return *execution.failure;
 }
 
 }  // namespace halfwatch::cli

@@ -18,6 +18,8 @@ struct Arguments {
   Options options;
   std::vector<std::string> files;
   std::string plan;
+  std::string baseline;
+  double baseline_bits = 1;
   std::string json;
   std::string html;
   std::optional<double> tolerance;
@@ -25,13 +27,14 @@ struct Arguments {
 };
 
 // Each returns the exit status, or throws for misuse.
-Status run_model(const Arguments& arguments);
-Status forecast_model(const Arguments& arguments);
-Status compare_model(const Arguments& arguments);
-Status plan_model(const Arguments& arguments);
-Status show_report(const Arguments& arguments);
-Status diff_reports(const Arguments& arguments);
-Status merge_reports(const Arguments& arguments);
-Status replay_capture(const Arguments& arguments);
+int run_model(const Arguments& arguments);
+int forecast_model(const Arguments& arguments);
+int compare_model(const Arguments& arguments);
+int plan_model(const Arguments& arguments);
+int show_report(const Arguments& arguments);
+int diff_reports(const Arguments& arguments);
+int merge_reports(const Arguments& arguments);
+int replay_capture(const Arguments& arguments);
+int execute_program(const Arguments& arguments);
 
 }  // namespace halfwatch::cli

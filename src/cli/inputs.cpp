@@ -1,104 +1,43 @@
 #include "cli/inputs.h"
 
 #include <ATen/core/jit_type.h>
-#include <ATen/ops/full.h>
-#include <ATen/ops/randint.h>
-#include <ATen/ops/randn.h>
-#include <caffe2/serialize/inline_container.h>
 #include <fmt/format.h>
-#include <torch/csrc/jit/serialization/import_read.h>
+#include <fmt/ranges.h>
 
-#include <charconv>
-#include <cmath>
 #include <filesystem>
-#include <regex>
 
-#include "cli/archive.h"
-#include "cli/dtypes.h"
-#include "core/files.h"
 #include "core/quiet.h"
+#include "inputs/arrays.h"
+#include "inputs/made_up.h"
+#include "inputs/torch_archive.h"
 
 namespace halfwatch::cli {
 namespace {
 
 namespace fs = std::filesystem;
 using c10::IValue;
-
-constexpr double kMostElements = 4e9;
-
-template <class Number>
-std::optional<Number> number_in(std::string_view text) {
-  if (text.starts_with('+')) text.remove_prefix(1);
-  Number number{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
-}
-
-/// The least and greatest values that can be drawn. Narrow floats are drawn in fp32.
-std::pair<double, double> bounds_of(at::ScalarType dtype) {
-  constexpr double kExact = 0x1p53;
-  switch (dtype) {
-    case at::kBool:
-      return {0, 1};
-    case at::kByte:
-      return {0, UINT8_MAX};
-    case at::kInt:
-      return {INT32_MIN, INT32_MAX};
-    case at::kLong:
-      return {-kExact, kExact};
-    case at::kDouble:
-      return {std::numeric_limits<double>::lowest(), std::numeric_limits<double>::max()};
-    default:
-      return {std::numeric_limits<float>::lowest(), std::numeric_limits<float>::max()};
-  }
-}
-
-/// "1x16", "1x16:int64", "1x16:int64:1..100" or "1x16:fp32:1e4". Absent for any other text.
-std::optional<at::Tensor> made_up(const std::string& text) {
-  static const std::regex spec(
-      fmt::format(R"((\d{{1,12}}(?:[x,]\d{{1,12}})*)(?::(\w+)(?::({0})(?:\.\.({0}))?)?)?)",
-                  R"([-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?)"));
-  std::smatch parts;
-  if (text.size() > 256 || !std::regex_match(text, parts, spec)) return std::nullopt;
-  std::vector<int64_t> shape;
-  double elements = 1;
-  std::istringstream sizes(parts[1]);
-  for (int64_t size = 0; sizes >> size; sizes.ignore()) {
-    shape.push_back(size);
-    elements *= static_cast<double>(size);
-  }
-  if (elements > kMostElements) refuse(text, "a made-up input has at most 4e9 elements");
-  const at::ScalarType dtype = parts[2].matched ? dtype_named(parts[2]) : at::kFloat;
-  const bool floating = c10::isFloatingType(dtype);
-  if (!parts[3].matched) return (floating ? at::randn(shape) : at::full(shape, 1)).to(dtype);
-
-  const auto low = number_in<double>(parts[3].str());
-  const auto high = parts[4].matched ? number_in<double>(parts[4].str()) : low;
-  const auto [least, greatest] = bounds_of(dtype);
-  if (!low || !high || *low < least || *high > greatest || (floating && *high - *low > greatest))
-    refuse(text, fmt::format("the range does not fit {}", parts[2].str()));
-  if (*high < *low) refuse(text, "the range ends before it starts");
-  if (floating) {
-    const at::ScalarType drawn = dtype == at::kDouble ? at::kDouble : at::kFloat;
-    return at::full(shape, 0.0, drawn).uniform_(*low, *high).to(dtype);
-  }
-  if (std::trunc(*low) != *low || std::trunc(*high) != *high)
-    refuse(text, fmt::format("{} takes whole numbers", parts[2].str()));
-  return at::randint(static_cast<int64_t>(*low), static_cast<int64_t>(*high) + 1, shape).to(dtype);
-}
+using inputs::made_up;
+using inputs::number_in;
+using inputs::refuse;
 
 IValue from_file(const std::string& file) {
-  detail::check_size(file, detail::kLargestTensorFile);
-  records_of(file, "give a tensor, or a tuple or dict of them, from torch.save");
-  try {
-    caffe2::serialize::PyTorchStreamReader reader(file);
-    return torch::jit::readArchiveAndTensors("data", "", "", std::nullopt, std::nullopt,
-                                             at::Device(at::kCPU), reader);
-  } catch (const std::exception&) {
-    refuse(file,
-           "it holds other objects than tensors, numbers and plain tuples, lists and dicts, which "
-           "are all that LibTorch reads; save an OrderedDict or other mapping as dict(x), and a "
-           "named tuple as tuple(x)");
+  std::optional<IValue> arrays = inputs::read_arrays(file);
+  return arrays ? *std::move(arrays) : inputs::read_saved(file);
+}
+
+/// For a dict whose keys are not the parameters' names, which is then the cause.
+void check_keys(const std::string& file, const IValue& value,
+                c10::ArrayRef<c10::Argument> parameters) {
+  if (!value.isGenericDict()) return;
+  std::vector<std::string> names;
+  for (const c10::Argument& parameter : parameters) {
+    if (parameter.type()->repr_str().find("Dict[") != std::string::npos) return;
+    names.push_back(parameter.name());
+  }
+  for (const auto& item : value.toGenericDict()) {
+    if (!item.key().isString() || std::ranges::count(names, item.key().toStringRef()) > 0) continue;
+    refuse(file, fmt::format("it holds '{}', and the method's arguments are: {}",
+                             item.key().toStringRef(), fmt::join(names, ", ")));
   }
 }
 
@@ -187,10 +126,15 @@ class Binding {
     return index < parameters_.size() ? &parameters_[index] : nullptr;
   }
 
-  /// A dict holds arguments by name if it can, and a tuple several unless it can be one.
+  /// A dict holds arguments by name if it can, and a tuple several unless it can be one. A dict's
+  /// only tensor may have any name.
   bool add(const IValue& value) {
     if (value.isGenericDict() && by_name(value.toGenericDict())) return true;
-    return set(next_index(), value) || (value.isTuple() && in_order(value.toTupleRef()));
+    if (set(next_index(), value)) return true;
+    if (value.isTuple()) return in_order(value.toTupleRef());
+    return value.isGenericDict() && value.toGenericDict().size() == 1 &&
+           value.toGenericDict().begin()->value().isTensor() &&
+           set(next_index(), value.toGenericDict().begin()->value());
   }
 
   [[nodiscard]] std::optional<std::vector<IValue>> with_defaults() const {
@@ -246,7 +190,8 @@ std::optional<std::vector<IValue>> bind_inputs(c10::ArrayRef<c10::Argument> para
                                                const std::vector<std::string>& texts) {
   Binding binding(parameters);
   for (const std::string& text : texts) {
-    if (!binding.add(read_input(text, binding.next()))) return std::nullopt;
+    const IValue value = read_input(text, binding.next());
+    if (!binding.add(value)) return check_keys(text, value, parameters), std::nullopt;
   }
   return binding.with_defaults();
 }

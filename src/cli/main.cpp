@@ -1,3 +1,4 @@
+#include <halfwatch/detail/host.h>
 #include <torch/version.h>
 
 #include <CLI/CLI.hpp>
@@ -5,6 +6,8 @@
 
 #include "cli/checks.h"
 #include "cli/commands.h"
+#include "core/option_table.h"
+#include "inputs/dtypes.h"
 #include "render/words.h"
 
 namespace halfwatch::cli {
@@ -13,12 +16,13 @@ namespace {
 constexpr const char* kFooter = R"(Examples:
   halfwatch run model.pt --dtype fp16 --input ids.pt --html report.html
   halfwatch plan model.pt --dtype fp16 --input 1x16:int64:0..999 --json plan.json
+  halfwatch exec --baseline good.json -- ./server --port 8000
 
 A model file is code: run only those you trust.
-Exit status: 0 ok, 1 a finding, 2 misuse, 3 part of the work was not observed.)";
+Exit status: 0 ok, 1 a finding or a regression, 2 misuse, 3 part of the work was not observed.)";
 
 std::vector<std::filesystem::path> files_read(const Arguments& a) {
-  std::vector<std::filesystem::path> read{a.model.path, a.plan};
+  std::vector<std::filesystem::path> read{a.model.path, a.plan, a.baseline};
   read.insert(read.end(), a.files.begin(), a.files.end());
   read.insert(read.end(), a.model.inputs.begin(), a.model.inputs.end());
   return read;
@@ -35,37 +39,35 @@ void add_table(CLI::App& command, Arguments& a) {
   command.add_flag("--table", a.table, "Print every op's statistics too");
 }
 
-void add_library_options(CLI::App& command, Options& o) {
-  const auto option = [&](const char* name, auto& value, const char* help) {
-    return command.add_option(name, value, help)->group("Watching");
-  };
-  const auto rule = [&](const char* name, auto& value, const char* help) {
-    option(name, value, help)->type_name("OP@SCOPE")->allow_extra_args(false);
-  };
-  const auto flag = [&](const char* name, bool& value, const char* help) {
-    command.add_flag(name, value, help)->group("Watching");
-  };
-  rule("--include", o.include, "Watch only what matches");
-  rule("--exclude", o.exclude, "Leave out what matches");
-  rule("--allow", o.allow, "Make matching findings notes");
-  flag("--strict", o.strict, "Make every note a finding");
-  flag("--allow-unobserved", o.allow_unobserved, "Be ok although some work could not be read");
-  flag("--nested", o.nested, "Watch the ops inside custom ops too");
-  flag("--synchronous", o.synchronous, "Wait for each GPU op's statistics");
-  flag("--poison-empty", o.poison_empty, "Fill memory from empty() with NaN");
-  option("--near-miss-bits", o.near_miss_bits, "Note ops with less headroom")
-      ->capture_default_str();
-  option("--replay-bytes", o.replay_bytes, "Memory for replays")->capture_default_str();
-  option("--max-ops", o.max_ops, "How many of the latest ops to keep")->capture_default_str();
-  option("--max-findings", o.max_findings, "How many findings, and notes, to keep")
-      ->capture_default_str();
-  option("--max-sites", o.max_sites, "How many sites to total")->capture_default_str();
-  option("--capture-dir", o.capture_dir, "Save findings with their operands there")
-      ->type_name("DIR");
-  option("--capture-bytes", o.capture_bytes, "The most that folder may hold")
-      ->capture_default_str();
-  option("--label", o.label, "A name for this run");
-  option("--rank", o.rank, "This process's rank");
+void add_baseline(CLI::App& command, Arguments& a) {
+  CLI::Option* baseline =
+      command
+          .add_option("--baseline", a.baseline, "Fail if a site is worse off than in this report")
+          ->type_name("FILE");
+  command.add_option("--baseline-bits", a.baseline_bits, "The headroom that a site may lose")
+      ->capture_default_str()
+      ->check(CLI::NonNegativeNumber)
+      ->needs(baseline);
+}
+
+void add_library_options(CLI::App& command, Options& options) {
+  detail::for_each_option([&](const char* name, auto member, const char* what, const char* help) {
+    auto& value = options.*member;
+    using Value = std::remove_reference_t<decltype(value)>;
+    std::string flag = std::string("--") + name;
+    std::ranges::replace(flag, '_', '-');
+    CLI::Option* option = nullptr;
+    if constexpr (std::is_same_v<Value, bool>) {
+      option = command.add_flag(flag, value, help);
+    } else if constexpr (std::is_same_v<Value, decltype(Options::require_dtype)>) {
+      option = command.add_option_function<std::string>(
+          flag, [&value](const std::string& text) { value = inputs::dtype_named(text); }, help);
+    } else {
+      option = command.add_option(flag, value, help)->allow_extra_args(false);
+      if (std::is_arithmetic_v<Value>) option->capture_default_str();
+    }
+    option->type_name(what)->group("Watching");
+  });
 }
 
 void add_model(CLI::App& command, Arguments& a,
@@ -74,7 +76,7 @@ void add_model(CLI::App& command, Arguments& a,
   command.add_option("model", m.path, "A TorchScript file")->required()->type_name("FILE");
   command
       .add_option("-i,--input,inputs", m.inputs,
-                  "In argument order: a file from torch.save (a tensor, tuple or dict); "
+                  "In argument order: a file from torch.save, or .npy, .npz or safetensors; "
                   "SHAPE[:DTYPE[:LOW[..HIGH]]], as in 1x3x224x224 or 1x16:int64:0..999; or a "
                   "plain value such as 3, 0.5 or true, where the method takes one")
       ->type_name("INPUT");
@@ -86,8 +88,12 @@ void add_model(CLI::App& command, Arguments& a,
 }
 
 int main(int argc, char** argv) {
+  // The command's own C++ frames are no lines of the user's.
+  static const struct : detail::Host {
+  } host;
+  detail::set_host(&host);
   Arguments a;
-  Status (*action)(const Arguments&) = nullptr;
+  int (*action)(const Arguments&) = nullptr;
   CLI::App app("Names the first op that overflows or collapses to zero in fp16, bf16 or fp8.",
                "halfwatch");
   app.footer(kFooter);
@@ -131,7 +137,14 @@ int main(int argc, char** argv) {
   CLI::App& replay = command("replay", replay_capture, "Run a captured op again, narrow and wide");
   add_files(replay, "capture", 1);
   add_outputs(replay, a);
-  for (CLI::App* reporting : {&run, &forecast, &compare, &show, &merge}) {
+  CLI::App& exec = command("exec", execute_program,
+                           "Watch a LibTorch program that was not built for it, and report on "
+                           "standard error");
+  exec.add_option("command", a.files, "The program and its arguments, after --")->required();
+  exec.positionals_at_end();
+  add_library_options(exec, a.options);
+  for (CLI::App* reporting : {&run, &forecast, &compare, &show, &merge, &exec}) {
+    add_baseline(*reporting, a);
     add_outputs(*reporting, a);
     add_table(*reporting, a);
   }

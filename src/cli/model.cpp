@@ -10,13 +10,18 @@
 
 #include <regex>
 
-#include "cli/archive.h"
-#include "cli/dtypes.h"
 #include "cli/inputs.h"
+#include "inputs/dtypes.h"
+#include "inputs/torch_archive.h"
 #include "render/words.h"
 
 namespace halfwatch::cli {
 namespace {
+
+using inputs::convert;
+using inputs::dtype_named;
+using inputs::records_of;
+using inputs::refuse;
 
 constexpr size_t kLongestCause = 500;
 

@@ -57,6 +57,10 @@ struct ReportData {
 
 Report seal(ReportData data);
 
+// How the warnings about a rule end. In a sum of runs, they hold only if they do for each.
+inline constexpr const char* kMatchedNoOp = " matched no op";
+inline constexpr const char* kMatchedNoFinding = " matched no finding";
+
 // These keep their lists short, however often they are called.
 void add_unobserved(ReportData& data, Unobserved unobserved);
 void add_warning(ReportData& data, std::string warning);

@@ -49,15 +49,21 @@ std::string read_file(const fs::path& path, int64_t limit) {
   check_size(path, limit);
   const File file(std::fopen(path.c_str(), "rbe"));
   if (!file) fail("read", path, errno);
-  std::string bytes;
-  std::array<char, 16384> block{};
-  while (std::feof(file.get()) == 0) {
-    const size_t count = std::fread(block.data(), 1, block.size(), file.get());
-    if (std::ferror(file.get()) != 0) fail("read", path, errno);
-    bytes.append(block.data(), count);
-    if (std::ssize(bytes) > limit) too_large(path, limit);
+  try {
+    std::string bytes;
+    std::error_code unknown;
+    if (const uintmax_t size = fs::file_size(path, unknown); !unknown) bytes.reserve(size);
+    std::array<char, 16384> block{};
+    while (std::feof(file.get()) == 0) {
+      const size_t count = std::fread(block.data(), 1, block.size(), file.get());
+      if (std::ferror(file.get()) != 0) fail("read", path, errno);
+      bytes.append(block.data(), count);
+      if (std::ssize(bytes) > limit) too_large(path, limit);
+    }
+    return bytes;
+  } catch (const std::bad_alloc&) {
+    fail("read", path, ENOMEM);
   }
-  return bytes;
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {
@@ -89,14 +95,22 @@ void check_version(std::string_view what, int64_t version, int64_t newest) {
   }
 }
 
+bool is_safetensors(std::string_view bytes) {
+  return bytes.size() > 8 && bytes.substr(4, 5) == std::string_view("\0\0\0\0{", 5);
+}
+
 std::string_view guess_content(std::string_view bytes) {
+  if (is_safetensors(bytes)) return "a safetensors file";
   if (bytes.starts_with("PK\x03\x04")) return "a zip archive, such as a model or a capture";
-  if (bytes.starts_with("\x80\x02")) return "a Python pickle";
+  if (bytes.size() > 1 && bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5)
+    return "a Python pickle";
+  if (bytes.starts_with("\x93NUMPY")) return "a NumPy array";
+  if (bytes.starts_with("\x1f\x8b\x08")) return "compressed with gzip";
+  if (bytes.starts_with("\x89HDF")) return "an HDF5 file";
+  if (bytes.starts_with("version https://git-lfs")) return "a Git LFS pointer, not the file itself";
   if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff"))
     return "UTF-16 text, to be saved again as UTF-8";
   if (bytes.starts_with("<!doctype html")) return "an HTML page";
-  if (bytes.size() > 9 && bytes.substr(4, 6) == std::string_view("\0\0\0\0{\"", 6))
-    return "a safetensors file";
   // A protobuf that opens with a small ir_version, then a producer's name or a graph.
   if (bytes.size() > 2 && bytes[0] == 0x08 && bytes[1] < 0x20 &&
       (bytes[2] == 0x12 || bytes[2] == 0x3a))

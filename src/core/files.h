@@ -24,6 +24,9 @@ void write_file(const std::filesystem::path& path, std::string_view bytes);
 /// Throws Error unless this release reads that version of a report, plan or capture.
 void check_version(std::string_view what, int64_t version, int64_t newest);
 
+/// From its first bytes: a header's length, and the start of that header.
+bool is_safetensors(std::string_view bytes);
+
 /// What a file seems to be from its first bytes, as in "an ONNX model"; empty if unknown.
 std::string_view guess_content(std::string_view bytes);
 

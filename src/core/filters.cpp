@@ -1,7 +1,7 @@
 #include "core/filters.h"
 
 #include <fmt/format.h>
-#include <halfwatch/error.h>
+#include <halfwatch/options.h>
 
 #include <algorithm>
 
@@ -51,7 +51,7 @@ std::string checked_op_pattern(std::string_view op, std::string_view where) {
   return name;
 }
 
-Rules::Rules(std::string_view option, const std::vector<std::string>& rules) {
+Rules::Rules(std::string_view option, const std::vector<std::string>& rules) : option_(option) {
   for (const std::string& text : rules) {
     const size_t at = text.find('@');
     const std::string op = text.substr(0, at);
@@ -82,9 +82,17 @@ bool Rules::match(std::string_view op, std::string_view scope) {
 std::vector<std::string> Rules::unmatched() const {
   std::vector<std::string> texts;
   for (const Rule& rule : rules_) {
-    if (!rule.hit) texts.push_back(rule.text);
+    if (!rule.hit) texts.push_back(fmt::format("{} '{}'", option_, rule.text));
   }
   return texts;
+}
+
+bool matches_rule(const std::string& rule, const Finding& finding) {
+  try {
+    return rule == finding.op || Rules("rule", {rule}).match(finding.op, finding.scope);
+  } catch (const Error&) {  // Watch::record takes any name
+    return false;
+  }
 }
 
 }  // namespace halfwatch::detail

@@ -16,12 +16,13 @@ std::string checked_op_pattern(std::string_view op, std::string_view where);
 /// One of the options `include`, `exclude` and `allow`.
 class Rules {
  public:
-  /// Throws Error for a bad rule.
+  /// Throws Error for a bad rule. `option` is a literal.
   Rules(std::string_view option, const std::vector<std::string>& rules);
 
   [[nodiscard]] bool empty() const { return rules_.empty(); }
   [[nodiscard]] bool uses_scopes() const;
   bool match(std::string_view op, std::string_view scope);
+  /// Each as in "allow 'pow'".
   [[nodiscard]] std::vector<std::string> unmatched() const;
 
  private:
@@ -31,6 +32,7 @@ class Rules {
     std::string scope;
     bool hit = false;
   };
+  std::string_view option_;
   std::vector<Rule> rules_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -13,6 +14,10 @@ struct Name {
   bool settled = true;
   /// Of an inferred name: the module whose parameter was read last, or an empty name.
   std::shared_ptr<const Name> after{};
+  /// It is a Scope's, and not a module's path.
+  bool is_scope = false;
+  /// Of a Scope's name: the module that the op is in, which need not be settled when the name is.
+  std::shared_ptr<Name> module{};
 };
 
 using NamePtr = std::shared_ptr<Name>;
@@ -23,6 +28,15 @@ inline const std::string& text_of(const NamePtr& name) {
 }
 
 inline bool settled(const NamePtr& name) { return !name || name->settled; }
+
+inline const NamePtr& module_of(const NamePtr& name) {
+  return name && name->is_scope ? name->module : name;
+}
+
+inline bool contains_any(std::string_view text, std::initializer_list<std::string_view> parts) {
+  return std::ranges::any_of(
+      parts, [&](std::string_view part) { return text.find(part) != std::string_view::npos; });
+}
 
 inline std::string_view first_line(std::string_view text) {
   return text.substr(0, text.find('\n'));

@@ -25,11 +25,16 @@ void add_findings(std::vector<Finding>& list, const std::vector<Finding>& more, 
   }
 }
 
+bool is_about_a_rule(const std::string& warning) {
+  return warning.ends_with(kMatchedNoOp) || warning.ends_with(kMatchedNoFinding);
+}
+
 }  // namespace
 
 void Totals::add(const Report& report) {
   const ReportData& part = ReportData::of(report);
-  if (std::exchange(empty_, false)) {
+  const bool first = std::exchange(empty_, false);
+  if (first) {
     data_.rank = part.rank;
     data_.target = part.target;
     data_.allow_unobserved = true;
@@ -43,7 +48,12 @@ void Totals::add(const Report& report) {
   for (const Site& site : report.sites())
     sites_.add(site.scope, site.op, site.dtype, site.calls, site.stats, site.headroom);
   for (const Unobserved& unobserved : part.unobserved) add_unobserved(data_, unobserved);
-  for (const std::string& warning : part.warnings) add_warning(data_, warning);
+  std::erase_if(data_.warnings, [&](const std::string& warning) {
+    return is_about_a_rule(warning) && std::ranges::count(part.warnings, warning) == 0;
+  });
+  for (const std::string& warning : part.warnings) {
+    if (first || !is_about_a_rule(warning)) add_warning(data_, warning);
+  }
   if (part.counts.observed == 0 && part.findings.empty()) {
     add_unobserved(
         data_, {part.rank ? fmt::format("rank {}", *part.rank) : "run", "no op was observed", 1});
@@ -75,7 +85,7 @@ Report merge(const std::vector<Report>& reports) {
 
   auto& findings = data.findings;
   std::ranges::stable_sort(findings, {}, [](const Finding& finding) {
-    return std::pair(finding.received, finding.index);
+    return std::tuple(finding.received, finding.kind == Kind::near_miss, finding.index);
   });
   if (!findings.empty() && !findings.front().received) {
     const auto received = std::ranges::find_if(findings, &Finding::received);

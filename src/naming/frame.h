@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/util/ThreadLocalDebugInfo.h>
+#include <c10/core/SafePyObject.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,22 +11,29 @@
 
 #include "core/call.h"
 #include "core/name.h"
-#include "core/torch_version.h"
 
 namespace halfwatch::detail {
 
 using Listeners = std::vector<std::shared_ptr<Listener>>;
 
-/// A thread's listeners and scope. Frames live in LibTorch's thread-local debug info, which it
-/// carries into autograd, at::launch and fork threads, so they do not change once entered.
-struct Frame final : c10::DebugInfoBase {
+/// A thread's listeners and scope, which do not change once it is entered. It passes for an empty
+/// Python object, since LibTorch carries those into its autograd, at::launch and fork threads.
+struct Frame final : c10::SafePyObject {
+  Frame() : SafePyObject(nullptr, nullptr) {}
+
   std::shared_ptr<const Listeners> listeners;  // outermost first; may be null
   NamePtr scope;
   std::source_location where;
 
-  // Only for leaving.
-  std::shared_ptr<c10::ThreadLocalDebugInfo> outer;
-  const c10::ThreadLocalDebugInfo* node = nullptr;
+  // An asyncio task keeps its frames open while the thread runs other tasks.
+  bool in_task = false;
+  bool task_listens = false;  // the task has a watch or a plan of its own
+  std::weak_ptr<Frame> outer_in_task;
+  /// Set while the frames of several tasks are open: the one for a task that has none.
+  std::shared_ptr<const Frame> for_other_tasks;
+
+  // Only for leaving, on its own thread.
+  std::shared_ptr<Frame> outer;
   std::thread::id thread = std::this_thread::get_id();  // workers keep the frames they inherit
   std::atomic<bool> ended{false};
 
@@ -37,8 +44,14 @@ struct Frame final : c10::DebugInfoBase {
   }
 };
 
-inline const Frame* current_frame() {
-  return static_cast<const Frame*>(c10::ThreadLocalDebugInfo::get(debug_info_slot()));
-}
+/// The frame that was entered last on this thread, or null.
+std::shared_ptr<Frame> top_frame();
+void set_top_frame(std::shared_ptr<Frame> frame);
+
+/// The frame of the code that is running, or null.
+const Frame* current_frame();
+
+/// The innermost open frame of the asyncio task that is running, or null.
+std::shared_ptr<Frame> own_task_frame();
 
 }  // namespace halfwatch::detail

@@ -20,7 +20,7 @@ void add_once(std::vector<std::string>& list, const std::string& item) {
   if (std::ranges::find(list, item) == list.end()) list.push_back(item);
 }
 
-Plan::Entry entry_of(const detail::Json& json) {
+Plan::Entry entry_of(const detail::Parsed& json) {
   if (!json.is_object()) throw Error(R"(it is not an object with "scope" and "op")");
   for (const auto& item : json.items()) {
     if (item.key() != "scope" && item.key() != "op" && item.key() != "after") {
@@ -29,6 +29,24 @@ Plan::Entry entry_of(const detail::Json& json) {
   }
   return {detail::field<std::string>(json, "scope"), detail::field<std::string>(json, "op"),
           detail::optional_field<std::string>(json, "after")};
+}
+
+Plan plan_of(const detail::Parsed& document) {
+  Plan plan;
+  plan.verified = detail::optional_field<bool>(document, "verified").value_or(false);
+  plan.reason = detail::optional_field<std::string>(document, "reason").value_or("");
+  plan.error = detail::optional_field<double>(document, "error");
+  plan.passes = detail::optional_field<int>(document, "passes").value_or(0);
+  const detail::Parsed& entries = detail::member(document, "entries");
+  if (!entries.is_array()) throw Error("'entries' has the wrong type");
+  for (const detail::Parsed& entry : entries) {
+    try {
+      plan.entries.push_back(entry_of(entry));
+    } catch (const Error& error) {
+      throw Error(fmt::format("entry {}: {}", plan.size() + 1, error.what()));
+    }
+  }
+  return plan;
 }
 
 }  // namespace
@@ -48,19 +66,9 @@ std::string Plan::to_json() const {
 }
 
 Plan Plan::from_json(std::string_view json) {
-  const detail::Json document = detail::parse_document(json, "plan", kVersion);
   Plan plan;
-  plan.verified = detail::optional_field<bool>(document, "verified").value_or(false);
-  plan.reason = detail::optional_field<std::string>(document, "reason").value_or("");
-  plan.error = detail::optional_field<double>(document, "error");
-  plan.passes = detail::optional_field<int>(document, "passes").value_or(0);
-  for (const detail::Json& entry : detail::field<detail::Json::array_t>(document, "entries")) {
-    try {
-      plan.entries.push_back(entry_of(entry));
-    } catch (const Error& error) {
-      throw Error(fmt::format("entry {}: {}", plan.size() + 1, error.what()));
-    }
-  }
+  detail::read_document(json, "plan", kVersion,
+                        [&](const detail::Parsed& document) { plan = plan_of(document); });
   return plan;
 }
 

@@ -36,8 +36,7 @@ Json page_data(const Report& report) {
   Json rows = Json::array();
   Json formats = Json::object();
   const auto add_format = [&](const std::string& name) {
-    if (const detail::Limits* format = detail::limits(name))
-      formats[name] = {format->max, format->min_normal, format->min_subnormal};
+    if (const detail::Limits* format = detail::limits(name)) formats[name] = format->max;
   };
   add_format(report.target());
   for (const OpRecord& op : report.ops()) {
@@ -57,6 +56,7 @@ Json page_data(const Report& report) {
                         {"kind", to_string(finding.kind)},
                         {"op", detail::printable(finding.op)},
                         {"remedy", detail::printable(finding.remedy)},
+                        {"true_max", rounded(finding.true_max.value_or(std::nan("")))},
                         {"trail", trail}});
   }
   std::vector<Site> modules = report.modules();
@@ -65,7 +65,7 @@ Json page_data(const Report& report) {
           {"text", report.to_text()},
           {"target", report.target()},
           {"dropped", report.counts().dropped_ops},
-          {"formats", formats},
+          {"limits", formats},
           {"findings", findings},
           {"modules", detail::json_of(modules)},
           {"strings", strings.list},

@@ -3,6 +3,8 @@
 
 #include "render/json.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/data.h"
@@ -12,8 +14,9 @@ namespace detail {
 namespace {
 
 constexpr int kVersion = 1;
-/// The one key that a report may lack.
-constexpr const char* kEvidence = "evidence";
+/// The keys that a report may lack.
+constexpr auto kOptional =
+    std::to_array<std::string_view>({"evidence", "callers", "module", "true_max"});
 
 template <class S, class T>
 concept Is = std::is_same_v<std::remove_const_t<S>, T>;
@@ -35,7 +38,8 @@ void members(Is<Finding> auto& s, auto&& f) {
       f("count", s.count);
   f("received", s.received), f("rank", s.rank), f("label", s.label), f("capture", s.capture);
   f("operands", s.operands), f("outputs", s.outputs), f("before", s.before), f("trail", s.trail);
-  f(kEvidence, s.evidence);
+  f("evidence", s.evidence), f("callers", s.callers), f("module", s.module);
+  f("true_max", s.true_max);
 }
 void members(Is<Site> auto& s, auto&& f) {
   f("scope", s.scope), f("op", s.op), f("dtype", s.dtype), f("calls", s.calls), f("stats", s.stats);
@@ -89,7 +93,7 @@ Json write(const T& value) {
 }
 
 template <class T>
-void read(const Json& json, const char* key, T& value) {
+void read(const Parsed& json, const char* key, T& value) {
   const auto require = [&](bool right) {
     if (!right) throw Error(std::string("the report is damaged: '") + key + "' has the wrong type");
   };
@@ -116,12 +120,12 @@ void read(const Json& json, const char* key, T& value) {
     value = T(std::move(inner));
   } else if constexpr (kIsA<T, std::vector>) {
     require(json.is_array());
-    for (const Json& item : json) read(item, key, value.emplace_back());
+    for (const Parsed& item : json) read(item, key, value.emplace_back());
   } else {
     require(json.is_object());
     members(value, [&](const char* name, auto& member) {
       const auto found = json.find(name);
-      if (found == json.end() && name == std::string_view(kEvidence)) return;
+      if (found == json.end() && std::ranges::count(kOptional, name) > 0) return;
       if (found == json.end())
         throw Error(std::string("the report is damaged: '") + name + "' is missing");
       read(*found, name, member);
@@ -145,7 +149,11 @@ std::string Report::to_json() const {
 
 Report Report::from_json(std::string_view json) {
   detail::ReportData data;
-  detail::read(detail::parse_document(json, "report", detail::kVersion), "report", data);
+  detail::read_document(json, "report", detail::kVersion, [&](const detail::Parsed& document) {
+    detail::ReportData read;
+    detail::read(document, "report", read);
+    data = std::move(read);
+  });
   return detail::seal(std::move(data));
 }
 

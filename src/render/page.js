@@ -19,9 +19,9 @@ function number(x) {
 const faulty = new Set(data.findings.flatMap((finding) => [finding.index, ...finding.trail]));
 const rows = data.rows.map(([index, op, scope, dtype, type, min, max, numel, zeros, nan, plus, minus]) => {
   const name = data.strings[dtype];
-  const limit = (data.formats[data.target] || data.formats[name] || [Infinity])[0];
+  const limit = data.limits[data.target] || data.limits[name] || Infinity;
   // A mask is no magnitude that the model computed. A report does not say which values are masks.
-  const masked = !faulty.has(index) && (min <= -0.99 * (data.formats[name] || [Infinity])[0] || minus > 0 || (data.target && min <= -1e9));
+  const masked = !faulty.has(index) && (min <= -0.99 * (data.limits[name] || Infinity) || minus > 0 || (data.target && min <= -1e9));
   const peak = max === null ? 0 : Math.max(max, masked ? 0 : -min, 0);
   return {
     index, op: data.strings[op], scope: data.strings[scope], dtype: name, type: data.strings[type],
@@ -30,6 +30,10 @@ const rows = data.rows.map(([index, op, scope, dtype, type, min, max, numel, zer
   };
 });
 const origins = new Map(data.findings.map((finding) => [finding.index, finding]).reverse());
+// An origin stands at the value that it should have had, in its first output.
+rows.forEach((row, i) => (row.trueMax = (rows[i - 1]?.index !== row.index && origins.get(row.index)?.true_max) || 0));
+/** Bits above the limit of the row's own format, or of the one that is chosen. */
+const level = (row, value) => Math.log2(value) - Math.log2(data.limits[$("format").value || row.dtype] || Infinity);
 const consequences = new Set(data.findings.flatMap((finding) => finding.trail));
 const isSuspect = (row) => row.nan > 0 || row.inf > 0 || row.allZero;
 const bits = (x) => (x === -Infinity ? "overflow" : x === Infinity ? "-" : x.toFixed(1));
@@ -51,16 +55,14 @@ function showVerdict() {
 
 function showChart() {
   const canvas = $("chart");
-  const margin = { left: 64, right: 16, top: 46, bottom: 46 };
+  const margin = { left: 72, right: 16, top: 46, bottom: 62 };
   let [from, to] = [0, rows.length];
   let dragStart = null;
 
-  const used = new Map();
-  for (const row of rows) used.set(row.dtype, (used.get(row.dtype) || 0) + 1);
-  const names = Object.keys(data.formats).sort((a, b) => data.formats[a][0] - data.formats[b][0]);
+  const names = Object.keys(data.limits).sort((a, b) => data.limits[a] - data.limits[b]);
+  $("format").append(Object.assign(element("option", "", "each op's own format"), { value: "" }));
   for (const name of names) $("format").append(element("option", "", name));
-  const blamed = data.findings.length ? rows.find((row) => row.index === data.findings[0].index) : null;
-  $("format").value = data.target || (blamed ? blamed.dtype : names[0]);
+  $("format").value = data.target;
 
   const width = () => canvas.clientWidth - margin.left - margin.right;
   const xOf = (i) => margin.left + ((i - from + 0.5) / (to - from)) * width();
@@ -88,35 +90,32 @@ function showChart() {
     if (rows.length === 0) return label("This report keeps no ops.", canvas.clientWidth / 2, height / 2, "center");
 
     const format = $("format").value;
-    const [limit, normal] = data.formats[format] || [1, 1];
-    let [low, high] = [Math.max(Math.log10(normal), -8), Math.min(Math.log10(limit), 40)];
-    for (let i = from; i < to; i++) {
-      if (rows[i].peak === 0) continue;
-      low = Math.min(low, Math.log10(rows[i].peak));
-      high = Math.max(high, Math.log10(rows[i].peak));
-    }
-    [low, high] = [low - 0.3, high + 0.3];
+    const levels = rows.slice(from, to).flatMap((row) => [level(row, row.peak), level(row, row.trueMax)]).filter(isFinite);
+    // In bits from the limit. Ops that are far below it, as most in fp32 are, share a lane of their own.
+    const nearest = levels.reduce((a, b) => Math.max(a, b), -Infinity);
+    const inRange = levels.filter((bits) => bits > Math.min(nearest, 0) - 48);
+    const low = inRange.reduce((a, b) => Math.min(a, b), -16) - 1;
+    const high = Math.max(nearest, 0) + 1.5;
     const [left, right, floor] = [margin.left, margin.left + width(), height - margin.bottom];
-    const yOf = (value) => floor - ((Math.log10(value) - low) / (high - low)) * (floor - margin.top);
-    const [yInf, yZero] = [margin.top - 12, floor + 14];
+    const [yInf, yFar, yZero] = [margin.top - 12, floor + 14, floor + 30];
+    const yOf = (bits) => (bits < low ? yFar : floor - ((bits - low) / (high - low)) * (floor - margin.top));
     const rule = (y, dashes) => (pen.setLineDash(dashes), path([[left, y], [right, y]]), pen.stroke(), pen.setLineDash([]));
 
-    for (let power = Math.ceil(low); power <= high; power += Math.ceil((high - low) / 10)) {
-      ink("line"), rule(yOf(10 ** power), []);
-      ink("faint"), label("1e" + power, left - 8, yOf(10 ** power), "right");
+    const step = 2 ** Math.ceil(Math.log2((high - low) / 10));
+    for (let bits = Math.ceil(low / step) * step; bits <= high; bits += step) {
+      ink("line"), rule(yOf(bits), []);
+      ink("faint"), label(bits === 0 ? "limit" : `${bits > 0 ? "+" : "\u2212"}${Math.abs(bits)} bits`, left - 8, yOf(bits), "right");
     }
+    if (inRange.length < levels.length) label("far below", left - 8, yFar, "right");
     label("Inf, NaN", left - 8, yInf, "right");
     label("zero", left - 8, yZero, "right");
     for (let tick = 0; tick <= 6; tick++) {
       const i = Math.round(from + ((to - 1 - from) * tick) / 6);
       label("op " + rows[i].index, xOf(i), height - 10, tick === 6 ? "right" : tick === 0 ? "left" : "center");
     }
-    ink("bad"), rule(yOf(limit), [7, 4]);
-    label(`${format} limit ${number(Number(limit.toPrecision(5)))}`, left + 4, yOf(limit) + 11, "left");
-    if (Math.log10(normal) > low) {
-      ink("faint"), rule(yOf(normal), [2, 3]);
-      label(`smallest normal ${format} value`, left + 4, yOf(normal) - 10, "left");
-    }
+    ink("bad"), rule(yOf(0), [7, 4]);
+    const limitOf = (name) => `${name} ${number(Number(data.limits[name].toPrecision(5)))}`;
+    label("limit: " + (format ? [format] : names).map(limitOf).join(", "), right - 4, yOf(0) - 9, "right");
 
     // Marks that would fall on the same pixel are drawn once, which keeps long runs quick.
     const drawn = new Set();
@@ -125,7 +124,11 @@ function showChart() {
       return !drawn.has(key) && drawn.add(key);
     };
     const radius = to - from > 3000 ? 1 : 2.2;
-    const yOfRow = (row) => (row.plus > 0 || row.nan > 0 ? yInf : row.peak > 0 ? yOf(row.peak) : row.inf > 0 ? yInf : yZero);
+    const yOfRow = (row) =>
+      row.trueMax ? yOf(level(row, row.trueMax))
+      : row.plus > 0 || row.nan > 0 ? yInf
+      : row.peak > 0 ? yOf(level(row, row.peak))
+      : row.inf > 0 ? yInf : yZero;
     if (to - from <= 1500) {
       ink("value"), (pen.globalAlpha = 0.22);
       path(rows.slice(from, to).map((row, i) => [xOf(from + i), yOfRow(row)]));
@@ -134,8 +137,9 @@ function showChart() {
     for (let i = from; i < to; i++) {
       const row = rows[i];
       const x = xOf(i);
-      if (row.peak > 0 && once(0, x, yOf(row.peak))) {
-        ink("value"), pen.beginPath(), pen.arc(x, yOf(row.peak), radius, 0, 7), pen.fill();
+      const y = yOf(level(row, row.trueMax || row.peak));
+      if ((row.trueMax || row.peak) > 0 && once(0, x, y)) {
+        ink("value"), pen.beginPath(), pen.arc(x, y, radius, 0, 7), pen.fill();
       }
       if (row.nan > 0) {
         if (!once(1, x / 3, 0)) continue;
@@ -155,7 +159,9 @@ function showChart() {
         if (finding !== data.findings[0]) continue;
         pen.setLineDash([3, 3]), path([[x, 16], [x, yZero]]), pen.stroke(), pen.setLineDash([]);
         pen.font = "bold 12px system-ui, sans-serif";
-        label(`origin: ${finding.kind} in ${finding.op} (op ${finding.index})`, x, 9, x > (left + right) / 2 ? "right" : "left");
+        const over = 2 ** level(rows[i], rows[i].trueMax);
+        const size = over > 1 ? `: ${number(finding.true_max)}, ${number(Number(over.toPrecision(3)))}x the limit` : "";
+        label(`origin: ${finding.kind} in ${finding.op} (op ${finding.index})${size}`, x, 9, x > (left + right) / 2 ? "right" : "left");
       } else if (consequences.has(rows[i].index)) {
         pen.beginPath(), pen.arc(x, y, 6, 0, 7), pen.stroke();
       }

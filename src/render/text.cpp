@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <ostream>
 #include <span>
 #include <utility>
@@ -98,6 +99,8 @@ void add_finding(Lines& lines, const Finding& finding, std::string_view prefix, 
   lines.add(fmt::format("{}: {}{}", prefix, title(finding), place), kRed);
   lines.field("run", run_of(finding.label, finding.rank));
   lines.field("at", joined({finding.scope, finding.source}, "   "));
+  if (finding.module != finding.scope) lines.field("module", finding.module);
+  lines.list<std::string>("caller", finding.callers, std::identity());
   lines.list<TensorSummary>("input", finding.operands, tensor_line);
   lines.list<TensorSummary>("output", finding.outputs, tensor_line);
   lines.field("why", finding.reason);
@@ -149,8 +152,7 @@ std::string Report::to_text(bool colour) const {
                    note.evidence.empty() ? "" : fmt::format("[{}]", note.evidence)},
                   " ");
   });
-  lines.list<std::string>("warning", warnings(),
-                          [](const std::string& warning) { return warning; });
+  lines.list<std::string>("warning", warnings(), std::identity());
   const auto some = [](int64_t n, const char* what) {
     return n > 0 ? fmt::format("{} {}", n, what) : "";
   };
@@ -201,6 +203,21 @@ std::ostream& operator<<(std::ostream& out, const Difference& difference) {
   lines.field("a", difference.a ? op_line(*difference.a) : "no such op");
   lines.field("b", difference.b ? op_line(*difference.b) : "no such op");
   return out << lines.text();
+}
+
+std::ostream& operator<<(std::ostream& out, const Regression& regression) {
+  const auto bits = [](double headroom) {
+    return std::isinf(headroom) ? "an overflow" : fmt::format("{:.1f} bits", headroom);
+  };
+  const std::string site =
+      joined({regression.op, regression.scope.empty() ? "" : "at " + regression.scope}, " ");
+  return out << detail::printable(
+             regression.finding
+                 ? joined({fmt::format("{}: a new {}", site, to_string(regression.finding->kind)),
+                           regression.finding->source},
+                          "   ")
+                 : fmt::format("{}: {} headroom fell from {} to {}", site, regression.dtype,
+                               bits(regression.baseline_headroom), bits(regression.headroom)));
 }
 
 std::ostream& operator<<(std::ostream& out, const Replay& replay) {

@@ -199,6 +199,10 @@ void put_into_words(Finding& finding, const Diagnosis& diagnosis) {
   finding.evidence = kEvidenceNames.at(static_cast<size_t>(diagnosis.outcome.evidence));
 }
 
+std::string below_least_headroom(double bits) {
+  return fmt::format("nothing has overflowed here, but min_headroom_bits is {}", number(bits));
+}
+
 std::string source_of_operand(std::string_view writer, int64_t index, bool received, bool unwritten,
                               std::string_view weight) {
   if (!writer.empty())

@@ -22,4 +22,7 @@ std::string why_unsettled(const Finding& suspect, Obstacle obstacle, std::string
 /// The finding's fix (fixes.cpp).
 std::string fix_for(const Finding& finding, const Diagnosis& diagnosis);
 
+/// The consequence of a near miss that the option makes a finding.
+std::string below_least_headroom(double bits);
+
 }  // namespace halfwatch::detail

@@ -4,75 +4,134 @@
 
 #include <algorithm>
 
-#include "core/torch_version.h"
+#include "naming/host.h"
 #include "sources/hook.h"
 
 namespace halfwatch::detail {
 namespace {
 
-using DebugInfo = c10::ThreadLocalDebugInfo;
+bool is_own(const Frame& frame) { return frame.thread == std::this_thread::get_id(); }
 
-std::shared_ptr<Frame> inherit(std::source_location where) {
-  drop_ended_frames();
-  auto frame = std::make_shared<Frame>();
-  if (const Frame* outer = current_frame()) {
-    frame->listeners = outer->listeners;
-    frame->scope = outer->scope;
-    frame->where = outer->where;
-  }
-  if (where.line() != 0) frame->where = where;
+/// The frame with the listeners of all the thread's tasks.
+const Frame& widest(const Frame& top) { return top.for_other_tasks ? *top.for_other_tasks : top; }
+
+const Frame* outside_tasks(const Frame* frame) {
+  while (frame != nullptr && frame->in_task) frame = is_own(*frame) ? frame->outer.get() : nullptr;
   return frame;
 }
 
-std::shared_ptr<Frame> enter(std::shared_ptr<Frame> frame) {
-  frame->outer = DebugInfo::current();
-  DebugInfo::_push(debug_info_slot(), frame);
-  frame->node = DebugInfo::current().get();
+std::shared_ptr<const Listeners> with(const std::shared_ptr<const Listeners>& others,
+                                      const std::shared_ptr<Listener>& listener) {
+  if (!listener) return others;
+  Listeners all = others ? *others : Listeners();
+  std::erase_if(all, [&](const auto& other) { return other->closed || other == listener; });
+  all.insert(listener->innermost ? all.end() : std::ranges::find_if(all, &Listener::innermost),
+             listener);
+  return std::make_shared<const Listeners>(std::move(all));
+}
+
+std::shared_ptr<Frame> inherit(const Frame* outer) {
+  auto frame = std::make_shared<Frame>();
+  if (outer == nullptr) return frame;
+  frame->listeners = outer->listeners;
+  frame->scope = outer->scope;
+  frame->where = outer->where;
+  return frame;
+}
+
+/// A task that has listeners of its own is heard by those alone, and any other by every task's.
+std::shared_ptr<Frame> inherit_in_task(const Frame* top,
+                                       const std::shared_ptr<Listener>& listener) {
+  const std::shared_ptr<Frame> own = top != nullptr && top->in_task ? own_task_frame() : nullptr;
+  const Frame* base = outside_tasks(top);
+  auto frame = inherit(own ? own.get() : base);
+  frame->in_task = true;
+  frame->task_listens = listener || (own && own->task_listens);
+  frame->outer_in_task = own;
+  if (top != base && !(own && own->task_listens))
+    frame->listeners = !listener ? widest(*top).listeners : inherit(base)->listeners;
+  if (top != base && (top != own.get() || top->for_other_tasks)) {
+    auto for_others = inherit(base);
+    for_others->listeners = with(widest(*top).listeners, listener);
+    frame->for_other_tasks = std::move(for_others);
+  }
+  host()->set_task_frame(frame);
+  return frame;
+}
+
+/// A guard of the user's may stay open while its task waits; a module's call cannot.
+std::shared_ptr<Frame> enter(const std::shared_ptr<Listener>& listener, bool guard,
+                             std::source_location where) {
+  check_hook();
+  drop_ended_frames();
+  std::shared_ptr<Frame> top = top_frame();
+  auto frame = guard && host() != nullptr && host()->in_task()
+                   ? inherit_in_task(top.get(), listener)
+                   : inherit(current_frame());
+  frame->listeners = with(frame->listeners, listener);
+  if (where.line() != 0) frame->where = where;
+  frame->outer = std::move(top);
+  set_top_frame(frame);
+  if (listener) set_hook_enabled(true);
   return frame;
 }
 
 }  // namespace
 
 void drop_ended_frames() {
-  const Frame* frame = current_frame();
-  while (frame != nullptr && frame->ended && frame->thread == std::this_thread::get_id() &&
-         frame->node == DebugInfo::current().get()) {
-    DebugInfo::_forceCurrentDebugInfo(frame->outer);
-    frame = current_frame();
+  std::shared_ptr<Frame> top = top_frame();
+  if (top && top->ended && is_own(*top)) {
+    while (top && top->ended && is_own(*top)) top = top->outer;
+    set_top_frame(top);
   }
-  set_hook_enabled(frame != nullptr && frame->listening());
+  set_hook_enabled(top && widest(*top).listening());
 }
 
-std::shared_ptr<Frame> enter_listener(std::shared_ptr<Listener> listener,
+void check_hook() {
+  if (hook_enabled()) return;
+  const std::shared_ptr<Frame> top = top_frame();
+  if (!top || !widest(*top).listening()) return;
+  for (const auto& listener : *widest(*top).listeners) {
+    listener->unobserved("watch",
+                         "a guard that began before the watch, such as InferenceMode, ended inside "
+                         "it and switched it off");
+  }
+  set_hook_enabled(true);
+}
+
+std::shared_ptr<Frame> enter_listener(const std::shared_ptr<Listener>& listener,
                                       std::source_location where) {
   install_hook();
-  auto frame = inherit(where);
-  Listeners listeners = frame->listeners ? *frame->listeners : Listeners();
-  std::erase_if(listeners, [&](const auto& other) { return other->closed || other == listener; });
-  const auto at =
-      listener->innermost ? listeners.end() : std::ranges::find_if(listeners, &Listener::innermost);
-  listeners.insert(at, std::move(listener));
-  frame->listeners = std::make_shared<const Listeners>(std::move(listeners));
-  set_hook_enabled(true);
-  return enter(std::move(frame));
+  return enter(listener, /*guard=*/true, where);
 }
 
-std::shared_ptr<Frame> enter_scope(NamePtr scope, std::source_location where) {
-  auto frame = inherit(where);
-  frame->scope = std::move(scope);
-  return enter(std::move(frame));
+std::shared_ptr<Frame> enter_scope(std::string_view name, std::source_location where) {
+  auto frame = enter(nullptr, /*guard=*/true, where);
+  std::string text = text_of(frame->scope);
+  text.append(text.empty() || name.empty() ? "" : ".").append(name);
+  frame->scope = std::make_shared<Name>(
+      Name{.text = std::move(text), .is_scope = true, .module = module_of(frame->scope)});
+  return frame;
+}
+
+std::shared_ptr<Frame> enter_module(std::string path) {
+  auto frame = enter(nullptr, /*guard=*/false, {});
+  frame->scope = std::make_shared<Name>(Name{.text = std::move(path)});
+  return frame;
 }
 
 void leave(const std::shared_ptr<Frame>& frame) noexcept {
-  frame->ended = true;
+  check_hook();
+  if (frame->ended.exchange(true)) return drop_ended_frames();
+  if (frame->in_task && is_own(*frame)) {
+    host()->set_task_frame(own_task_frame());
+    // In a busy server there is always a later task's frame above it.
+    for (auto above = top_frame(); above && is_own(*above); above = above->outer) {
+      if (above->outer == frame) above->outer = frame->outer;
+    }
+  }
   drop_ended_frames();
 }
-
-std::shared_ptr<Name> module_name(std::string path) {
-  return std::make_shared<Name>(Name{.text = std::move(path)});
-}
-
-std::shared_ptr<Frame> enter_module(const std::shared_ptr<Name>& path) { return enter_scope(path); }
 
 void declare_unobserved(std::string_view name, std::string_view reason) {
   const Frame* frame = current_frame();

@@ -2,12 +2,12 @@
 // only while watched, also runs the ops it was made from. Those ops' outputs then take the fused
 // kernel's values, so the watch sees every op and the program gets the bits it always gets.
 
+#include <halfwatch/detail/host.h>
 #include <torch/csrc/jit/ir/ir.h>
 #include <torch/csrc/jit/passes/pass_manager.h>
 #include <torch/csrc/jit/runtime/custom_operator.h>
 
 #include "core/quiet.h"
-#include "sources/hook.h"
 
 namespace halfwatch::detail {
 namespace {

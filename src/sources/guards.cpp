@@ -7,7 +7,6 @@
 #include "scan/tensor.h"
 #include "sources/analyse.h"
 #include "sources/frames.h"
-#include "sources/hook.h"
 
 namespace halfwatch {
 namespace {
@@ -50,25 +49,15 @@ void Watch::unobserved(std::string_view name, std::string_view reason) {
 }
 
 Report Watch::finish() {
-  if (frame_->thread == std::this_thread::get_id() && !detail::hook_enabled()) {
-    session_->unobserved("watch",
-                         "a guard that began before the watch, such as InferenceMode, ended inside "
-                         "it and switched it off");
-  }
+  detail::check_hook();
   Report report = session_->finish();
   detail::leave(frame_);
   session_->deliver();
   return report;
 }
 
-Scope::Scope(std::string_view name, std::source_location where) {
-  const detail::Frame* outer = detail::current_frame();
-  const std::string_view prefix =
-      outer != nullptr ? detail::text_of(outer->scope) : std::string_view();
-  const char* dot = prefix.empty() || name.empty() ? "" : ".";
-  frame_ =
-      detail::enter_scope(detail::module_name(fmt::format("{}{}{}", prefix, dot, name)), where);
-}
+Scope::Scope(std::string_view name, std::source_location where)
+    : frame_(detail::enter_scope(name, where)) {}
 
 Scope::~Scope() { detail::leave(frame_); }
 
@@ -91,6 +80,8 @@ void finish_interrupted(Watch& watch) noexcept {
 }
 
 void set_last_report(Report report) { interrupted_report() = std::move(report); }
+
+void warn(Watch& watch, std::string warning) { Access::session(watch)->warn(std::move(warning)); }
 
 void mark_results(Watch& watch, const Tensors& results) {
   Access::session(watch)->mark_results(results);

@@ -4,6 +4,7 @@
 #include <halfwatch/detail/host.h>
 #include <halfwatch/error.h>
 #include <pthread.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -63,7 +64,8 @@ std::exception_ptr deliver(const Listeners& listeners) {
 }
 
 void after_fork() {
-  const Frame* frame = current_frame();
+  const std::shared_ptr<Frame> top = top_frame();
+  const Frame* frame = top && top->for_other_tasks ? top->for_other_tasks.get() : top.get();
   if (frame == nullptr || !frame->listeners) return;
   // Never destroyed, since they may have been halfway through an op.
   static const Listeners* inherited = nullptr;
@@ -122,7 +124,8 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
 
 void install_hook() {
   static const bool installed = [] {
-    check_torch_version();
+    if (const auto wrong = wrong_torch_version(aoti_torch_abi_version()); wrong[0] != 0)
+      throw Error(wrong.data());
     auto& dispatcher = c10::Dispatcher::singleton();
     if (dispatcher.hasBackendFallbackForDispatchKey(kHookKey)) {
       throw Error(

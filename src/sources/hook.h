@@ -20,7 +20,4 @@ void install_hook();
 void set_hook_enabled(bool enabled);
 bool hook_enabled();
 
-/// Whether this thread's ops now reach a listener.
-bool hook_active();
-
 }  // namespace halfwatch::detail

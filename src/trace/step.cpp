@@ -3,7 +3,6 @@
 #include <ATen/EmptyTensor.h>
 
 #include "core/quiet.h"
-#include "naming/host.h"
 #include "scan/tensor.h"
 
 namespace halfwatch::detail {
@@ -73,7 +72,8 @@ std::shared_ptr<Step> keep(const Step& step, Budget& budget, bool hold_outputs) 
       step.scalars(), &budget);
   copy->args = copy->kept->args;
   copy->results = {};
-  if (step.frame != nullptr) copy->source = locate(*std::exchange(copy->frame, nullptr));
+  copy->stack = step.call_stack();
+  copy->frame = nullptr;
   for_each_value(*copy, [&](Value& value) {
     const at::Tensor tensor = std::exchange(value.tensor, {});
     if (value.saved.defined()) charge(*copy, value.saved);

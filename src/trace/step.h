@@ -8,6 +8,7 @@
 #include <optional>
 #include <ranges>
 
+#include "naming/call_stack.h"
 #include "naming/frame.h"
 #include "scan/scanner.h"
 #include "trace/budget.h"
@@ -62,6 +63,12 @@ struct Step {
     return !op->is(kForeach) || input.item == output.position || !args[input.position].isList();
   }
 
+  /// Null for a step that no frame saw.
+  const CallStackPtr& call_stack() const {
+    if (!stack && frame != nullptr) stack = take_call_stack(*frame);
+    return stack;
+  }
+
   /// What a step owns once it outlives its call.
   struct Kept {
     std::vector<c10::IValue> args;  // with only the shapes and dtypes of the tensors
@@ -75,7 +82,7 @@ struct Step {
   int64_t index = 0;   // 0 for an op that has no number, such as a comparison
   NamePtr scope;
   const Frame* frame = nullptr;  // only while the op's own call lasts
-  std::string source;            // set in its place for a kept step
+  mutable CallStackPtr stack;    // taken when it is first asked for
 
   Arguments args;
   Arguments results;  // for analyses, while the op's own call lasts

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "naming/host.h"
 #include "scan/tensor.h"
 
 namespace halfwatch::detail {
@@ -78,7 +77,7 @@ Lead Docket::open(const Step& step, const Value* output, Diagnosis diagnosis, bo
   diagnosis.backward = step.backward;
   origin->diagnosis = std::move(diagnosis);
   origin->record = record_of(step);
-  origin->source = step.frame != nullptr ? locate(*step.frame) : step.source;
+  origin->stack = step.call_stack();
   origin->routine = routine;
   origin->excluded = step.excluded;
   const ModuleIndex* model = routine ? nullptr : namer_.model();

@@ -37,7 +37,7 @@ struct Origin {
   Diagnosis diagnosis;
   Record record;
   std::vector<OperandRecord> operands;
-  std::string source;
+  CallStackPtr stack;
   std::vector<Record> trail;
   std::shared_ptr<const Snapshot> snapshot;
   State state = State::open;

@@ -79,7 +79,8 @@ void Judge::examine(Step& step, Value& output, const Carriers& all, Found& found
                                                          : found.marked.get();
   if (suspect != nullptr && stats.nan == stats.numel && stats.nan > 0 && op.is(kMixes))
     docket.convict(suspect->lead, fault(Effect::all_nan, suspect->lead->basis, &step, stats));
-  if (signs.format != nullptr && non_finite(stats) == 0 && c10::elementSize(output.dtype) > 1 &&
+  const bool in_range = non_finite(stats) == 0 || (output.mask && only_neg_inf(stats));
+  if (signs.format != nullptr && in_range && c10::elementSize(output.dtype) > 1 &&
       !step.inputs.empty() &&
       (!op.is(kCopies | kGuards) || output.from.narrowed.index == step.index)) {
     note_near_miss(step, output, reach_of(stats, 1, output.mask), *signs.format);

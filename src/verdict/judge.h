@@ -28,7 +28,7 @@ class Judge {
     return non_finite(stats) + stats.zeros == 0 && peak(stats) < format.max * near_miss_;
   }
   void begin(int64_t serial) {
-    last_op_threw_ = false;
+    cut_short_ = false;
     if (!listed_.empty()) retire_dead(serial);
   }
 
@@ -36,8 +36,8 @@ class Judge {
   void trace(Step& step);
   /// For an op that threw, once all earlier steps are judged. Returns whether it found the cause.
   bool thrown(Step& step, std::string_view message);
-  /// Judges what nothing has consumed.
-  void finish();
+  /// Judges what nothing has consumed. `cut_short` if the ops that would have never got to run.
+  void finish(bool cut_short = false);
 
   void note_near_miss(Step& step, const Value& output, double largest, const Limits& format);
   /// Opens a case with the operands' statistics in it.
@@ -100,7 +100,7 @@ class Judge {
   const Options& options_;
   Scanner& scanner_;
   Means means_;
-  double near_miss_ = std::exp2(-options_.near_miss_bits);
+  double near_miss_ = std::exp2(-std::max(options_.near_miss_bits, options_.min_headroom_bits));
   std::vector<std::shared_ptr<Storage>> listed_;
   std::deque<std::weak_ptr<Damage>> recipes_;  // oldest first
   // Flushed tensors that no op has read. They count only if the watch is not told of the results.
@@ -108,7 +108,7 @@ class Judge {
   bool results_known_ = false;
   size_t sweep_recipes_at_ = 0;
   size_t retire_at_ = 0;
-  bool last_op_threw_ = false;
+  bool cut_short_ = false;  // by an op's exception, unless another op has run since
 };
 
 }  // namespace halfwatch::detail

@@ -56,8 +56,8 @@ void Judge::retire(Storage& storage, bool alive) {
   const auto damage = std::exchange(storage.damage, nullptr);
   const auto judge = [&](const Suspect& suspect) {
     if (suspect.use == Use::consumed || (suspect.use == Use::passed_over && !alive)) return;
-    // A mask that an exception cut off from its softmax is no fault.
-    if (last_op_threw_ && &suspect == marked.get() && marked->form == Marked::Form::mask) return;
+    // A mask that was cut off from its softmax is no fault.
+    if (cut_short_ && &suspect == marked.get() && marked->form == Marked::Form::mask) return;
     if (suspect.use == Use::passed_over && non_finite(suspect.stats) > 0 &&
         !storage.scanned.whole) {
       const Quiet quiet;
@@ -97,7 +97,8 @@ void Judge::retire_dead(int64_t serial) {
   retire_at_ = 2 * listed_.size();
 }
 
-void Judge::finish() {
+void Judge::finish(bool cut_short) {
+  cut_short_ |= cut_short;
   for (const auto& waiting : std::exchange(recipes_, {})) {  // they keep storages alive
     if (const auto damage = waiting.lock()) damage->forget_recipe();
   }

@@ -16,14 +16,9 @@ std::string lowered(std::string_view text) {
   return lower;
 }
 
-bool mentions(std::string_view message, std::initializer_list<std::string_view> phrases) {
-  return std::ranges::any_of(
-      phrases, [&](std::string_view phrase) { return message.find(phrase) != std::string::npos; });
-}
-
 bool says_no_kernel(std::string_view message) {
-  return mentions(message, {"not implemented for", "unsupported", "not supported",
-                            "doesn't support", "does not support"});
+  return contains_any(message, {"not implemented for", "unsupported", "not supported",
+                                "doesn't support", "does not support"});
 }
 
 /// The message that the op throws in fp32, "" if it runs, and nothing if it cannot be tried.
@@ -75,7 +70,7 @@ Value* odd_one_out(Step& step) {
 
 bool Judge::thrown(Step& step, std::string_view message) {
   const Quiet quiet;
-  last_op_threw_ = true;
+  cut_short_ = true;
   const std::string text = lowered(first_line(message));
   const std::vector<at::ScalarType> dtypes = dtypes_of(step);
   const auto file = [&](Diagnosis diagnosis, at::ScalarType dtype) {
@@ -94,7 +89,7 @@ bool Judge::thrown(Step& step, std::string_view message) {
     return true;
   };
 
-  if (mentions(text, {"without overflow"}) && mentions(text, {"half", "float", "double"})) {
+  if (contains_any(text, {"without overflow"}) && contains_any(text, {"half", "float", "double"})) {
     Scalars scalars = step.scalars();
     for (Value& input : step.float_inputs()) {
       const Stats* stats = input.shape.empty() ? Operands(step, scanner_).exactly(input) : nullptr;
@@ -109,8 +104,8 @@ bool Judge::thrown(Step& step, std::string_view message) {
   }
 
   const Value* odd = odd_one_out(step);
-  if (odd != nullptr && mentions(text, {"type", "half", "float", "double"}) &&
-      !mentions(text, {"not implemented for", "long", "integ", "bool"})) {
+  if (odd != nullptr && contains_any(text, {"type", "half", "float", "double"}) &&
+      !contains_any(text, {"not implemented for", "long", "integ", "bool"})) {
     const Value& other = *std::ranges::find_if(step.inputs, [&](const Value& input) {
       return input.floating() && input.dtype != odd->dtype;
     });
@@ -120,8 +115,9 @@ bool Judge::thrown(Step& step, std::string_view message) {
                 other.dtype);
   }
   for (const at::ScalarType dtype : dtypes) {
-    const bool named = mentions(text, {lowered(c10::toString(dtype)), "float16", "low precision"});
-    if (!is_narrow(dtype) || !(named || mentions(text, {"double"}))) continue;
+    const bool named =
+        contains_any(text, {lowered(c10::toString(dtype)), "float16", "low precision"});
+    if (!is_narrow(dtype) || !(named || contains_any(text, {"double"}))) continue;
     // An op that wants integers is the caller's mistake, which fp32 would not mend.
     const auto wide = message_in_fp32(step, options_.replay_bytes);
     if (named && says_no_kernel(text) ? wide && says_no_kernel(*wide) : wide != "") continue;

@@ -13,6 +13,13 @@ namespace {
 
 constexpr size_t kOpsBefore = 4;
 
+std::optional<double> true_max_of(const Diagnosis& diagnosis) {
+  const bool of_output = diagnosis.cause == Cause::overflow || diagnosis.cause == Cause::flush ||
+                         diagnosis.cause == Cause::collapse;
+  if (!of_output || !std::isfinite(diagnosis.value) || diagnosis.value <= 0) return std::nullopt;
+  return diagnosis.value;
+}
+
 }  // namespace
 
 Ledger::Ledger(const Options& options)
@@ -34,7 +41,9 @@ bool Ledger::excludes(const Op& op, const NamePtr& scope) {
 void Ledger::record(const Step& step) {
   if (filters()) return unfiltered_.push_back(record_of(step));
   ++data.counts.observed;
-  fill(ring_.next(), step);
+  Record& record = ring_.next();
+  fill(record, step);
+  if (options_.require_dtype) count_dtype(record);
 }
 
 void Ledger::record(int64_t index, const Op& op, NamePtr scope, const at::Tensor& output,
@@ -46,6 +55,30 @@ void Ledger::record(int64_t index, const Op& op, NamePtr scope, const at::Tensor
   record.scope = std::move(scope);
   record.outputs.clear();
   record.outputs.emplace_back(stats, output.sizes(), output.scalar_type(), mask);
+  if (options_.require_dtype) count_dtype(record);
+}
+
+void Ledger::count_dtype(const Record& record) {
+  if (record.outputs.empty()) return;
+  const at::ScalarType dtype = record.outputs[0].dtype;
+  // Nothing computes in fp8: it is cast to, and read by a matmul.
+  const bool copies = record.op->is(kCopies) && c10::elementSize(dtype) > 1;
+  if (dtype == options_.require_dtype) {
+    ++(copies ? in_required_dtype_.copied : in_required_dtype_.computed);
+  } else if (!copies) {
+    ++in_required_dtype_.other;
+  }
+}
+
+/// A cast of the input or of the result does not make a run in that dtype.
+void Ledger::check_dtype() {
+  const auto [computed, copied, other] = in_required_dtype_;
+  const std::string dtype = dtype_name(options_.require_dtype.value());
+  if (computed == 0 && (copied == 0 || other > 0)) {
+    unobserved("require_dtype",
+               fmt::format("no op computed in {}; convert the model and its inputs", dtype));
+    data.allow_unobserved = false;
+  }
 }
 
 std::shared_ptr<const Snapshot> Ledger::snapshot(const Step& step) {
@@ -57,7 +90,9 @@ void Ledger::enter_settled() {
     Record& record = unfiltered_.front();
     const bool excluded = excludes(*record.op, record.scope);
     ++(excluded ? data.counts.excluded : data.counts.observed);
-    if (!excluded) ring_.next() = std::move(record);
+    if (excluded) continue;
+    if (options_.require_dtype) count_dtype(record);
+    ring_.next() = std::move(record);
   }
   for (; !waiting_.empty() && settled(waiting_.front()->record.scope); waiting_.pop_front()) {
     enter(waiting_.front());
@@ -68,15 +103,20 @@ void Ledger::enter(const OriginPtr& origin) {
   const Record& record = origin->record;
   if (!origin->excluded && !(filters() && excludes(*record.op, record.scope))) {
     const bool allowed = allow_.match(record.op->name, text_of(record.scope));
-    const bool guilty = origin->state == Origin::State::convicted;
+    const Diagnosis& diagnosis = origin->diagnosis;
+    const bool gated =
+        diagnosis.cause == Cause::near_limit &&
+        std::log2(diagnosis.format->max / diagnosis.value) < options_.min_headroom_bits;
+    const bool guilty = gated || origin->state == Origin::State::convicted;
     if (origin->state == Origin::State::unsettled) {
       if (!allowed) {
         unobserved(record.op->name, why_unsettled(finding_of({origin}), origin->obstacle,
                                                   origin->obstructed_at->name));
       }
     } else if (allowed || !(guilty || options_.strict)) {
-      add(notes_, {.origin = origin, .allowed = guilty}, data.counts.dropped_notes);
-    } else if (Entry* entry = add(findings_, {origin}, data.counts.dropped_findings)) {
+      add(notes_, {.origin = origin, .allowed = guilty, .gated = gated}, data.counts.dropped_notes);
+    } else if (Entry* entry = add(findings_, {.origin = origin, .gated = gated},
+                                  data.counts.dropped_findings)) {
       announce(*entry);
     }
   }
@@ -85,7 +125,10 @@ void Ledger::enter(const OriginPtr& origin) {
 
 Ledger::Entry* Ledger::add(Entries& list, Entry entry, int64_t& dropped) {
   const Origin& origin = *entry.origin;
-  const auto place = [](const Entry& one) { return place_in_run(one.origin->record.index); };
+  // Values come near the limit before they overflow, and must not hide that.
+  const auto place = [](const Entry& one) {
+    return std::pair(one.gated, place_in_run(one.origin->record.index));
+  };
   const auto same = std::ranges::find_if(list, [&](const Entry& one) {
     const Origin& other = *one.origin;
     return other.kind() == origin.kind() && other.record.op->name == origin.record.op->name &&
@@ -98,7 +141,7 @@ Ledger::Entry* Ledger::add(Entries& list, Entry entry, int64_t& dropped) {
     entry.capture = same->capture;
     list.erase(same);
   }
-  entry.before = ring_.before(place(entry), kOpsBefore);
+  entry.before = ring_.before(place(entry).second, kOpsBefore);
   const auto after = std::ranges::upper_bound(list, place(entry), {}, place);
   const auto at = static_cast<size_t>(after - list.begin());
   list.insert(after, std::move(entry));
@@ -125,7 +168,7 @@ void Ledger::announce(Entry& entry) {
 }
 
 const Origin* Ledger::first_finding() const {
-  return findings_.empty() ? nullptr : findings_[0].origin.get();
+  return findings_.empty() || findings_[0].gated ? nullptr : findings_[0].origin.get();
 }
 
 void Ledger::retract(const std::function<bool(const Origin&)>& which) {
@@ -148,7 +191,19 @@ Finding Ledger::finding_of(const Entry& entry) const {
   finding.scope = std::move(record.scope);
   finding.index = record.index;
   finding.outputs = std::move(record.outputs);
-  finding.source = origin.source;
+  const NamePtr& module = module_of(origin.record.scope);
+  finding.module = settled(module) ? text_of(module) : parent_of(module->after->text);
+  if (origin.stack) {
+    // Masks overflow in healthy models, which must not wait for their debug information.
+    const bool healthy = origin.diagnosis.cause == Cause::mask_overflow && !options_.strict &&
+                         origin.state != Origin::State::convicted;
+    finding.callers = lines_of(*origin.stack, /*read_debug_info=*/!healthy);
+  }
+  if (!finding.callers.empty()) {
+    finding.source = std::move(finding.callers.front());
+    finding.callers.erase(finding.callers.begin());
+  }
+  finding.true_max = true_max_of(origin.diagnosis);
   for (const OperandRecord& operand : origin.operands) {
     finding.operands.push_back(
         {dtype_name(operand.dtype),
@@ -168,6 +223,7 @@ Finding Ledger::finding_of(const Entry& entry) const {
   finding.label = data.label;
   finding.capture = entry.capture;
   put_into_words(finding, origin.diagnosis);
+  if (entry.gated) finding.consequence = below_least_headroom(options_.min_headroom_bits);
   if (entry.allowed) finding.consequence.insert(0, "allowed: ");
   return finding;
 }
@@ -177,11 +233,11 @@ Report Ledger::close() {
   for (const Entry& entry : std::exchange(findings_, {}))
     data.findings.push_back(finding_of(entry));
   for (const Entry& entry : std::exchange(notes_, {})) data.notes.push_back(finding_of(entry));
-  // An allow rule that finds nothing to allow is no mistake, but these two then miss their aim.
-  for (const std::string& rule : include_.unmatched())
-    warn(fmt::format("include '{}' matched no op", rule));
-  for (const std::string& rule : exclude_.unmatched())
-    warn(fmt::format("exclude '{}' matched no op", rule));
+  for (const Rules* rules : {&include_, &exclude_}) {
+    for (const std::string& rule : rules->unmatched()) warn(rule + kMatchedNoOp);
+  }
+  for (const std::string& rule : allow_.unmatched()) warn(rule + kMatchedNoFinding);
+  if (options_.require_dtype) check_dtype();
   data.counts.dropped_ops = ring_.dropped();
   const auto ring = std::make_shared<const Ring>(std::move(ring_));
   data.ops = Lazy<std::vector<OpRecord>>([ring] { return ring->ops(); });

@@ -61,9 +61,12 @@ class Ledger final : public Verdicts {
     int64_t count = 1;
     std::string capture{};
     bool allowed = false;
+    bool gated = false;  // only min_headroom_bits makes it a finding
   };
   using Entries = std::vector<Entry>;  // by op index
 
+  void count_dtype(const Record& record);
+  void check_dtype();
   void enter_settled();
   void enter(const OriginPtr& origin);
   /// Returns the entry if it is new to the list. A full list drops its latest.
@@ -81,6 +84,11 @@ class Ledger final : public Verdicts {
   Entries findings_;
   Entries notes_;
   std::vector<Finding> news_;
+  struct {
+    int64_t computed = 0;
+    int64_t copied = 0;
+    int64_t other = 0;  // computed in another dtype
+  } in_required_dtype_;
 };
 
 }  // namespace halfwatch::detail

@@ -1,14 +1,15 @@
 #include "watch/packages.h"
 
 #include <dlfcn.h>
-#include <execinfo.h>
 #include <link.h>
 
 #include <algorithm>
-#include <array>
+#include <atomic>
 #include <mutex>
 #include <span>
 #include <string>
+
+#include "naming/native_lines.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -55,31 +56,43 @@ Packages::Ranges find_packages() {
   return ranges;
 }
 
+/// What the latest search found.
+std::mutex latest_mutex;
+std::atomic<uint64_t> latest_generation{0};
+std::shared_ptr<const Packages::Ranges>& latest_code() {
+  static auto* const code = new std::shared_ptr<const Packages::Ranges>;
+  return *code;
+}
+
 }  // namespace
 
-void Packages::refresh() {
+void Packages::search() {
   const uint64_t now = loader_generation();
-  if (now == generation_) return;
-  static std::mutex mutex;
-  static auto* const latest = new Packages;
-  const std::scoped_lock lock(mutex);
-  if (latest->generation_ != now) {
-    latest->code_ = std::make_shared<const Ranges>(find_packages());
-    latest->generation_ = now;
-  }
-  *this = *latest;
+  if (now == latest_generation) return;
+  auto code = std::make_shared<const Ranges>(find_packages());
+  const std::scoped_lock lock(latest_mutex);
+  if (now < latest_generation) return;
+  latest_code() = std::move(code);
+  latest_generation = now;
+}
+
+void Packages::refresh() {
+  if (generation_ == latest_generation) return;
+  const std::scoped_lock lock(latest_mutex);
+  code_ = latest_code();
+  generation_ = latest_generation;
 }
 
 bool Packages::calling() const {
   if (!any()) return false;
-  std::array<void*, 64> callers{};
-  const int depth = backtrace(callers.data(), callers.size());
-  return std::any_of(callers.begin(), callers.begin() + depth, [&](void* caller) {
-    const auto address = reinterpret_cast<uintptr_t>(caller);
-    return std::ranges::any_of(*code_, [&](const auto& range) {
-      return address >= range.first && address < range.second;
-    });
-  });
+  ReturnAddresses callers;
+  callers.take();
+  return std::ranges::any_of(std::span(callers.addresses).first(callers.count),
+                             [&](uintptr_t address) {
+                               return std::ranges::any_of(*code_, [&](const auto& range) {
+                                 return address >= range.first && address < range.second;
+                               });
+                             });
 }
 
 }  // namespace halfwatch::detail

@@ -19,7 +19,10 @@ inline constexpr const char* kInsidePackage =
 /// The packages that the process has loaded.
 class Packages {
  public:
-  /// Cheap unless a library was loaded or unloaded since the last time.
+  /// Cheap unless a library was loaded or unloaded since the last time. Then it waits for the
+  /// constructors of any library that is being loaded, which may run ops, so hold no lock.
+  static void search();
+  /// Takes the result of the latest search.
   void refresh();
   [[nodiscard]] bool any() const { return code_ && !code_->empty(); }
   /// Whether a package is among the callers of the current op. Walks the stack.

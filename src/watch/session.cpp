@@ -38,12 +38,18 @@ void validate(const Options& options) {
       throw Error(fmt::format("option {} must be at least {}, not {}", name, least, value));
   };
   at_least("near_miss_bits", options.near_miss_bits, 0);
+  at_least("min_headroom_bits", options.min_headroom_bits, 0);
   at_least("replay_bytes", options.replay_bytes, 0);
   at_least("max_ops", options.max_ops, 1);
   at_least("max_findings", options.max_findings, 1);
   at_least("max_sites", options.max_sites, 1);
   at_least("capture_bytes", options.capture_bytes, 1);
   at_least("rank", options.rank.value_or(0), 0);
+  if (options.require_dtype &&
+      (!c10::isFloatingType(*options.require_dtype) || !format_of(*options.require_dtype))) {
+    throw Error(fmt::format("option require_dtype must be a floating-point dtype, not {}",
+                            c10::toString(*options.require_dtype)));
+  }
   if (options.on_finding != OnFinding::record && options.on_finding != OnFinding::raise) {
     throw Error("option on_finding must be record or raise");
   }
@@ -60,6 +66,7 @@ Session::Session(Options chosen)
   nested = options.nested;
   namer.set_model(options.model);
   ledger.data.rank = options.rank ? options.rank : rank_from_environment();
+  Packages::search();
   packages_.refresh();
 }
 
@@ -94,6 +101,7 @@ void Session::handle(Call& call, Proceed proceed) {
     guarded(op.name, [&] { adopt(call.args[0]); });
     return proceed();
   }
+  if (op.is(kMutates | kAllocates)) Packages::search();
   // Most ops leave their operands as they were, and take the lock only once, after they have run.
   if (op.is(kMutates) || analysis != nullptr || (nested && op.is(kCustom)))
     return surround(call, proceed);
@@ -175,7 +183,9 @@ void Session::failed(Step& step, const Call& call, const std::exception& error) 
   step.autocast = autocast_dtype();
   if (judge.thrown(step, error.what())) return;
   if (analysis != nullptr) analysis->thrown(step, first_line(error.what()));
-  ledger.warn(fmt::format("{} threw: {}", step.op->name, first_line(error.what())));
+  std::string warning = fmt::format("{} threw: {}", step.op->name, first_line(error.what()));
+  if (dynamic_cast<const c10::Error*>(&error) != nullptr) return ledger.warn(std::move(warning));
+  passed_through_ = {step.index, std::move(warning)};
 }
 
 void Session::submit(Step& step) {
@@ -255,6 +265,10 @@ void Session::unobserved(std::string_view name, std::string_view reason) {
   guarded(name, [&] { ledger.unobserved(name, reason); });
 }
 
+void Session::warn(std::string warning) {
+  guarded("warning", [&] { ledger.warn(std::move(warning)); });
+}
+
 void Session::mark_results(const Tensors& results) {
   static const Op& op = recorded_op("result");
   bool any_ours = false;
@@ -274,6 +288,7 @@ void Session::mark_results(const Tensors& results) {
     });
   }
   if (!any_strange) return;
+  Packages::search();
   guarded(op.name, [&] {
     packages_.refresh();
     if (packages_.any()) {
@@ -285,7 +300,7 @@ void Session::mark_results(const Tensors& results) {
   });
 }
 
-Report Session::finish() {
+Report Session::finish(bool cut_short) {
   guarded("collective", [&] {
     for (const auto& [op, tensor, complete] : collectives_.unread()) {
       if (complete) {
@@ -299,7 +314,7 @@ Report Session::finish() {
   guarded("late scans", [&] { catch_up(/*wait=*/true); });
   guarded("verdict", [&] {
     namer.settle();
-    judge.finish();
+    judge.finish(cut_short);
   });
   guarded("analysis", [&] {
     if (analysis != nullptr) analysis->finish();
@@ -313,6 +328,8 @@ Report Session::finish() {
     if (packages_.any() && !package_seen_) {
       ledger.warn("an AOTInductor package is loaded; if it ran, its kernels were not seen");
     }
+    if (passed_through_ && passed_through_->first == ledger.data.counts.ops)
+      ledger.warn(passed_through_->second);
     backlog_.clear();
     storages_.clear();
     report_ = ledger.close();

@@ -49,9 +49,11 @@ class Session final : public Listener {
   void name_modules(const Modules& model);
   /// With `stream`, the memory is the caller's and is read only now, on that stream.
   void record(std::string_view name, const at::Tensor& tensor, std::optional<void*> stream);
+  void warn(std::string warning);
   void mark_results(const Tensors& results);
-  /// Returns the same report every time, and leaves the news for deliver().
-  Report finish();
+  /// Returns the same report every time, and leaves the news for deliver(). `cut_short` if the
+  /// program was stopped in the middle of its work.
+  Report finish(bool cut_short = false);
 
   // For analyses, which are set before the first op.
   const Options options;
@@ -118,6 +120,9 @@ class Session final : public Listener {
       untracked_inputs_;            // read while a package is loaded, and written by no op
   std::optional<c10::Device> gpu_;  // the one used last
   int64_t serial_ = 0;
+  /// The last op that a foreign exception left, and the warning. Hooks throw those to steer the
+  /// program, as checkpointing's do, so it is worth a word only if no op follows.
+  std::optional<std::pair<int64_t, std::string>> passed_through_;
   std::optional<Report> report_;
 };
 

@@ -50,11 +50,42 @@ TEST(Naming, RulesAndCallbacksSeeTheInferredName) {
   EXPECT_THAT(watch_encoder({}, {.allow = {"pow@*layer_norm"}}), IsOk());
 }
 
+TEST(Naming, InsideAScopeTheInferredModuleHasAFieldOfItsOwn) {
+  const Finding plain = watch_encoder({}).findings().at(0);
+  EXPECT_EQ(plain.module, plain.scope);
+  const example::Encoder model = example::make_encoder({}, at::kHalf);
+  Watch watch({.model = model.modules});
+  {
+    const Scope scope("prefill");
+    model.forward(example::make_ids(8));
+  }
+  const Report report = watch.finish();
+  EXPECT_EQ(report.findings().at(0).scope, "prefill");
+  EXPECT_EQ(report.findings().at(0).module, plain.scope);
+  EXPECT_THAT(report.to_text(), HasSubstr("\n  module  " + plain.scope + "\n"));
+}
+
+TEST(Naming, ABackwardOpHasItsForwardOpsModule) {
+  torch::nn::Module model;
+  const auto add_layer = [&](const char* name, double weight) {
+    return model.register_module(name, std::make_shared<torch::nn::Module>())
+        ->register_parameter("weight", filled(weight, {8, 8}));
+  };
+  const std::array weights = {add_layer("in", 0.01), add_layer("up", 100), add_layer("out", 0.125)};
+  Watch watch({.model = model});
+  at::Tensor x = filled(0.01);
+  for (const at::Tensor& weight : weights) x = x.mm(weight);
+  x.backward(filled(1000));
+  const Finding finding = watch.finish().findings().at(0);
+  EXPECT_EQ(finding.op + "@" + finding.scope, "aten::mm@up");
+  EXPECT_EQ(finding.module, "up");
+}
+
 TEST(Naming, ANullModelIsRefused) {
   EXPECT_THAT([] { return Modules(std::shared_ptr<torch::nn::Module>()); }, Refused("null"));
 }
 
-TEST(Naming, ScopesNestAndGiveTheirLine) {
+TEST(Naming, ScopesNestAndGiveTheirLineWhereTheStackHasNone) {
   const at::Tensor x = filled(300);
   Watch watch;
   int line = 0;

@@ -1,5 +1,6 @@
 """What the tests of the two commands share."""
 
+import os
 import subprocess
 import sys
 import zipfile
@@ -8,6 +9,8 @@ from pathlib import Path
 import halfwatch
 
 COMMAND = Path(halfwatch.__file__).parent / "bin/halfwatch"
+ROOT = Path(__file__).parents[2]
+PROGRAMS = Path(os.environ.get("HALFWATCH_BUILD", ROOT / "build/release")) / "bin"
 MODULE = (sys.executable, "-m", "halfwatch")
 
 

@@ -70,6 +70,23 @@ def test_the_verdict_chart_tree_and_table(tmp_path):
     assert inked > 5000
 
 
+def test_each_op_stands_against_its_own_limit_and_the_origin_at_its_true_value(tmp_path):
+    x = torch.full((4,), 512.0).half()
+    report = halfwatch.run(lambda: (x.float().pow(2), x * x))[1]
+    script = """
+        const pen = CanvasRenderingContext2D.prototype, dots = [], texts = {};
+        pen.arc = (x, y) => dots.push(y);
+        pen.fillText = (text, x, y) => (texts[text] = y);
+        onresize();
+        return [dots, texts];
+    """
+    (cast, wide_square, origin), texts = evaluate(report, script, tmp_path)
+    assert cast == wide_square == texts["far below"] > texts["limit"]
+    bit = (texts["\u22124 bits"] - texts["limit"]) / 4
+    assert origin == pytest.approx(texts["limit"] - 2 * bit, abs=0.1)
+    assert "origin: overflow in aten::mul (op 3): 262144, 4x the limit" in texts
+
+
 def test_hostile_names_stay_text(tmp_path):
     name = "</script><!--<img src=x onerror=errors['push'](1)>&amp;/*DATA*/"
     with halfwatch.watch(label=name) as watch, halfwatch.Scope(name):

@@ -9,30 +9,49 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 namespace halfwatch::detail {
 
-/// The language runtime that the watched program is written in.
-struct Host {
-  /// "file:line" of the user's code on this thread, or empty.
-  std::string (*source)() = nullptr;
+/// The language runtime that the watched program is written in. No C++ lines are looked up while
+/// there is one.
+class Host {
+ public:
+  /// "file:line" of the user's frames on this thread, innermost first.
+  [[nodiscard]] virtual std::vector<std::string> lines(size_t /*most*/) const { return {}; }
   /// Calls `wait` with the runtime's global lock released, so that the two locks cannot deadlock.
-  void (*unlocked)(const std::function<void()>& wait) = nullptr;
+  virtual void unlocked(const std::function<void()>& wait) const { wait(); }
+
+  /// Whether the caller is one of several tasks that take turns on this thread.
+  [[nodiscard]] virtual bool in_task() const { return false; }
+  /// A weak pointer that each task has its own of, and hands on to the tasks that it starts.
+  [[nodiscard]] virtual std::shared_ptr<Frame> task_frame() const { return nullptr; }
+  virtual void set_task_frame(const std::shared_ptr<Frame>& /*frame*/) const {}
+
+ protected:
+  ~Host() = default;
 };
-HALFWATCH_API void set_host(Host host);
+/// It must never be destroyed.
+HALFWATCH_API void set_host(const Host* host);
 
 /// The name of the hook's dispatch key, for a runtime that dispatches some ops by itself.
 HALFWATCH_API const char* hook_key();
 
-struct Name;
-HALFWATCH_API std::shared_ptr<Name> module_name(std::string path);
+/// Whether this thread's ops now reach a watch or a plan.
+HALFWATCH_API bool hook_active();
+
+/// If one of LibTorch's guards has switched the hook off, tells the watches and switches it on.
+HALFWATCH_API void check_hook();
 
 /// Like Scope, but the path replaces the enclosing one.
-HALFWATCH_API std::shared_ptr<Frame> enter_module(const std::shared_ptr<Name>& path);
+HALFWATCH_API std::shared_ptr<Frame> enter_module(std::string path);
 HALFWATCH_API void leave(const std::shared_ptr<Frame>& frame) noexcept;
 
 /// Declares unobserved work to every watch on this thread.
 HALFWATCH_API void declare_unobserved(std::string_view name, std::string_view reason);
+
+/// Does nothing once the watch has finished.
+HALFWATCH_API void warn(Watch& watch, std::string warning);
 
 /// Later watches get their CPU statistics as late as a GPU's, in batches of `batch`; 0 for at once.
 HALFWATCH_API void delay_scans(int batch);

@@ -1,4 +1,4 @@
-#include "cli/dtypes.h"
+#include "inputs/dtypes.h"
 
 #include <ATen/core/Tensor.h>
 #include <fmt/format.h>
@@ -8,7 +8,7 @@
 #include <array>
 #include <unordered_set>
 
-namespace halfwatch::cli {
+namespace halfwatch::inputs {
 namespace {
 
 using Name = std::pair<std::string_view, at::ScalarType>;
@@ -78,4 +78,4 @@ void convert(const c10::IValue& value, std::optional<at::Device> device,
   }
 }
 
-}  // namespace halfwatch::cli
+}  // namespace halfwatch::inputs

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-namespace halfwatch::cli {
+namespace halfwatch::inputs {
 
 /// Throws Error for an unknown name.
 at::ScalarType dtype_named(const std::string& name);
@@ -18,4 +18,4 @@ std::string name_of(at::ScalarType dtype);
 void convert(const c10::IValue& value, std::optional<at::Device> device,
              std::optional<at::ScalarType> dtype);
 
-}  // namespace halfwatch::cli
+}  // namespace halfwatch::inputs

@@ -1,0 +1,72 @@
+#include "naming/call_stack.h"
+
+#include <fmt/format.h>
+#include <torch/csrc/jit/runtime/interpreter.h>
+
+#include "naming/frame.h"
+#include "naming/host.h"
+#include "naming/native_lines.h"
+#include "naming/python_lines.h"
+
+namespace halfwatch::detail {
+
+struct CallStack {
+  std::vector<torch::jit::StackEntry> script;
+  std::vector<std::string> hosted;
+  ReturnAddresses native;
+  std::source_location guard;
+};
+
+namespace {
+
+constexpr size_t kMostLines = 5;
+
+std::vector<std::string> script_lines(const std::vector<torch::jit::StackEntry>& stack) {
+  std::vector<std::string> lines;
+  for (const torch::jit::StackEntry& entry : stack) {
+    // A loaded model's ranges are in its serialised code, which points on to the Python source.
+    const torch::jit::SourceRange range =
+        entry.range.findSourceRangeThatGenerated().value_or(entry.range);
+    if (!range.source()) continue;
+    if (auto traced = traced_lines(range.text().str()); !traced.empty()) return traced;
+    const auto place = range.file_line_col();
+    if (!place) continue;
+    const auto& [file, line, column] = *place;
+    if (line > 0 && !file.empty() && !in_torch_package(file))
+      lines.push_back(fmt::format("{}:{}", file, line));
+  }
+  return lines;
+}
+
+}  // namespace
+
+CallStackPtr take_call_stack(const Frame& frame) {
+  auto stack = std::make_shared<CallStack>();
+  stack->script = torch::jit::currentCallstack();
+  if (host() != nullptr) {
+    stack->hosted = host()->lines(kMostLines);
+  } else {
+    stack->native.take();
+    stack->guard = frame.where;
+  }
+  return stack;
+}
+
+std::vector<std::string> lines_of(const CallStack& stack, bool read_debug_info) {
+  std::vector<std::string> lines = script_lines(stack.script);
+  lines.insert(lines.end(), stack.hosted.begin(), stack.hosted.end());
+  const std::string guard = stack.guard.line() == 0
+                                ? ""
+                                : fmt::format("{}:{}", stack.guard.file_name(), stack.guard.line());
+  if (read_debug_info && lines.size() < kMostLines) {
+    for (NativeLine& line : native_lines(stack.native, kMostLines - lines.size())) {
+      if (lines.empty() && !line.exact && !guard.empty()) line.text += ", under " + guard;
+      lines.push_back(std::move(line.text));
+    }
+  }
+  if (lines.empty() && !guard.empty()) lines.push_back(guard);
+  lines.resize(std::min(lines.size(), kMostLines));
+  return lines;
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+// The lines of a C++ program, from its stack and its debug information.
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace halfwatch::detail {
+
+struct ReturnAddresses {
+  /// Takes this thread's innermost ones, in a few microseconds.
+  void take();
+
+  std::array<uintptr_t, 40> addresses{};
+  size_t count = 0;
+};
+
+struct NativeLine {
+  std::string text;  // "file:line", or else "function (binary+0x1a2b)"
+  bool exact;        // it is the former
+};
+
+/// The user's frames, inlined ones too, innermost first. Those of LibTorch, halfwatch and the
+/// standard library are left out. Each binary's debug information is read once, and kept.
+std::vector<NativeLine> native_lines(const ReturnAddresses& stack, size_t most);
+
+}  // namespace halfwatch::detail
