@@ -82,7 +82,8 @@ class DebugInfo {
  public:
   explicit DebugInfo(Binary binary)
       : binary_(std::move(binary)),
-        file_(binary_.path.empty() ? "/proc/self/exe" : binary_.path),
+        // /proc/self/exe is gone once the main thread has left through pthread_exit.
+        file_(binary_.path.empty() ? "/proc/thread-self/exe" : binary_.path),
         state_(backtrace_create_state(file_.c_str(), /*threaded=*/0, ignore, nullptr)) {}
 
   const Code& at(uintptr_t address) {

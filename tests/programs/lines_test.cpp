@@ -73,8 +73,9 @@ TEST_P(Lines, ALibraryThatIsLoadedAfterTheFirstFindingHasLines) {
   ASSERT_TRUE(halfwatch::run([] { return squared(filled(300)); }).report.first());
   void* plugin = dlopen(HALFWATCH_PLUGIN, RTLD_NOW);
   ASSERT_NE(plugin, nullptr);
-  const auto overflow = reinterpret_cast<float (*)()>(dlsym(plugin, "overflow"));
-  EXPECT_THAT(halfwatch::run(overflow).report.findings().at(0).source, HasSubstr("/plugin.cpp:17"));
+  const auto overflow = reinterpret_cast<float (*)(int*)>(dlsym(plugin, "overflow"));
+  const halfwatch::Report report = halfwatch::run([&] { return overflow(&line); }).report;
+  EXPECT_THAT(report.findings().at(0).source, EndsWith("/plugin.cpp:" + std::to_string(line)));
 }
 
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)

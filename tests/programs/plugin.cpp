@@ -12,8 +12,8 @@ const bool warmed_up = [] {  // NOLINT(*-throwing-static-initialization)
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) float overflow() {
+extern "C" __attribute__((visibility("default"))) float overflow(int* line) {
   const at::Tensor x = at::full({4}, 300, at::kHalf);
-  const at::Tensor squares = x.pow(2);  // the fault
+  const at::Tensor squares = (*line = __LINE__, x.pow(2));
   return warmed_up ? squares[0].item<float>() : 0;
 }

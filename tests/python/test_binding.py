@@ -120,13 +120,13 @@ def test_raise_and_callback():
     ],
 )
 def test_bad_options_are_refused_by_name(options, message):
-    original = torch.nn.Module.__call__
+    original = torch.nn.Module._call_impl
     with (
         pytest.raises((TypeError, halfwatch.Error), match=message),
         halfwatch.watch(**{"model": Stack()} | options),
     ):
         pass
-    assert torch.nn.Module.__call__ is original
+    assert torch.nn.Module._call_impl is original
 
 
 def test_fused_fast_paths_are_still_taken():

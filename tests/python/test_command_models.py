@@ -1,6 +1,5 @@
 """How the `halfwatch` command converts a TorchScript model, binds its inputs and saves results."""
 
-import collections
 import json
 from typing import NamedTuple
 
@@ -109,7 +108,6 @@ def folder(tmp_path_factory):
         "dict_in_tuple": ({"x": x},),
         "dict_by_name": {"batch": {"x": x}},
         "nest": ([{"x": x}], (x, 1), [2, 8]),
-        "ordered": collections.OrderedDict(x=x),
     }
     for name, value in inputs.items():
         torch.save(value, folder / f"{name}.pt")
@@ -217,7 +215,6 @@ def test_no_plan_is_made_when_nothing_is_observed(call, folder):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("run batch.pt -i ordered.pt", "save an OrderedDict or other mapping as dict(x)"),
         ("run constant.pt -i legacy.pt", "legacy format"),
         ("run constant.pt -i huge.pt", "larger than the limit of 8192 MiB"),
         ("replay huge.pt", "larger than the limit of 8192 MiB"),

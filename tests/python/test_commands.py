@@ -84,7 +84,7 @@ def test_verdicts_and_exit_status(call, line, status, text):
         ("run model.pt", "forward(Tensor x)"),
         ("run model.pt -i 2x9", "the model threw"),
         ("run model.pt -i 2x8:fp17", "'fp17' is not a dtype"),
-        ("run model.pt -i model.pt", "other objects than tensors"),
+        ("run model.pt -i model.pt", "it is a model"),
         ("run model.pt -i 999999x999999", "at most"),
         ("run model.pt -i x.pt --method encode", "choose with --method from: forward"),
         ("run model.pt -i x.pt --max-ops 0", "max_ops"),

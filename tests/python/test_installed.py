@@ -70,7 +70,8 @@ def test_only_what_the_headers_declare_is_exported():
         "nm", "-DC", "--defined-only", "--format=just-symbols", package / "lib/libhalfwatch.so"
     )
     assert len(table.splitlines()) > 50
-    for symbol in table.splitlines():
+    # The library that `halfwatch exec` preloads looks this one up by name.
+    for symbol in set(table.splitlines()) - {"halfwatch_watch_process"}:
         name = re.match(r"(?:[a-z ]+ for )?halfwatch::([\w:~]+)", symbol)
         assert name, symbol
         assert all(part in headers for part in name[1].split("::")), symbol
