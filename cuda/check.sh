@@ -13,6 +13,8 @@ if [[ ${1:-} == --download ]]; then
   # shellcheck disable=SC2086
   apt-get download libhwy-dev nlohmann-json3-dev libgtest-dev libgmock-dev libbenchmark-dev $runtimes
   for package in *.deb; do dpkg -x "$package" . && rm "$package"; done
+  cp "$(c++ -print-file-name=libbacktrace.a)" usr/lib
+  cp "$(c++ -print-file-name=include/backtrace.h)" usr/include
   echo "halfwatch: take build/gpu-deps along with the tree"
   exit
 fi

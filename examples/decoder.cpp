@@ -130,8 +130,10 @@ void plant(const std::string& fault, const Layer& layer) {
     layer.attention->k->weight *= 400;
   } else if (fault == "cache") {
     layer.attention->value_gain = 1e5;
+  } else if (fault == "drift") {  // nothing overflows yet, but a baseline shows it
+    layer.attention->q->weight *= 30;
   } else if (fault != "none") {
-    throw std::invalid_argument("the faults are none, norm, gate, scores and cache");
+    throw std::invalid_argument("the faults are none, norm, gate, scores, cache and drift");
   }
 }
 

@@ -17,7 +17,8 @@ struct Decoder {
 };
 
 /// `fault` is "none", or which part of the second layer gets weights that are too large: "norm",
-/// "gate", "scores" or "cache". Throws std::invalid_argument for anything else.
+/// "gate", "scores" or "cache"; or "drift", which only costs headroom. Throws std::invalid_argument
+/// for anything else.
 Decoder make_decoder(const std::string& fault);
 
 }  // namespace example

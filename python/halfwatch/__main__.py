@@ -46,7 +46,9 @@ def make_parser(rest: str = argparse.REMAINDER) -> Parser:
     add("--baseline", metavar="FILE", help="fail if a site is worse off than in this report")
     add("--baseline-bits", type=float, default=1, metavar="BITS", help="the headroom it may lose")
     for name, placeholder, text in _C.OPTIONS:
-        keywords = KINDS.get(placeholder, {}) | ({"metavar": placeholder} if placeholder else {})
+        keywords: dict[str, Any] = KINDS.get(placeholder, {}) | (
+            {"metavar": placeholder} if placeholder else {}
+        )
         add(f"--{name.replace('_', '-')}", help=text[0].lower() + text[1:], **keywords)
     add("--cmake-dir", action="store_true", help="print the folder for CMake's halfwatch_DIR")
     return parser

@@ -38,11 +38,11 @@ def eagerly(function: Callable[P, T]) -> Callable[P, T]:
     torch.compiler.disable would import dynamo, and switch it on again for the watch's block.
     """
 
-    @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         _FRAMES.set_eval_frame(None)
         return function(*args, **kwargs)
 
+    functools.update_wrapper(call, function)
     vars(call)["_torchdynamo_disable"] = True
     skip = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT)
     _FRAMES.set_code_exec_strategy(call.__code__, skip)

@@ -57,6 +57,17 @@ def test_a_healthy_decoder_keeps_to_its_baseline_at_another_size(tmp_path):
     assert watch(tmp_path, decode, options=["--require-dtype", "bf16"])[0] == 3
 
 
+def test_the_manuals_ci_job(tmp_path):
+    manual = (ROOT / "docs/testing.md").read_text()
+    gate, record = (line.split() for line in re.findall(r"halfwatch (exec .*)", manual))
+    (tmp_path / "build").symlink_to(PROGRAMS)
+    assert execute(tmp_path, COMMAND, *record)[0] == 0
+    assert execute(tmp_path, COMMAND, *gate)[0] == 0
+    status, _, err = execute(tmp_path, COMMAND, *gate, "drift")
+    assert (status, err[:13], "fp16 headroom fell" in err) == (1, "halfwatch: ok", True), err
+    assert (tmp_path / "report.html").exists()
+
+
 @pytest.mark.parametrize("strip", ["--strip-debug", "--strip-all"])
 def test_without_debug_information_addr2line_finds_the_line(strip, tmp_path):
     subprocess.run(["objcopy", strip, PROGRAMS / "decode_watched", tmp_path / "app"], check=True)

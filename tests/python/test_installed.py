@@ -10,6 +10,7 @@ import torch
 
 import consumer
 import halfwatch
+from commands import PROGRAMS
 from consumer import shell, snippets
 from models import Stack, big
 
@@ -34,6 +35,8 @@ def test_the_readmes_commands(tmp_path):
     torch.jit.script(Stack()).save(tmp_path / "model.pt")
     torch.save(big().float(), tmp_path / "x.pt")
     (tmp_path / "script.py").write_text("import torch; torch.full((2,), 300.0).half() ** 2")
+    (tmp_path / "app").write_text(f"#!/bin/sh\nexec '{PROGRAMS}/test_host' 300 return\n")
+    (tmp_path / "app").chmod(0o755)
     programs = {"halfwatch": Path(sys.executable).with_name("halfwatch"), "python": sys.executable}
     lines = [
         shlex.split(line, comments=True) for block in snippets("sh") for line in block.splitlines()
@@ -42,7 +45,7 @@ def test_the_readmes_commands(tmp_path):
     assert len(ours) >= 3
     for program, *args in ours:
         output = shell(programs[program], *args, cwd=tmp_path, status=0 if args[0] == "plan" else 1)
-        assert "aten::pow" in output
+        assert ("aten::mul" if args[0] == "exec" else "aten::pow") in output
 
 
 def test_a_real_aotinductor_package(built):
