@@ -12,7 +12,7 @@ endforeach()
 # With debug information, which gives a finding its line. decode is not linked with halfwatch.
 add_library(example_decoder OBJECT decoder.cpp)
 target_link_libraries(example_decoder PUBLIC halfwatch::torch)
-target_compile_options(example_decoder PUBLIC -g)
+target_compile_options(example_decoder PRIVATE -g INTERFACE -g1)
 add_executable(decode decode.cpp)
 target_link_libraries(decode PRIVATE example_decoder)
 add_executable(decode_watched decode_watched.cpp)

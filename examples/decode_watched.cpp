@@ -1,6 +1,7 @@
 // decode_watched [FAULT]: names the line of decoder.cpp at which a planted fault arises.
 
 #include <halfwatch/halfwatch.h>
+#include <torch/nn/module.h>
 
 #include <iostream>
 

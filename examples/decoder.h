@@ -2,11 +2,15 @@
 
 // A small decoder with a KV cache, in fp16. It knows nothing of halfwatch.
 
-#include <torch/nn/module.h>
+#include <ATen/core/Tensor.h>
 
 #include <functional>
 #include <memory>
 #include <string>
+
+namespace torch::nn {
+class Module;
+}
 
 namespace example {
 

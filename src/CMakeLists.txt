@@ -21,6 +21,7 @@ add_library(halfwatch_plain OBJECT
   watch/packages.cpp
   exec/ending.cpp)
 target_link_libraries(halfwatch_plain PRIVATE halfwatch_backtrace)
+set_source_files_properties(scan/simd.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # includes itself
 # The command and the binding use these too.
 add_library(halfwatch_files OBJECT core/files.cpp core/json_reader.cpp render/words.cpp)
 target_include_directories(halfwatch_files INTERFACE .)
@@ -51,6 +52,7 @@ add_library(halfwatch_objects INTERFACE)
 foreach(part halfwatch_plain halfwatch_files halfwatch_core)
   target_link_libraries(${part} PRIVATE halfwatch_internal)
   target_compile_options(${part} PRIVATE -fno-plt -fno-semantic-interposition)
+  halfwatch_unite(${part})
   target_sources(halfwatch_objects INTERFACE $<TARGET_OBJECTS:${part}>)
 endforeach()
 target_link_libraries(halfwatch_objects INTERFACE halfwatch_internal halfwatch_backtrace)
@@ -73,6 +75,7 @@ if(HALFWATCH_BUILD_CLI OR HALFWATCH_BUILD_PYTHON)
     inputs/arrays.cpp inputs/dtypes.cpp inputs/made_up.cpp inputs/npy.cpp inputs/pickle.cpp
     inputs/safetensors.cpp inputs/torch_archive.cpp
     cli/checks.cpp)
+  halfwatch_unite(halfwatch_commands)
   target_link_libraries(halfwatch_commands PRIVATE halfwatch_internal libzip::zip)
   target_precompile_headers(halfwatch_commands REUSE_FROM halfwatch_core)
   target_compile_options(halfwatch_commands PRIVATE -fno-plt -fno-semantic-interposition)
@@ -81,6 +84,7 @@ endif()
 if(HALFWATCH_BUILD_CLI)
   halfwatch_require(CLI11 2 CLI11::CLI11 https://github.com/CLIUtils/CLI11.git v2.5.0)
   add_executable(halfwatch_cli cli/commands.cpp cli/exec.cpp cli/inputs.cpp cli/main.cpp cli/model.cpp)
+  halfwatch_unite(halfwatch_cli)
   set_target_properties(halfwatch_cli PROPERTIES OUTPUT_NAME halfwatch)
   target_compile_definitions(halfwatch_cli PRIVATE HALFWATCH_VERSION="${PROJECT_VERSION}")
   target_link_libraries(halfwatch_cli PRIVATE

@@ -29,6 +29,7 @@ inline const std::string& text_of(const NamePtr& name) {
 
 inline bool settled(const NamePtr& name) { return !name || name->settled; }
 
+const NamePtr& module_of(NamePtr&& name) = delete;
 inline const NamePtr& module_of(const NamePtr& name) {
   return name && name->is_scope ? name->module : name;
 }

@@ -22,21 +22,21 @@ constexpr size_t kLongestHeader = 2048;
 constexpr const char* kTruncated = "it is truncated; copy it again";
 
 using Dtype = std::pair<std::string_view, at::ScalarType>;
-constexpr auto kDtypes = std::to_array<Dtype>({{"b1", at::kBool},
-                                               {"i1", at::kChar},
-                                               {"i2", at::kShort},
-                                               {"i4", at::kInt},
-                                               {"i8", at::kLong},
-                                               {"u1", at::kByte},
-                                               {"u2", at::kUInt16},
-                                               {"u4", at::kUInt32},
-                                               {"u8", at::kUInt64},
-                                               {"f2", at::kHalf},
-                                               {"f4", at::kFloat},
-                                               {"f8", at::kDouble},
-                                               {"f16", at::kDouble},
-                                               {"c8", at::kComplexFloat},
-                                               {"c16", at::kComplexDouble}});
+constexpr auto kNumpyDtypes = std::to_array<Dtype>({{"b1", at::kBool},
+                                                    {"i1", at::kChar},
+                                                    {"i2", at::kShort},
+                                                    {"i4", at::kInt},
+                                                    {"i8", at::kLong},
+                                                    {"u1", at::kByte},
+                                                    {"u2", at::kUInt16},
+                                                    {"u4", at::kUInt32},
+                                                    {"u8", at::kUInt64},
+                                                    {"f2", at::kHalf},
+                                                    {"f4", at::kFloat},
+                                                    {"f8", at::kDouble},
+                                                    {"f16", at::kDouble},
+                                                    {"c8", at::kComplexFloat},
+                                                    {"c16", at::kComplexDouble}});
 
 /// Takes the header, a Python dict as text, off the start of the file.
 std::string take_header(std::string_view& bytes) {
@@ -73,8 +73,8 @@ std::vector<int64_t> shape_in(const std::string& header) {
 }
 
 const Dtype& dtype_of(std::string_view code) {
-  const auto* found = std::ranges::find(kDtypes, code.substr(1), &Dtype::first);
-  if (found != kDtypes.end() && code.find_first_of("<>|=") == 0) return *found;
+  const auto* found = std::ranges::find(kNumpyDtypes, code.substr(1), &Dtype::first);
+  if (found != kNumpyDtypes.end() && code.find_first_of("<>|=") == 0) return *found;
   if (code.substr(1) == "V2")
     throw Error("it holds raw 2-byte items, as bfloat16 is saved; save it as float32");
   const char kind = code.size() > 1 ? code[1] : '?';

@@ -12,22 +12,22 @@ namespace halfwatch::inputs {
 namespace {
 
 using Dtype = std::pair<std::string_view, at::ScalarType>;
-constexpr auto kDtypes = std::to_array<Dtype>({{"BOOL", at::kBool},
-                                               {"I8", at::kChar},
-                                               {"I16", at::kShort},
-                                               {"I32", at::kInt},
-                                               {"I64", at::kLong},
-                                               {"U8", at::kByte},
-                                               {"U16", at::kUInt16},
-                                               {"U32", at::kUInt32},
-                                               {"U64", at::kUInt64},
-                                               {"F8_E4M3", at::kFloat8_e4m3fn},
-                                               {"F8_E5M2", at::kFloat8_e5m2},
-                                               {"F16", at::kHalf},
-                                               {"BF16", at::kBFloat16},
-                                               {"F32", at::kFloat},
-                                               {"F64", at::kDouble},
-                                               {"C64", at::kComplexFloat}});
+constexpr auto kSafetensorsDtypes = std::to_array<Dtype>({{"BOOL", at::kBool},
+                                                          {"I8", at::kChar},
+                                                          {"I16", at::kShort},
+                                                          {"I32", at::kInt},
+                                                          {"I64", at::kLong},
+                                                          {"U8", at::kByte},
+                                                          {"U16", at::kUInt16},
+                                                          {"U32", at::kUInt32},
+                                                          {"U64", at::kUInt64},
+                                                          {"F8_E4M3", at::kFloat8_e4m3fn},
+                                                          {"F8_E5M2", at::kFloat8_e5m2},
+                                                          {"F16", at::kHalf},
+                                                          {"BF16", at::kBFloat16},
+                                                          {"F32", at::kFloat},
+                                                          {"F64", at::kDouble},
+                                                          {"C64", at::kComplexFloat}});
 
 std::vector<int64_t> sizes_in(const detail::Parsed& entry, const char* key) {
   const detail::Parsed& list = detail::member(entry, key);
@@ -39,8 +39,9 @@ std::vector<int64_t> sizes_in(const detail::Parsed& entry, const char* key) {
 /// `room` is the data that no tensor has taken, so that none is copied twice.
 at::Tensor tensor_in(std::string_view data, const detail::Parsed& entry, int64_t& room) {
   const auto name = detail::field<std::string>(entry, "dtype");
-  const auto* dtype = std::ranges::find(kDtypes, name, &Dtype::first);
-  if (dtype == kDtypes.end()) throw Error(fmt::format("the dtype {} is not supported", name));
+  const auto* dtype = std::ranges::find(kSafetensorsDtypes, name, &Dtype::first);
+  if (dtype == kSafetensorsDtypes.end())
+    throw Error(fmt::format("the dtype {} is not supported", name));
   const std::vector<int64_t> shape = sizes_in(entry, "shape");
   const std::vector<int64_t> offsets = sizes_in(entry, "data_offsets");
   const int64_t size = bytes_of(shape, static_cast<int64_t>(c10::elementSize(dtype->second)));

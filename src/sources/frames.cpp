@@ -13,7 +13,9 @@ namespace {
 bool is_own(const Frame& frame) { return frame.thread == std::this_thread::get_id(); }
 
 /// The frame with the listeners of all the thread's tasks.
-const Frame& widest(const Frame& top) { return top.for_other_tasks ? *top.for_other_tasks : top; }
+const Frame* widest(const Frame* top) {
+  return top->for_other_tasks ? top->for_other_tasks.get() : top;
+}
 
 const Frame* outside_tasks(const Frame* frame) {
   while (frame != nullptr && frame->in_task) frame = is_own(*frame) ? frame->outer.get() : nullptr;
@@ -49,10 +51,10 @@ std::shared_ptr<Frame> inherit_in_task(const Frame* top,
   frame->task_listens = listener || (own && own->task_listens);
   frame->outer_in_task = own;
   if (top != base && !(own && own->task_listens))
-    frame->listeners = !listener ? widest(*top).listeners : inherit(base)->listeners;
+    frame->listeners = !listener ? widest(top)->listeners : inherit(base)->listeners;
   if (top != base && (top != own.get() || top->for_other_tasks)) {
     auto for_others = inherit(base);
-    for_others->listeners = with(widest(*top).listeners, listener);
+    for_others->listeners = with(widest(top)->listeners, listener);
     frame->for_other_tasks = std::move(for_others);
   }
   host()->set_task_frame(frame);
@@ -84,14 +86,14 @@ void drop_ended_frames() {
     while (top && top->ended && is_own(*top)) top = top->outer;
     set_top_frame(top);
   }
-  set_hook_enabled(top && widest(*top).listening());
+  set_hook_enabled(top && widest(top.get())->listening());
 }
 
 void check_hook() {
   if (hook_enabled()) return;
   const std::shared_ptr<Frame> top = top_frame();
-  if (!top || !widest(*top).listening()) return;
-  for (const auto& listener : *widest(*top).listeners) {
+  if (!top || !widest(top.get())->listening()) return;
+  for (const auto& listener : *widest(top.get())->listeners) {
     listener->unobserved("watch",
                          "a guard that began before the watch, such as InferenceMode, ended inside "
                          "it and switched it off");

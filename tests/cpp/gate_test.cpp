@@ -118,7 +118,7 @@ TEST(Regressions, NameANewFindingOnce) {
 
 TEST(Regressions, RefuseWhatCannotBeCompared) {
   const Report report = scaled_by(1);
-  const auto against = [&](Report baseline) {
+  const auto against = [&](const Report& baseline) {
     return [&, baseline] { regressions(baseline, report); };
   };
   EXPECT_THAT(against(Report()), Refused("share no site"));

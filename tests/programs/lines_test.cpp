@@ -11,7 +11,6 @@
 namespace {
 
 using ::testing::EndsWith;
-using ::testing::HasSubstr;
 
 int line = 0;
 int calling_line = 0;
