@@ -115,7 +115,7 @@ function showChart() {
     }
     ink("bad"), rule(yOf(0), [7, 4]);
     const limitOf = (name) => `${name} ${number(Number(data.limits[name].toPrecision(5)))}`;
-    label("limit: " + (format ? [format] : names).map(limitOf).join(", "), right - 4, yOf(0) - 9, "right");
+    label("limit: " + (format ? [format] : names).map(limitOf).join(", "), right - 4, yOf(0) + 10, "right");
 
     // Marks that would fall on the same pixel are drawn once, which keeps long runs quick.
     const drawn = new Set();
