@@ -26,6 +26,9 @@ namespace exec = detail::exec;
 constexpr const char* kPreloaded = "libhalfwatch_preload.so";
 /// For a process that the signal reached too, and whose shell died of it at once.
 constexpr std::chrono::seconds kLongestWaitForOthers(10);
+/// A signal to the group reaches the program directly too. That one must come first: two at once
+/// go to two threads, and the program's handler could run on a worker while main goes on.
+constexpr std::chrono::milliseconds kWaitBeforePassingOn(200);
 
 std::string error_text(int code) { return std::generic_category().message(code); }
 
@@ -124,8 +127,9 @@ int run_to_its_end(std::vector<std::string> command) {
     siginfo_t info{};
     const int number = sigwaitinfo(&taken, &info);
     // A terminal sends its signals to the program as well.
-    if (number > 0 && number != SIGCHLD && info.si_code != SI_KERNEL)
-      sigqueue(child, number, {.sival_int = exec::kForwarded});
+    if (number <= 0 || number == SIGCHLD || info.si_code == SI_KERNEL) continue;
+    if (number == SIGINT || number == SIGTERM) std::this_thread::sleep_for(kWaitBeforePassingOn);
+    sigqueue(child, number, {.sival_int = exec::kForwarded});
   }
   return status;
 }

@@ -35,9 +35,14 @@ void attend() {
   static_cast<void>(scores.softmax(-1));
 }
 
-void ready() { std::cout << "ready" << std::endl; }  // NOLINT(performance-avoid-endl)
+/// Unbuffered, since a handler's exit() would print again a line that was just being flushed.
+void ready() {
+  constexpr std::string_view kLine = "ready\n";
+  if (write(STDOUT_FILENO, kLine.data(), kLine.size()) < 0) std::abort();
+}
 
 void serve() {
+  attend();  // starts the workers, which a signal may go to as well
   work();
   ready();
   while (!stopping) attend();
@@ -126,7 +131,7 @@ int main(int /*argc*/, char** argv) {
          serve_with([](int) { stopping.exchange(true) ? _exit(9) : void(); });
          std::this_thread::sleep_for(std::chrono::milliseconds(100));
        }},
-      {"exit in handler", [] { serve_with([](int) { std::exit(0); }); }},
+      {"exit in handler", [] { serve_with([](int) { std::exit(gettid() == getpid() ? 0 : 9); }); }},
       {"raise in handler", [] { serve_with([](int n) { std::signal(n, SIG_DFL), raise(n); }); }},
       {"sigwait", wait_for_a_signal},
   };
