@@ -20,12 +20,13 @@ def small():
     return big() / 100
 
 
-def test_a_profiler_with_stacks_still_sees_modules():
+def test_a_profiler_with_stacks_still_sees_modules(tmp_path):
     model = Stack().half()
     with halfwatch.watch(model) as watch, torch.profiler.profile(with_stack=True) as profiler:
         model(big())
     assert watch.report.first.scope == "layers.0.norm"
-    assert any(event.name.startswith("nn.Module: Norm") for event in profiler.events())
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert "nn.Module: Norm" in (tmp_path / "trace.json").read_text()
 
 
 def test_a_profiler_steps_inside_scopes():
