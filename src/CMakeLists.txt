@@ -12,7 +12,8 @@ target_link_libraries(halfwatch_internal INTERFACE
 
 # These need few or none of LibTorch's headers.
 add_library(halfwatch_plain OBJECT
-  core/format.cpp core/op_table.cpp core/regressions.cpp core/report.cpp core/sites.cpp core/totals.cpp
+  core/format.cpp core/op_table.cpp core/regressions.cpp core/report.cpp core/sites.cpp
+  core/totals.cpp
   naming/native_lines.cpp naming/python_lines.cpp
   scan/pool.cpp scan/simd.cpp scan/view.cpp
   shadow/patches.cpp
@@ -23,7 +24,8 @@ add_library(halfwatch_plain OBJECT
 target_link_libraries(halfwatch_plain PRIVATE halfwatch_backtrace)
 set_source_files_properties(scan/simd.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # includes itself
 # The command and the binding use these too.
-add_library(halfwatch_files OBJECT core/files.cpp core/json_reader.cpp render/words.cpp)
+add_library(halfwatch_files OBJECT
+  core/files.cpp core/formula.cpp core/json_reader.cpp render/words.cpp)
 target_include_directories(halfwatch_files INTERFACE .)
 
 add_library(halfwatch_core OBJECT
@@ -31,15 +33,16 @@ add_library(halfwatch_core OBJECT
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
   naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp
-  trace/record.cpp trace/step.cpp trace/storage.cpp
-  shadow/dense.cpp shadow/elements.cpp shadow/indirect.cpp shadow/layout.cpp shadow/move_map.cpp
-  shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
+  trace/estimate.cpp trace/record.cpp trace/step.cpp trace/storage.cpp
+  shadow/dense.cpp shadow/elements.cpp shadow/evaluator.cpp shadow/indirect.cpp shadow/layout.cpp
+  shadow/move_map.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
   verdict/bounds.cpp verdict/carriers.cpp verdict/damage.cpp verdict/detect.cpp verdict/docket.cpp
-  verdict/follow.cpp verdict/judge.cpp verdict/marked.cpp verdict/results.cpp verdict/settle.cpp
-  verdict/thrown.cpp
+  verdict/follow.cpp verdict/fused.cpp verdict/judge.cpp verdict/marked.cpp verdict/results.cpp
+  verdict/settle.cpp verdict/thrown.cpp
   watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/intake.cpp watch/ledger.cpp
   watch/monitor.cpp watch/routine.cpp watch/session.cpp
   sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp
+  sources/kernel.cpp sources/probes.cpp
   exec/process.cpp
   remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp remedy/find_plan.cpp
   remedy/forecast.cpp remedy/plan.cpp)
@@ -83,7 +86,8 @@ endif()
 
 if(HALFWATCH_BUILD_CLI)
   halfwatch_require(CLI11 2 CLI11::CLI11 https://github.com/CLIUtils/CLI11.git v2.5.0)
-  add_executable(halfwatch_cli cli/commands.cpp cli/exec.cpp cli/inputs.cpp cli/main.cpp cli/model.cpp)
+  add_executable(halfwatch_cli
+    cli/commands.cpp cli/exec.cpp cli/inputs.cpp cli/main.cpp cli/model.cpp cli/package.cpp)
   halfwatch_unite(halfwatch_cli)
   set_target_properties(halfwatch_cli PROPERTIES OUTPUT_NAME halfwatch)
   target_compile_definitions(halfwatch_cli PRIVATE HALFWATCH_VERSION="${PROJECT_VERSION}")

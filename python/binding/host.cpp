@@ -24,6 +24,12 @@ bool on_python_thread() {
   return Py_IsInitialized() != 0 && PyGILState_GetThisThreadState() != nullptr;
 }
 
+/// Inductor's code lies in its cache folder, wherever that is.
+bool generated(const py::object& frame) {
+  PyObject* name = PyDict_GetItemString(frame.attr("f_globals").ptr(), "__name__");
+  return name != nullptr && PyUnicode_Check(name) && utf8(name).starts_with("torch._inductor.");
+}
+
 class Python final : public detail::Host {
  public:
   explicit Python(std::vector<std::string> library_folders)
@@ -40,7 +46,7 @@ class Python final : public detail::Host {
       const py::object code = stolen(PyFrame_GetCode(raw));
       const std::string file = utf8(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
       if (std::ranges::none_of(library_folders_,
-                               [&](const std::string& folder) { return file.starts_with(folder); }))
+                               [&](const std::string& folder) { return file.starts_with(folder); }) && !generated(frame))
         lines.push_back(file + ":" + std::to_string(PyFrame_GetLineNumber(raw)));
       frame = stolen(PyFrame_GetBack(raw));
     }

@@ -1,6 +1,7 @@
 // The guards and functions behind the Python package. No rule lives here.
 
 #include <ATen/core/class_type.h>
+#include <c10/util/ScopeExit.h>
 #include <halfwatch/detail/host.h>
 #include <halfwatch/halfwatch.h>
 #include <pybind11/functional.h>
@@ -12,6 +13,7 @@
 #include "host.h"
 #include "inputs/arrays.h"
 #include "inputs/dtypes.h"
+#include "probe.h"
 #include "results.h"
 
 namespace py = pybind11;
@@ -36,16 +38,13 @@ py::class_<Held<Guard>> bind_guard(py::module_& module, const char* name) {
   });
 }
 
-class InModule {
- public:
-  explicit InModule(std::string path) : frame_(detail::enter_module(std::move(path))) {}
-  InModule(const InModule&) = delete;
-  InModule& operator=(const InModule&) = delete;
-  ~InModule() { detail::leave(frame_); }
-
- private:
-  std::shared_ptr<detail::Frame> frame_;
-};
+py::object call_in(const std::shared_ptr<detail::Frame>& frame, const py::object& fn,
+                   const py::tuple& args, const py::dict& kwargs) {
+  const auto leave = c10::make_scope_exit([&] { detail::leave(frame); });
+  auto result = py::reinterpret_steal<py::object>(PyObject_Call(fn.ptr(), args.ptr(), kwargs.ptr()));
+  if (!result) throw py::error_already_set();
+  return result;
+}
 
 /// A message may quote a path that is not UTF-8, which pybind11's own translation cannot decode.
 void bind_error(py::module_& module) {
@@ -102,12 +101,12 @@ void bind_watching(py::module_& module) {
 
   module.def("call_in_module", [](const py::str& path, const py::object& fn, const py::tuple& args,
                                   const py::dict& kwargs) {
-    const InModule scope(utf8(path));
-    auto result =
-        py::reinterpret_steal<py::object>(PyObject_Call(fn.ptr(), args.ptr(), kwargs.ptr()));
-    if (!result) throw py::error_already_set();
-    return result;
+    return call_in(detail::enter_module(utf8(path)), fn, args, kwargs);
   });
+  module.def("call_unheard", [](const py::object& fn, const py::tuple& args, const py::dict& kwargs) {
+    return call_in(detail::enter_unheard(), fn, args, kwargs);
+  });
+  module.def("declare_warning", detail::declare_warning);
   module.def("override_lines", override_lines);
   module.def("become_host", become_host);
   module.def("hook_key", detail::hook_key);
@@ -162,4 +161,5 @@ PYBIND11_MODULE(_C, module) {
   halfwatch::python::bind_watching(module);
   halfwatch::python::bind_remedies(module);
   halfwatch::python::bind_inputs(module);
+  halfwatch::python::bind_probe(module);
 }

@@ -23,6 +23,7 @@ from ._C import (
     stats,
 )
 from ._options import FindingError
+from ._package import compile_package
 from ._remedy import Apply, apply, compare, find_plan, forecast, repeat
 from ._watch import Scope, Watch, run, watch
 
@@ -46,6 +47,7 @@ __all__ = [
     "Watch",
     "apply",
     "compare",
+    "compile_package",
     "diff",
     "find_plan",
     "forecast",

@@ -1,14 +1,17 @@
-"""python -m halfwatch: watches an unchanged script, or an exported program."""
+"""python -m halfwatch, and the parts of the `halfwatch` command that need Python."""
 
 import argparse
 import os
 import signal
 import sys
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from . import _C, _exported, _script, _version
 from ._options import make_options
+from ._package import compile_package
 
 OK, FINDING, MISUSE, UNOBSERVED = range(4)
 # How argparse reads an option, by its placeholder.
@@ -26,9 +29,9 @@ class Parser(argparse.ArgumentParser):
         raise _C.Error(f"{message}; see {self.prog} --help")
 
 
-def make_parser(rest: str = argparse.REMAINDER) -> Parser:
+def make_parser(rest: str = argparse.REMAINDER, prog: str = "python -m halfwatch") -> Parser:
     parser = Parser(
-        prog="python -m halfwatch",
+        prog=prog,
         description="Watches a script or an exported program, and prints the report to stderr. "
         "A model file is code: run only those you trust.",
         epilog="Exit status: 0 ok, 1 a finding or a regression, 2 misuse or a failed program, "
@@ -50,12 +53,14 @@ def make_parser(rest: str = argparse.REMAINDER) -> Parser:
             {"metavar": placeholder} if placeholder else {}
         )
         add(f"--{name.replace('_', '-')}", help=text[0].lower() + text[1:], **keywords)
+    add("--compiled", choices=("probes", "eager"), help="how a script's torch.compile is watched")
     add("--cmake-dir", action="store_true", help="print the folder for CMake's halfwatch_DIR")
     return parser
 
 
 def library_options(chosen: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(chosen, name) for name, _, _ in _C.OPTIONS}
+    options["compiled"] = chosen.compiled
     if chosen.capture_dir:  # the script may change the working directory
         options["capture_dir"] = chosen.capture_dir.absolute()
     try:
@@ -130,26 +135,74 @@ def watch_program(chosen: argparse.Namespace) -> int:
     return OK if report.ok else UNOBSERVED
 
 
-def main() -> int:
+def watch_module_arguments() -> int:
+    parser = make_parser()
+    chosen = parser.parse_args()
+    if chosen.cmake_dir:
+        print(_version.HERE / "lib/cmake/halfwatch")
+        return OK
+    if chosen.program is None:
+        parser.error("give a script or a .pt2 program")
+    if chosen.program.suffix == ".pt2":  # it has no options of its own, so ours may follow it
+        chosen = make_parser(rest="*").parse_intermixed_args()
+    return watch_program(chosen)
+
+
+def run_exported() -> int:
+    parser = make_parser(rest="*", prog="halfwatch run model.pt2")
+    return watch_program(parser.parse_intermixed_args(sys.argv[2:]))
+
+
+def compile_exported() -> int:
+    parser = Parser(
+        prog="halfwatch compile",
+        description="Builds an AOTInductor package with probes, so that a watch sees its kernels. "
+        "A model file is code: compile only those you trust.",
+    )
+    parser.add_argument("program", type=Path, help="model.pt2, from torch.export.save")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="PACKAGE.pt2")
+    chosen = parser.parse_args(sys.argv[2:])
+    if not chosen.program.is_file():
+        raise _C.Error(f"{chosen.program}: there is no such file")
+    if chosen.output.exists() and chosen.output.samefile(chosen.program):
+        raise _C.Error(f"-o would overwrite {chosen.program}")
+    program = _exported.load(chosen.program)
     try:
-        parser = make_parser()
-        chosen = parser.parse_args()
-        if chosen.cmake_dir:
-            print(_version.HERE / "lib/cmake/halfwatch")
-            return OK
-        if chosen.program is None:
-            parser.error("give a script or a .pt2 program")
-        if chosen.program.suffix == ".pt2":  # it has no options of its own, so ours may follow it
-            chosen = make_parser(rest="*").parse_intermixed_args()
-        return watch_program(chosen)
+        compile_package(program, chosen.output)
+    except _C.Error:
+        raise
+    except Exception as error:
+        raise _C.Error(
+            f"{chosen.program}: Inductor cannot compile it: {_exported.cause_of(error)}"
+        ) from None
+    return OK
+
+
+def main(action: Callable[[], int] = watch_module_arguments) -> int:
+    try:
+        return action()
     except _C.Error as error:
         line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
         print(f"halfwatch: {line}", file=sys.stderr)
         return MISUSE
 
 
+def is_exported(word: str) -> bool:
+    if not word.endswith(".pt2") or not zipfile.is_zipfile(word):
+        return False
+    try:
+        with zipfile.ZipFile(word) as archive:
+            return not any("/aotinductor/" in name for name in archive.namelist())
+    except zipfile.BadZipFile:  # the compiled command has the words for that
+        return False
+
+
 def command() -> None:
-    """The `halfwatch` entry point, which hands over to the compiled command."""
+    """The `halfwatch` entry point, which hands over to the compiled command where it can."""
+    if sys.argv[1:2] == ["compile"]:
+        sys.exit(main(compile_exported))
+    if sys.argv[1:2] == ["run"] and any(map(is_exported, sys.argv[2:])):
+        sys.exit(main(run_exported))
     program = _version.HERE / "bin/halfwatch"
     # Python ignores these, and the program under `halfwatch exec` would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -13,13 +13,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from . import _C
-from ._options import as_utf8
+from ._nodes import lines_of, module_of
 from ._watch import run
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     return " ".join(str(error).strip().partition("\n\n")[0].split()) or type(error).__name__
 
 
@@ -28,12 +28,9 @@ class _Interpreter(torch.fx.Interpreter):
         # These assert the dtypes seen at export, which --dtype changes on purpose.
         if n.target is torch.ops.aten._assert_tensor_metadata.default:
             return None
-        paths = [path for path, _ in n.meta.get("nn_module_stack", {}).values()]
-        frames = re.findall(r'File "(.+?)", line (\d+)', n.meta.get("stack_trace") or "")
-        own = [frame for frame in frames if "/torch/nn/" not in frame[0]] or frames
-        _C.override_lines(as_utf8([":".join(frame) for frame in reversed(own)]) or ["?"])
+        _C.override_lines(lines_of(n) or ["?"])
         try:
-            return _C.call_in_module(paths[-1] if paths else "", super().run_node, (n,), {})
+            return _C.call_in_module(module_of(n), super().run_node, (n,), {})
         finally:
             _C.override_lines([])
 
@@ -49,7 +46,7 @@ def _register_types(path: Path, program: bytes) -> None:
             try:
                 importlib.import_module(module)
             except Exception as error:
-                why = f"importing {module} fails ({_cause(error)})"
+                why = f"importing {module} fails ({cause_of(error)})"
         if name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
             raise _C.Error(
                 f"{path}: its type {name} is not registered with torch's pytree, and {why}; "
@@ -57,7 +54,7 @@ def _register_types(path: Path, program: bytes) -> None:
             )
 
 
-def _load(path: Path) -> torch.export.ExportedProgram:
+def load(path: Path) -> torch.export.ExportedProgram:
     if not zipfile.is_zipfile(path):
         raise _C.Error(f"{path}: it is truncated, or not from torch.export.save")
     with zipfile.ZipFile(path) as archive:
@@ -71,8 +68,8 @@ def _load(path: Path) -> torch.export.ExportedProgram:
     if not any("models/" in name or "exported_program" in name for name in names):
         if any("aotinductor" in name for name in names):
             raise _C.Error(
-                f"{path}: it is a compiled AOTInductor package, whose inside cannot be seen; "
-                "give the program that it was compiled from, saved with torch.export.save"
+                f"{path}: it is a compiled AOTInductor package, not a program from "
+                f"torch.export.save; to watch it, use: halfwatch run {path}"
             )
         raise _C.Error(f"{path}: it holds no exported program; save one with torch.export.save")
     causes: list[BaseException] = []
@@ -88,7 +85,7 @@ def _load(path: Path) -> torch.export.ExportedProgram:
         return torch.export.load(path)
     except Exception as error:
         raise _C.Error(
-            f"{path}: this torch cannot load it ({_cause([*causes, error][0])}); export it again, "
+            f"{path}: this torch cannot load it ({cause_of([*causes, error][0])}); export it again, "
             "or watch a script that imports what it needs and runs it"
         ) from None
 
@@ -213,7 +210,7 @@ def watch_exported(
     path: Path, input_files: list[str], dtype: str | None, options: dict[str, Any]
 ) -> _C.Report:
     """Raises Error if the program throws for any other reason than a finding."""
-    program = _load(path)
+    program = load(path)
     module = program.module()
     inputs = _inputs(program, input_files)
     _check_shapes(module.graph, inputs)
@@ -234,6 +231,6 @@ def watch_exported(
     _, report = run(call, module, **options)
     if failures and not report.first:
         raise _C.Error(
-            f"the program threw: {_cause(failures[0])}; check the inputs' shapes and dtypes"
+            f"the program threw: {cause_of(failures[0])}; check the inputs' shapes and dtypes"
         )
     return report if dtype is None else _C.held_to(report, dtype)

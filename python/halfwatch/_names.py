@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from . import _C
-from ._patches import Patch, watching
+from ._patches import Patch, eager, not_compiled, reach_compiler, watching
 
 ELSEWHERE = (
     "a module of the model ran on a thread that is not attached, where its ops were not watched; "
@@ -58,6 +58,7 @@ def _forget(thread: _Thread, model: _Model, key: int) -> None:
     model.paths.pop(key, None)
 
 
+@not_compiled
 def _discover(thread: _Thread, root: torch.nn.Module) -> None:
     """Names a model that nobody passed in, when it is first called."""
     model = next(model for model in thread.models if model.discover)
@@ -67,6 +68,7 @@ def _discover(thread: _Thread, root: torch.nn.Module) -> None:
         thread.paths[id(module)] = model.paths[id(module)] = path
 
 
+@not_compiled
 def _unknown_module(thread: _Thread, module: torch.nn.Module) -> None:
     if thread.discover:
         _discover(thread, module)
@@ -77,6 +79,7 @@ def _unknown_module(thread: _Thread, module: torch.nn.Module) -> None:
                 warn(ELSEWHERE)
 
 
+@not_compiled
 def _call(module: torch.nn.Module, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     thread = _local.thread
     path = thread.paths.get(id(module))
@@ -90,6 +93,7 @@ def _call(module: torch.nn.Module, fn: Callable[..., Any], args: Any, kwargs: An
 def _named(original: Callable[..., Any]) -> Callable[..., Any]:
     tracing = torch.compiler.is_dynamo_compiling
 
+    @not_compiled
     def call(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs) if tracing() else _call(args[0], original, args, kwargs)
 
@@ -104,6 +108,7 @@ def _name_compiled(module: torch.nn.Module, undo: contextlib.ExitStack) -> None:
     attributes = vars(module)
     compiled = attributes["_compiled_call_impl"]
 
+    @not_compiled
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return compiled(*args, **kwargs)
@@ -123,15 +128,19 @@ def patched(
     model: torch.nn.Module | None,
     discover: bool = False,
     warn: Callable[[str], None] | None = None,
+    eagerly: bool = False,
 ) -> Iterator[None]:
-    """Gives this thread's ops the module paths of `model`, and keeps compiled code eager.
+    """Gives this thread's ops the module paths of `model`, and compiled code its probes.
 
-    `warn` is called if the model runs on a thread that is not watched.
+    `warn` is called if the model runs on a thread that is not watched. With `eagerly`, compiled
+    code runs op by op.
     """
     modules = [] if model is None else list(model.named_modules())  # keeps their ids in use
     entry = _Model({id(module): path for path, module in modules}, discover, warn)
     thread = _local.thread
-    with watching, _naming if modules or discover else contextlib.nullcontext():
+    nothing = contextlib.nullcontext()
+    with watching, _naming if modules or discover else nothing, eager if eagerly else nothing:
+        reach_compiler()
         try:
             thread.models.append(entry)
             _all_models.append(entry)

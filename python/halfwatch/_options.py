@@ -13,7 +13,7 @@ from . import _C
 T = TypeVar("T")
 
 _KEYWORDS = sorted(
-    {name for name in vars(_C.Options) if not name.startswith("_")} - {"model"} | {"on_finding"}
+    {name for name in vars(_C.Options) if not name.startswith("_")} - {"model"} | {"on_finding", "compiled"}
 )
 
 
@@ -63,7 +63,7 @@ def make_options(model: torch.nn.Module | None, keywords: Mapping[str, Any]) -> 
         if name not in _KEYWORDS:
             likely = difflib.get_close_matches(name, _KEYWORDS, n=1) or _KEYWORDS
             raise TypeError(f"there is no option {name!r}; try {', '.join(likely)}")
-        if name == "on_finding" or value is None:
+        if name in ("on_finding", "compiled") or value is None:
             continue
         try:
             one_rule = name in ("include", "exclude", "allow") and isinstance(value, str)
@@ -75,6 +75,8 @@ def make_options(model: torch.nn.Module | None, keywords: Mapping[str, Any]) -> 
                 setattr(options, name, as_utf8([value] if one_rule else value))
         except TypeError:
             raise TypeError(f"option {name} cannot be {value!r}") from None
+    if keywords.get("compiled") not in (None, "probes", "eager"):
+        raise _C.Error(f"option compiled must be 'probes' or 'eager', not {keywords['compiled']!r}")
     on_finding = keywords.get("on_finding", "record")
     if on_finding not in ("record", "raise"):
         raise _C.Error(f"option on_finding must be 'record' or 'raise', not {on_finding!r}")

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import importlib
+import logging
 import sys
 import threading
 from collections.abc import Callable
@@ -16,6 +18,7 @@ T = TypeVar("T")
 
 _C.become_host([f"{folder}/" for folder in (_version.HERE, *torch.__path__)])
 _KEY: Any = torch._C._parse_dispatch_key(_C.hook_key())
+HOOK_KEYS = torch.DispatchKeySet(_KEY)
 _FRAMES: Any = torch._C._dynamo.eval_frame
 
 
@@ -32,6 +35,13 @@ _let_higher_order_ops_through()
 _lock = threading.RLock()
 
 
+def not_compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Dynamo starts no graph in this function, but may in those that it calls."""
+    skip = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT)
+    _FRAMES.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
 def eagerly(function: Callable[P, T]) -> Callable[P, T]:
     """For what opens a watch: if a compiled function calls it, the rest of that call is eager.
 
@@ -44,9 +54,7 @@ def eagerly(function: Callable[P, T]) -> Callable[P, T]:
 
     functools.update_wrapper(call, function)
     vars(call)["_torchdynamo_disable"] = True
-    skip = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT)
-    _FRAMES.set_code_exec_strategy(call.__code__, skip)
-    return call
+    return not_compiled(call)
 
 
 class Patch:
@@ -60,7 +68,11 @@ class Patch:
     def __enter__(self) -> None:
         with _lock:
             if self.users == 0:
-                self._install(self)
+                try:
+                    self._install(self)
+                except BaseException:
+                    self.undo.close()
+                    raise
             self.users += 1
 
     def __exit__(self, *_: object) -> None:
@@ -68,6 +80,12 @@ class Patch:
             self.users -= 1
             if self.users == 0:
                 self.undo.close()
+
+    def include(self, other: "Patch") -> None:
+        """Keeps `other` installed from now on, for as long as this one is."""
+        with _lock:
+            if self.users and not other.users:
+                self.undo.enter_context(other)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Callable[..., Any]]) -> None:
         original = getattr(owner, name)
@@ -81,15 +99,54 @@ class Patch:
         self.undo.callback(restore)
 
 
-def _run_eagerly() -> None:
-    with _lock:
-        if watching.users:
-            watching.undo.enter_context(torch.compiler.set_stance("force_eager"))
+def cannot_attach(why: object) -> _C.Error:
+    return _C.Error(f"probes cannot attach to the Inductor of torch {torch.__version__}: {why}")
 
 
-def _eager_compile(original: Callable[..., Any]) -> Callable[..., Any]:
+def inductor() -> Any:
+    """Our module for it, which takes seconds to import."""
+    try:
+        return importlib.import_module("._inductor", __package__)
+    except (ImportError, AttributeError) as error:
+        raise cannot_attach(error) from error
+
+
+def _install_twins(patch: Patch) -> None:
+    try:
+        importlib.import_module("._dynamo", __package__).install(patch)
+    except (ImportError, AttributeError) as error:
+        _force_eager(patch)
+        logging.getLogger("halfwatch").warning(ran_eagerly(cannot_attach(error)))
+
+
+def ran_eagerly(why: object) -> str:
+    return f"torch.compile'd code ran eagerly, so its results may differ from unwatched ones: {why}"
+
+
+def _force_eager(patch: Patch) -> None:
+    patch.undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _watch_graphs(patch: Patch) -> None:
+    with contextlib.suppress(_C.Error, AttributeError):  # then compiled code runs eagerly
+        inductor().watch_graphs(patch)
+
+
+_twins, _stance, _graphs = Patch(_install_twins), Patch(_force_eager), Patch(_watch_graphs)
+
+
+def reach_compiler(now: bool = False) -> None:
+    """Patches as much of torch.compile as is loaded. Importing it would take seconds."""
+    if now or "torch._dynamo" in sys.modules:
+        watching.include(_twins)
+        eager.include(_stance)
+    if "torch._inductor.output_code" in sys.modules:
+        watching.include(_graphs)
+
+
+def _reaching_compile(original: Callable[..., Any]) -> Callable[..., Any]:
     def compile_(*args: Any, **kwargs: Any) -> Any:
-        _run_eagerly()
+        reach_compiler(now=True)
         return original(*args, **kwargs)
 
     return compile_
@@ -107,7 +164,7 @@ def _unwatched_text(original: Callable[..., Any]) -> Callable[..., Any]:
     """To print a tensor, torch picks out its finite values, which would pass for a repair."""
 
     def text_of(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(_KEY)):
+        with torch._C._ExcludeDispatchKeyGuard(HOOK_KEYS):
             return original(*args, **kwargs)
 
     return text_of
@@ -128,10 +185,10 @@ def _install(patch: Patch) -> None:
     patch.wrap(torch.inference_mode, "__exit__", _checked_exit)
     patch.wrap(torch.cuda.CUDAGraph, "replay", _declared_replay)
     patch.wrap(torch._tensor_str, "_str", _unwatched_text)
-    if "torch._dynamo" in sys.modules:
-        patch.undo.enter_context(torch.compiler.set_stance("force_eager"))
-    else:  # importing it takes seconds, so that waits until something is compiled
-        patch.wrap(torch, "compile", _eager_compile)
+    if "torch._dynamo" not in sys.modules:
+        patch.wrap(torch, "compile", _reaching_compile)
 
 
 watching = Patch(_install)
+# While this is entered too, compiled code runs eagerly on all threads.
+eager = Patch(lambda _: None)

@@ -25,7 +25,7 @@ def _call(
     options: dict[str, Any],
 ) -> T:
     chosen = make_options(model, options)
-    with patched(model):
+    with patched(model, eagerly=True):
         return function(lambda: tensors_in(fn()), chosen)
 
 
@@ -98,7 +98,7 @@ class Apply:
     @eagerly
     def __enter__(self) -> "Apply":
         with contextlib.ExitStack() as stack:
-            stack.enter_context(patched(self._model))
+            stack.enter_context(patched(self._model, eagerly=True))
             self._guard = _C.Apply(self._plan, self._modules)
             stack.callback(self._guard.close)
             self._stack = stack.pop_all()

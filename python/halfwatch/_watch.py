@@ -23,6 +23,7 @@ class Watch:
     def __init__(self, model: torch.nn.Module | None = None, **options: Any) -> None:
         self._model = model
         self._options = make_options(model, options)
+        self._eagerly = options.get("compiled") == "eager"
         self._patches = contextlib.ExitStack()
         self._watch: _C.Watch | None = None
         self._report: _C.Report | None = None
@@ -32,7 +33,7 @@ class Watch:
         if self._watch is not None:
             raise _C.Error("this watch is already running")
         with contextlib.ExitStack() as patches:
-            patches.enter_context(patched(self._model, self._discover, self._warn))
+            patches.enter_context(patched(self._model, self._discover, self._warn, self._eagerly))
             self._watch, self._report = _C.Watch(self._options), None
             self._patches = patches.pop_all()
         return self

@@ -127,7 +127,9 @@ Status diagnose(const Arguments& arguments, const ModelArguments& which, const W
 
 int run_model(const Arguments& arguments) {
   const Plan plan = arguments.plan.empty() ? Plan() : Plan::load(arguments.plan);
-  return diagnose(arguments, arguments.model, [&](const Computation& call, const Options& options) {
+  ModelArguments model = arguments.model;
+  model.may_be_package = arguments.plan.empty();
+  return diagnose(arguments, model, [&](const Computation& call, const Options& options) {
     if (plan.entries.empty()) return plain_watch(call, options);
     Apply guard(plan, options.model);
     Report report = plain_watch(call, options);
@@ -180,6 +182,10 @@ int plan_model(const Arguments& arguments) {
     write(arguments.html, observe(model, options.watch, plain_watch).to_html());
   }
   return plan.verified ? kOk : kFinding;
+}
+
+int compile_package(const Arguments& /*arguments*/) {
+  throw Error("Inductor needs Python: install halfwatch with pip, whose command has 'compile'");
 }
 
 int show_report(const Arguments& arguments) {

@@ -31,6 +31,8 @@ int run_model(const Arguments& arguments);
 int forecast_model(const Arguments& arguments);
 int compare_model(const Arguments& arguments);
 int plan_model(const Arguments& arguments);
+/// The command that pip installs does this itself.
+int compile_package(const Arguments& arguments);
 int show_report(const Arguments& arguments);
 int diff_reports(const Arguments& arguments);
 int merge_reports(const Arguments& arguments);

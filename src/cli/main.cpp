@@ -16,6 +16,7 @@ namespace {
 constexpr const char* kFooter = R"(Examples:
   halfwatch run model.pt --dtype fp16 --input ids.pt --html report.html
   halfwatch plan model.pt --dtype fp16 --input 1x16:int64:0..999 --json plan.json
+  halfwatch compile model.pt2 -o package.pt2 && halfwatch run package.pt2 --input ids.pt
   halfwatch exec --baseline good.json -- ./server --port 8000
 
 A model file is code: run only those you trust.
@@ -109,8 +110,9 @@ int main(int argc, char** argv) {
     to.add_option(name, a.files)->required()->expected(count)->type_name("FILE");
   };
 
-  CLI::App& run = command("run", run_model, "Watch a TorchScript model");
+  CLI::App& run = command("run", run_model, "Watch a TorchScript model, an AOTInductor package or an exported program");
   add_model(run, a);
+  run.get_option("model")->description("A TorchScript file, or a .pt2 file");
   run.add_option("--plan", a.plan, "Apply a plan from 'halfwatch plan'")->type_name("FILE");
   CLI::App& forecast = command("forecast", forecast_model,
                                "Run a model as it is, and say what would fail in another format");
@@ -124,6 +126,7 @@ int main(int argc, char** argv) {
   add_model(plan, a);
   add_tolerance(plan, "The relative error that the plan must reach (default 0.01)");
   add_outputs(plan, a, "plan");
+  command("compile", compile_package, "Build an AOTInductor package with probes").prefix_command();
   CLI::App& show = command("show", show_report, "Print a saved report, or turn it into a picture");
   add_files(show, "report", 1);
   CLI::App& diff =

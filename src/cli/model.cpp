@@ -11,6 +11,7 @@
 #include <regex>
 
 #include "cli/inputs.h"
+#include "cli/package.h"
 #include "inputs/dtypes.h"
 #include "inputs/torch_archive.h"
 #include "render/words.h"
@@ -25,14 +26,15 @@ using inputs::refuse;
 
 constexpr size_t kLongestCause = 500;
 
-torch::jit::Module load_script(const std::string& file, at::Device device) {
-  constexpr std::string_view kAdvice = "give a TorchScript model, from torch.jit.save";
-  const std::vector<std::string> records = records_of(file, kAdvice);
+constexpr std::string_view kAdvice = "give a TorchScript model, from torch.jit.save";
+
+torch::jit::Module load_script(const std::string& file, const std::vector<std::string>& records,
+                               at::Device device) {
   const auto has = [&](const char* name) {
     return std::ranges::find(records, name) != records.end();
   };
   if (has("archive_format"))
-    refuse(file, fmt::format("it is a .pt2 archive; use: python -m halfwatch {}", file));
+    refuse(file, fmt::format("it is an exported program, which needs Python; use: python -m halfwatch {}", file));
   if (!has("constants.pkl"))
     refuse(file, fmt::format("it is a state dict or other data from torch.save, with no code; {}",
                              kAdvice));
@@ -112,7 +114,13 @@ Model load_model(const ModelArguments& arguments) {
       arguments.dtype.empty() ? std::nullopt : std::optional(dtype_named(arguments.dtype));
   if (dtype && !c10::isFloatingType(*dtype))
     throw Error(fmt::format("--dtype: {} is not a floating-point dtype", arguments.dtype));
-  torch::jit::Module module = load_script(arguments.path, device);
+  const std::vector<std::string> records = records_of(arguments.path, kAdvice);
+  if (std::ranges::any_of(records, [](const auto& name) { return name.starts_with("data/aotinductor/"); })) {
+    if (!arguments.may_be_package)
+      refuse(arguments.path, "it is a compiled package, whose ops cannot be changed or run in another format; give the model from before it was compiled");
+    return load_package(arguments);
+  }
+  torch::jit::Module module = load_script(arguments.path, records, device);
   module.eval();
   const auto method = module.find_method(arguments.method);
   if (!method) {

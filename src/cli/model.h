@@ -17,6 +17,7 @@ struct ModelArguments {
   std::string device = "cpu";
   std::string method = "forward";
   uint64_t seed = 0;
+  bool may_be_package = false;
 };
 
 struct Model {
@@ -26,7 +27,7 @@ struct Model {
   std::optional<at::ScalarType> dtype;  // what it was converted to
 };
 
-/// Loads a TorchScript file and its inputs. Throws Error with one line on what is wrong.
+/// Loads a TorchScript file or a package, and its inputs. Throws Error with one line on what is wrong.
 Model load_model(const ModelArguments& arguments);
 
 /// The cause on one line, from a message that may come with a TorchScript traceback.

@@ -5,6 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <atomic>
+#include <exception>
 
 #include "core/op.h"
 
@@ -26,6 +27,17 @@ class Listener {
  public:
   using Proceed = c10::function_ref<void()>;
 
+  /// A compiled kernel that has begun. It is destroyed without end() if the kernel throws.
+  class Underway {
+   public:
+    Underway() = default;
+    Underway(const Underway&) = delete;
+    Underway& operator=(const Underway&) = delete;
+    virtual ~Underway() = default;
+
+    virtual void end(const Call& call) = 0;
+  };
+
   Listener() = default;
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
@@ -33,11 +45,18 @@ class Listener {
 
   /// Calls `proceed` once, which runs the op.
   virtual void handle(Call& call, Proceed proceed) = 0;
+  /// In place of handle(), for a kernel that its compiled model runs between two probes.
+  virtual std::unique_ptr<Underway> begin(Call& /*call*/) { return nullptr; }
+  /// A compiled model is done with the buffer, and may use it again for another.
+  virtual void released(const at::Tensor& /*buffer*/) {}
   /// Runs the user's reaction to findings, once every listener has seen the op. May throw.
   virtual void deliver() {}
+  /// Has the next deliver() throw what this one threw, where that could not be passed on.
+  virtual void defer(std::exception_ptr /*reaction*/) {}
   /// In the child, where a thread that is gone may have held any lock.
   virtual void forked() {}
   virtual void unobserved(std::string_view /*name*/, std::string_view /*reason*/) {}
+  virtual void warn(std::string /*warning*/) {}
 
   std::atomic<bool> closed{false};
   std::atomic<bool> has_news{false};

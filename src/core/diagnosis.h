@@ -101,6 +101,7 @@ struct Diagnosis {
   int64_t narrowed_at = 0;
   /// The place in the trail of the first op whose true result fits its format.
   std::optional<size_t> back_in_range{};
+  std::string_view fused{};  // the ops of the kernel that it arose in, as in "add+pow+mean"
   Outcome outcome{};
 };
 

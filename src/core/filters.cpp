@@ -4,7 +4,9 @@
 #include <halfwatch/options.h>
 
 #include <algorithm>
+#include <ranges>
 
+#include "core/formula.h"
 #include "core/name.h"
 #include "core/op.h"
 
@@ -16,6 +18,15 @@ bool covers(std::string_view pattern, std::string_view scope) {
     if (glob(pattern, scope)) return true;
   }
   return glob(pattern, "");
+}
+
+bool names(std::string_view pattern, std::string_view op) {
+  if (glob(pattern, op) || (op.ends_with('_') && glob(pattern, op.substr(0, op.size() - 1))))
+    return true;
+  if (!op.starts_with(kFused)) return false;
+  return std::ranges::any_of(std::views::split(without_namespace(op), '+'), [&](const auto& one) {
+    return glob(pattern, "aten::" + std::string(one.begin(), one.end()));
+  });
 }
 
 }  // namespace
@@ -69,10 +80,9 @@ bool Rules::uses_scopes() const {
 }
 
 bool Rules::match(std::string_view op, std::string_view scope) {
-  const std::string_view out_of_place = op.ends_with('_') ? op.substr(0, op.size() - 1) : op;
   bool any = false;
   for (Rule& rule : rules_) {
-    if ((glob(rule.op, op) || glob(rule.op, out_of_place)) && covers(rule.scope, scope)) {
+    if (names(rule.op, op) && covers(rule.scope, scope)) {
       rule.hit = any = true;
     }
   }

@@ -34,6 +34,15 @@ inline const NamePtr& module_of(const NamePtr& name) {
   return name && name->is_scope ? name->module : name;
 }
 
+/// The name of a compiled model's `module`, where the model was called from `scope`.
+inline NamePtr below(const NamePtr& scope, const NamePtr& module) {
+  if (!scope || !module) return scope ? scope : module;
+  return std::make_shared<Name>(
+      Name{.text = scope->text + (scope->text.empty() ? "" : ".") + module->text,
+           .is_scope = scope->is_scope,
+           .module = scope->is_scope ? below(scope->module, module) : nullptr});
+}
+
 inline bool contains_any(std::string_view text, std::initializer_list<std::string_view> parts) {
   return std::ranges::any_of(
       parts, [&](std::string_view part) { return text.find(part) != std::string_view::npos; });

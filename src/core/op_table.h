@@ -65,6 +65,7 @@ enum Trait : uint64_t {
   kMetadata = 1ULL << 47,  // changes a tensor's shape or storage in place, but no element
   kCustom = 1ULL << 48,
   kCollective = 1ULL << 49,
+  kReleases = 1ULL << 50,  // no op: a compiled model is done with a buffer, and may use it again
 
   kSelects = kPicks | kReplaces,
   kCopies = kMoves | kSelects,

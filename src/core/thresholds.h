@@ -56,6 +56,12 @@ inline constexpr double kMaskFades = 1.0 / 512;
 /// larger in a wider format. T5's guard, the limit less 1,000, is among them.
 inline constexpr double kAtLimit = 0.9;
 
+/// Takes a value at fp16's limit to about fp32's.
+inline constexpr double kWiden = 1e33;
+
+/// Of the ops with kGentle, and the factors of those with kScalesGradient.
+inline constexpr double kGentleSlope = 1.2;
+
 /// For this many ops, the first wrong output of a run is followed in case it does no harm: about a
 /// layer.
 inline constexpr int kLongestReprieve = 64;

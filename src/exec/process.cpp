@@ -1,7 +1,6 @@
 // One watch over all the threads of a process that was not built for it.
 
 #include <ATen/Parallel.h>
-#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -29,6 +28,29 @@ struct Thread {
 thread_local Thread* this_thread = nullptr;
 pthread_key_t thread_key;
 
+/// What a kernel calls on its workers is no op of the program's. It may even be a replay's, whose
+/// thread holds the watch's lock.
+bool runs_the_program() {
+  const Thread* thread = this_thread;
+  return thread != nullptr && !(at::in_parallel_region() && thread->starter && *thread->starter);
+}
+
+/// Lasts while this thread is in one of the program's ops.
+class Running {
+ public:
+  Running() {
+    if (!std::exchange(thread_.has_run_ops, true)) ++threads_with_ops;
+    *thread_.in_op = before_ || !at::in_parallel_region();
+  }
+  Running(const Running&) = delete;
+  Running& operator=(const Running&) = delete;
+  ~Running() { *thread_.in_op = before_; }
+
+ private:
+  Thread& thread_ = *this_thread;
+  bool before_ = *thread_.in_op;
+};
+
 class ProcessWatch final : public Listener {
  public:
   explicit ProcessWatch(const Loader& loader)
@@ -39,30 +61,44 @@ class ProcessWatch final : public Listener {
   }
 
   void handle(Call& call, Proceed proceed) override {
-    Thread* thread = this_thread;
-    const bool parallel = at::in_parallel_region();
-    // What a kernel calls on its workers is no op of the program's. It may even be a replay's,
-    // whose thread holds the watch's lock.
-    if (thread == nullptr || (parallel && thread->starter && *thread->starter)) return proceed();
-    if (!std::exchange(thread->has_run_ops, true)) ++threads_with_ops;
-    const bool before = *thread->in_op;
-    *thread->in_op = before || !parallel;
-    const auto restore = c10::make_scope_exit([&] { *thread->in_op = before; });
+    if (!runs_the_program()) return proceed();
+    const Running running;
     const Busy busy(true);
     const auto run_op = [&] {
       const Busy idle(false);
       proceed();
     };
-    Session* session = session_ != nullptr ? session_.load() : start();
-    if (session != nullptr && !session->closed) return session->handle(call, run_op);
-    if (session != nullptr && !ended_by_signal() && !late_.exchange(true))
-      loader_.mark(kWarning, "ops ran while the program was exiting, and were not watched");
+    if (Session* session = open_session()) return session->handle(call, run_op);
     run_op();
+  }
+
+  std::unique_ptr<Underway> begin(Call& call) override {
+    struct Kernel final : Underway {
+      void end(const Call& call) override {
+        const Busy busy(true);
+        if (watched) watched->end(call);
+      }
+
+      Running running;
+      std::unique_ptr<Underway> watched;
+    };
+    if (!runs_the_program()) return nullptr;
+    auto kernel = std::make_unique<Kernel>();
+    const Busy busy(true);
+    if (Session* session = open_session()) kernel->watched = session->begin(call);
+    return kernel;
+  }
+
+  void released(const at::Tensor& buffer) override {
+    if (!runs_the_program()) return;
+    const Running running;
+    const Busy busy(true);
+    if (Session* session = session_) session->released(buffer);
   }
 
   void unobserved(std::string_view name, std::string_view reason) override {
     const Busy busy(true);
-    if (Session* session = session_) session->unobserved(name, reason);
+    if (Session* session = session_ != nullptr ? session_.load() : start()) session->unobserved(name, reason);
   }
 
   void write_report(bool cut_short) noexcept {
@@ -83,6 +119,14 @@ class ProcessWatch final : public Listener {
  private:
   /// Only a process that runs ops gets a watch and a thread, and owes a report.
   Session* start();
+
+  Session* open_session() {
+    Session* session = session_ != nullptr ? session_.load() : start();
+    if (session == nullptr || !session->closed) return session;
+    if (!ended_by_signal() && !late_.exchange(true))
+      loader_.mark(kWarning, "ops ran while the program was exiting, and were not watched");
+    return nullptr;
+  }
 
   const Loader& loader_;
   const std::filesystem::path folder_;
@@ -163,6 +207,7 @@ extern "C" HALFWATCH_API const Watcher* halfwatch_watch_process(const Loader* lo
   static constexpr Watcher kWatcher{expect_thread, attach_thread, forget_thread, programs_sigaction,
                                     end};
   try {
+    Packages::search();  // a package's kernels may be all that the program runs
     watch = new std::shared_ptr(std::make_shared<ProcessWatch>(*loader));
     pthread_key_create(&thread_key, forget_thread);
     attach_thread(nullptr);

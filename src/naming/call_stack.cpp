@@ -11,6 +11,7 @@
 namespace halfwatch::detail {
 
 struct CallStack {
+  const std::vector<std::string>* compiled = nullptr;
   std::vector<torch::jit::StackEntry> script;
   std::vector<std::string> hosted;
   ReturnAddresses native;
@@ -42,18 +43,28 @@ std::vector<std::string> script_lines(const std::vector<torch::jit::StackEntry>&
 
 CallStackPtr take_call_stack(const Frame& frame) {
   auto stack = std::make_shared<CallStack>();
+  if (frame.compiled) stack->compiled = &frame.compiled->place->lines;
   stack->script = torch::jit::currentCallstack();
   if (host() != nullptr) {
     stack->hosted = host()->lines(kMostLines);
   } else {
-    stack->native.take();
+    // A package has no debug information, and a walk through its frames finds nothing better.
+    if (stack->compiled == nullptr) stack->native.take();
     stack->guard = frame.where;
   }
   return stack;
 }
 
+CallStackPtr with_compiled_lines(const CallStackPtr& stack, const std::vector<std::string>& lines) {
+  auto copy = stack ? std::make_shared<CallStack>(*stack) : std::make_shared<CallStack>();
+  copy->compiled = &lines;
+  return copy;
+}
+
 std::vector<std::string> lines_of(const CallStack& stack, bool read_debug_info) {
   std::vector<std::string> lines = script_lines(stack.script);
+  if (stack.compiled != nullptr)
+    lines.insert(lines.begin(), stack.compiled->begin(), stack.compiled->end());
   lines.insert(lines.end(), stack.hosted.begin(), stack.hosted.end());
   const std::string guard = stack.guard.line() == 0
                                 ? ""

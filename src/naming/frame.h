@@ -10,11 +10,20 @@
 #include <vector>
 
 #include "core/call.h"
+#include "core/formula.h"
 #include "core/name.h"
 
 namespace halfwatch::detail {
 
 using Listeners = std::vector<std::shared_ptr<Listener>>;
+
+/// The kernel of a compiled model that is running.
+struct Compiled {
+  const Place* place = nullptr;
+  NamePtr caller{};  // the scope from which the model was called
+  std::optional<void*> stream{};
+  c10::SmallVector<std::pair<const c10::StorageImpl*, const std::string*>, 2> weights{};
+};
 
 /// A thread's listeners and scope, which do not change once it is entered. It passes for an empty
 /// Python object, since LibTorch carries those into its autograd, at::launch and fork threads.
@@ -24,6 +33,7 @@ struct Frame final : c10::SafePyObject {
   std::shared_ptr<const Listeners> listeners;  // outermost first; may be null
   NamePtr scope;
   std::source_location where;
+  std::unique_ptr<const Compiled> compiled;
 
   // An asyncio task keeps its frames open while the thread runs other tasks.
   bool in_task = false;
@@ -36,6 +46,11 @@ struct Frame final : c10::SafePyObject {
   std::shared_ptr<Frame> outer;
   std::thread::id thread = std::this_thread::get_id();  // workers keep the frames they inherit
   std::atomic<bool> ended{false};
+
+  void become(Compiled kernel) {
+    scope = below(kernel.caller, kernel.place->module);
+    compiled = std::make_unique<const Compiled>(std::move(kernel));
+  }
 
   [[nodiscard]] bool listening() const {
     return listeners && std::ranges::any_of(*listeners, [](const auto& listener) {

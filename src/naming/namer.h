@@ -20,6 +20,7 @@ class Namer {
 
   NamePtr name(const Call& call, Arguments results) {
     const NamePtr& scope = call.frame.scope;
+    if (call.frame.compiled) return scope;
     const bool scripted = index_ && index_->naming() == ModuleTree::Naming::by_torchscript;
     NamePtr name = scripted ? script_name(*index_) : nullptr;
     if (!name) {

@@ -194,6 +194,8 @@ std::string consequence_of(const Finding& finding, const Diagnosis& d) {
 
 void put_into_words(Finding& finding, const Diagnosis& diagnosis) {
   finding.reason = reason_for(finding, diagnosis);
+  if (!diagnosis.fused.empty())
+    finding.reason += fmt::format("; stored by a kernel that fuses {}", diagnosis.fused);
   finding.consequence = consequence_of(finding, diagnosis);
   finding.remedy = fix_for(finding, diagnosis);
   finding.evidence = kEvidenceNames.at(static_cast<size_t>(diagnosis.outcome.evidence));

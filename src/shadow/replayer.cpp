@@ -15,14 +15,13 @@ namespace {
 constexpr int64_t kBytesPerElement = 4 * sizeof(double);
 /// Tiles that fit in a cache are the fastest.
 constexpr int64_t kTileElements = int64_t{1} << 18;
-/// Takes a value at fp16's limit to about fp32's.
-constexpr double kWiden = 1e33;
 
 at::Tensor doubles(at::IntArrayRef shape) { return at::empty(shape, at::kDouble); }
 
 }  // namespace
 
 bool replayable(const Step& step) {
+  if (step.op->formula != nullptr) return !step.opaque && step.op->formula->replayable;
   return !step.opaque && (step.recorded || repeatable(*step.op, step.args));
 }
 
@@ -35,6 +34,10 @@ Replayer::Replayer(const Step& step, const Value& output, int64_t budget, bool w
       wide_limits_(wide_limits),
       operands_(step.inputs.size()) {
   if (!replayable(step)) throw NoReplay(Obstacle::not_repeatable, step_.op);
+  if (step.op->formula != nullptr) {
+    split_ = by_formula(step, output);
+    return;
+  }
   int64_t elements = output.numel;
   for (const Value& input : step.inputs) elements += input.numel;
   const bool whole =
@@ -70,6 +73,7 @@ Parts Replayer::with_row_below(double least) {
 
 Parts Replayer::reading(size_t input, c10::function_ref<void(Parts&)> mark) {
   const Value& value = step_.inputs[input];
+  if (split_.call == Split::Call::formula) return Parts(parts(), /*all=*/true);
   const bool moved = split_.call == Split::Call::moved;
   const Window* window = input == 0 && split_.window ? &*split_.window : nullptr;
   if (moved && !value.floating()) throw NoReplay(Obstacle::over_budget, step_.op);
@@ -331,6 +335,32 @@ Replayer::Operand Replayer::compute(std::span<const int64_t> parts, Correct corr
   return evaluate(parts);
 }
 
+Evaluator& Replayer::evaluator(std::optional<Evaluator>& which) {
+  if (which) return *which;
+  return which.emplace(
+      step_, output_, [this](const Value& input) -> const at::Tensor& { return host(input); },
+      wide_limits_);
+}
+
+Replayer::Operand Replayer::interpret(std::span<const int64_t> parts, std::span<const double> actual,
+                                      Correct correct) {
+  const std::vector<int64_t> offsets = output_layout().offsets(parts);
+  const auto run = [&](Evaluator& evaluator, Correct corrections) {
+    at::Tensor values = doubles(std::ssize(offsets));
+    std::ranges::copy(evaluator.run(offsets, actual, corrections), elements_of(values).begin());
+    return values;
+  };
+  Evaluator& on_truth = evaluator(on_true_values_);
+  at::Tensor truth = run(on_truth, correct);
+  at::Tensor wide = on_truth.corrected() ? run(evaluator(on_actual_values_), {}) : truth;
+  return {std::move(wide), std::move(truth)};
+}
+
+const Place* Replayer::origin_of(int64_t offset, c10::function_ref<bool(double)> wrong) {
+  if (split_.call != Split::Call::formula) return nullptr;
+  return evaluator(on_actual_values_).origin_of(offset, wrong);
+}
+
 void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
                         c10::function_ref<void(const Tile&)> visit) {
   const at::Tensor& tensor = host(output_);
@@ -338,8 +368,9 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
       Layout(split_.output, tensor.strides(), tensor.storage_offset()).offsets(parts);
   std::vector<double> actual(in_memory.size());
   gather(tensor, in_memory, actual.data());
-  const Operand result =
-      split_.call == Split::Call::moved ? move(parts, actual, correct) : compute(parts, correct);
+  const Operand result = split_.call == Split::Call::moved     ? move(parts, actual, correct)
+                         : split_.call == Split::Call::formula ? interpret(parts, actual, correct)
+                                                               : compute(parts, correct);
   if (result.corrected() && step_.op->is(kRanks) &&
       (output_.position == 1 || step_.op->short_name().starts_with("arg")))
     forgive_ties(result.truth, actual);

@@ -4,6 +4,7 @@
 
 #include "core/diagnosis.h"
 #include "shadow/elements.h"
+#include "shadow/evaluator.h"
 #include "shadow/move_map.h"
 #include "shadow/patches.h"
 
@@ -34,7 +35,7 @@ class Replayer {
   };
   /// For each input that is not sound: puts its true values in place of those that it holds at
   /// these offsets of its storage, and returns whether any changed.
-  using Correct = std::span<const std::function<bool(std::span<const int64_t>, std::span<double>)>>;
+  using Correct = std::span<const Evaluator::Correction>;
 
   /// With `wide_limits`, masks and clamps at the narrow format's limit widen with the format.
   /// Unless `in_parts`, an op that fits the budget is run whole.
@@ -58,6 +59,10 @@ class Replayer {
   /// `parts` must be in order.
   void run(std::span<const int64_t> parts, Correct correct,
            c10::function_ref<void(const Tile&)> visit);
+
+  /// In a fused kernel, the op from which on the values that make the output's element at that
+  /// offset are `wrong`. Null if none is known.
+  const Place* origin_of(int64_t offset, c10::function_ref<bool(double)> wrong);
 
  private:
   struct Operand {
@@ -85,6 +90,8 @@ class Replayer {
   /// The output's elements, from `operands_`.
   Operand evaluate(std::span<const int64_t> parts);
   Operand compute(std::span<const int64_t> parts, Correct correct);
+  Evaluator& evaluator(std::optional<Evaluator>& which);
+  Operand interpret(std::span<const int64_t> parts, std::span<const double> actual, Correct correct);
   void forgive_ties(const at::Tensor& truth, std::span<const double> actual) const;
   void run_tile(std::span<const int64_t> parts, Correct correct,
                 c10::function_ref<void(const Tile&)> visit);
@@ -105,6 +112,8 @@ class Replayer {
   Split split_;
   std::vector<Operand> operands_;
   std::optional<MoveMap> move_map_;
+  std::optional<Evaluator> on_actual_values_;
+  std::optional<Evaluator> on_true_values_;
   std::unordered_map<const Value*, at::Tensor> on_host_;
   std::unordered_map<int64_t, double> row_peaks_;
 };

@@ -346,6 +346,13 @@ Split split_further(const Step& step, const Value& output, Split coarse) {
   return coarse;
 }
 
+Split by_formula(const Step& step, const Value& output) {
+  Split split = starting_with(uncut(output).by_element());
+  split.call = Split::Call::formula;
+  split.inputs.resize(step.inputs.size());
+  return split;
+}
+
 Split unsplit(const Step& step, const Value& output) {
   Split whole = starting_with(uncut(output));
   for (const Value& input : step.inputs) whole.inputs.push_back(uncut(input));

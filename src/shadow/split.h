@@ -53,6 +53,7 @@ struct Split {
     channels,   // on one group of channels
     folded,     // on each stretch of a part, and then on the results
     moved,      // once, on the numbers of the elements; each tensor is cut by its own elements
+    formula,    // of a fused kernel, by element; its inputs are not cut
   };
 
   int64_t parts = 1;
@@ -68,6 +69,7 @@ struct Split {
 /// Weights are cut into blocks of at most `tile` elements. An op that cannot be split is one part.
 Split split(const Step& step, const Value& output, int64_t tile);
 Split unsplit(const Step& step, const Value& output);
+Split by_formula(const Step& step, const Value& output);
 /// A costlier way, for an op whose parts are too large. `coarse` itself if there is none.
 Split split_further(const Step& step, const Value& output, Split coarse);
 

@@ -122,6 +122,22 @@ std::shared_ptr<Frame> enter_module(std::string path) {
   return frame;
 }
 
+std::shared_ptr<Frame> enter_compiled(Compiled kernel) {
+  auto frame = enter(nullptr, /*guard=*/false, {});
+  frame->become(std::move(kernel));
+  return frame;
+}
+
+std::shared_ptr<Frame> enter_unheard() {
+  struct Deaf final : Listener {
+    void handle(Call& /*call*/, Proceed proceed) override { proceed(); }
+  };
+  auto frame = enter(nullptr, /*guard=*/false, {});
+  if (frame->listening())
+    frame->listeners = std::make_shared<const Listeners>(Listeners{std::make_shared<Deaf>()});
+  return frame;
+}
+
 void leave(const std::shared_ptr<Frame>& frame) noexcept {
   check_hook();
   if (frame->ended.exchange(true)) return drop_ended_frames();
@@ -139,6 +155,12 @@ void declare_unobserved(std::string_view name, std::string_view reason) {
   const Frame* frame = current_frame();
   if (frame == nullptr || !frame->listeners) return;
   for (const auto& listener : *frame->listeners) listener->unobserved(name, reason);
+}
+
+void declare_warning(const std::string& warning) {
+  const Frame* frame = current_frame();
+  if (frame == nullptr || !frame->listeners) return;
+  for (const auto& listener : *frame->listeners) listener->warn(warning);
 }
 
 }  // namespace halfwatch::detail

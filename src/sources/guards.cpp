@@ -109,7 +109,12 @@ Watched<Tensors> analyse(const Computation& fn, Options options,
 }
 
 Watched<Tensors> run_package(const Computation& fn, const Tensors& inputs, Options options) {
+  return run_package(fn, inputs, std::move(options), /*probed=*/false);
+}
+
+Watched<Tensors> run_package(const Computation& fn, const Tensors& inputs, Options options, bool probed) {
   Watch watch(std::move(options));
+  if (probed) return run_under(watch, fn);
   declare_unobserved(kPackage, kInsidePackage);
   for (size_t i = 0; i < inputs.size(); ++i) watch.record(fmt::format("input {}", i), inputs[i]);
   Tensors outputs;

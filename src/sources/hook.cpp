@@ -63,6 +63,11 @@ std::exception_ptr deliver(const Listeners& listeners) {
   return first;
 }
 
+void react(const Listeners& listeners) {
+  if (!has_news(listeners)) return;
+  if (const std::exception_ptr reaction = deliver(listeners)) std::rethrow_exception(reaction);
+}
+
 void after_fork() {
   const std::shared_ptr<Frame> top = top_frame();
   const Frame* frame = top && top->for_other_tasks ? top->for_other_tasks.get() : top.get();
@@ -118,9 +123,26 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
     deliver(listeners);  // the op's own exception goes before any reaction's
     throw;
   }
-  if (!has_news(listeners)) return;
-  if (const std::exception_ptr reaction = deliver(listeners)) std::rethrow_exception(reaction);
+  if (frame->compiled) return react_in_kernel(listeners);
+  react(listeners);
 }
+
+void react_in_kernel(const Listeners& listeners) {
+  if (!has_news(listeners)) return;
+  for (const auto& listener : Listeners(listeners)) {
+    try {
+      listener->deliver();
+    } catch (...) {
+      listener->defer(std::current_exception());
+    }
+  }
+}
+
+void deliver_findings() {
+  if (hook_active()) react(*current_frame()->listeners);
+}
+
+bool in_custom_op() { return inside_custom_op; }
 
 void install_hook() {
   static const bool installed = [] {

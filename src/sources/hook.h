@@ -3,7 +3,7 @@
 #include <c10/core/DispatchKey.h>
 #include <c10/util/FunctionRef.h>
 
-#include "core/call.h"
+#include "naming/frame.h"
 
 namespace halfwatch::detail {
 
@@ -12,6 +12,13 @@ namespace halfwatch::detail {
 void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
                std::vector<c10::IValue>& replacement,
                c10::function_ref<Arguments(c10::DispatchKeySet)> run);
+
+/// Runs the user's reactions to new findings where no exception may leave: a package would turn it
+/// into an error code. The listener throws it later.
+void react_in_kernel(const Listeners& listeners);
+
+/// Whether this thread is inside a custom op.
+bool in_custom_op();
 
 /// Registers the hook, once. Throws Error if LibTorch is not the version built for, or if something
 /// else has claimed the hook's dispatch key.

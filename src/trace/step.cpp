@@ -4,11 +4,10 @@
 
 #include "core/quiet.h"
 #include "scan/tensor.h"
+#include "trace/estimate.h"
 
 namespace halfwatch::detail {
-namespace {
 
-/// A tensor of our own over the memory, made without the dispatcher.
 at::Tensor over(c10::Storage memory, at::ScalarType dtype, at::IntArrayRef shape,
                 at::IntArrayRef strides, int64_t offset) {
   const auto key = memory.device_type() == at::kCUDA ? at::DispatchKey::CUDA : at::DispatchKey::CPU;
@@ -18,15 +17,17 @@ at::Tensor over(c10::Storage memory, at::ScalarType dtype, at::IntArrayRef shape
   return tensor;
 }
 
+namespace {
+
 at::Tensor over(c10::Storage memory, const Value& value) {
-  return over(std::move(memory), value.dtype, value.shape, value.strides, value.offset);
+  return detail::over(std::move(memory), value.dtype, value.shape, value.strides, value.offset);
 }
 
 at::Tensor shape_only(const at::Tensor& tensor) {
   static const auto* const nothing = new c10::Storage(
       c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, at::kCPU), nullptr, false);
   const at::IntArrayRef shape = is_plain(tensor) ? tensor.sizes() : at::IntArrayRef();
-  return over(*nothing, tensor.scalar_type(), shape, Shape(shape.size(), 0), 0);
+  return detail::over(*nothing, tensor.scalar_type(), shape, Shape(shape.size(), 0), 0);
 }
 
 void charge(Step& step, const at::Tensor& held) {
@@ -84,7 +85,7 @@ std::shared_ptr<Step> keep(const Step& step, Budget& budget, bool hold_outputs) 
     }
     enlist(copy, *value.storage);
     const bool overwritten = !value.output && value.storage->last_write >= step.serial;
-    if (overwritten || (value.output && !hold_outputs)) return;
+    if (overwritten || (value.output && !hold_outputs) || value.storage->weight != nullptr) return;
     value.tensor = over(tensor.storage(), value);
     // Weights and inputs would be alive without us.
     if (value.storage->last_write >= 0) charge(*copy, tensor);
@@ -189,7 +190,11 @@ Provenance provenance_of(const Step& step, const Value& output) {
     if (step.feeds(input, output))
       lineage.add(input.dtype, std::ssize(input.shape), input.position, input.storage.get());
   }
-  return lineage.result(output.ticket.stats, [&] { return step.scalars(); });
+  const std::optional<Stats>& stats = output.ticket.stats;
+  Provenance found = lineage.result(stats, [&] { return step.scalars(); });
+  if (step.op->formula != nullptr)
+    found.mask = stats && Lineage::may_be_mask(*stats) && estimate(step).mask;
+  return found;
 }
 
 void end_write(const Step& step, const Value& output) {

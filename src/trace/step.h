@@ -81,6 +81,7 @@ struct Step {
   int64_t serial = 0;  // orders reads and writes
   int64_t index = 0;   // 0 for an op that has no number, such as a comparison
   NamePtr scope;
+  NamePtr caller;  // of a compiled kernel: the scope from which its model was called
   const Frame* frame = nullptr;  // only while the op's own call lasts
   mutable CallStackPtr stack;    // taken when it is first asked for
 
@@ -119,6 +120,10 @@ std::shared_ptr<Step> keep(const Step& step, Budget& budget, bool hold_outputs);
 /// Gives every kept step that may yet read the storage a copy of what it views, unless that is
 /// larger than `most_bytes`. Call it before a write. `last` may have such a copy already.
 void save_for_keepers(Storage& storage, int64_t most_bytes, const Value* last = nullptr);
+
+/// A tensor of our own over the memory, made without the dispatcher.
+at::Tensor over(c10::Storage memory, at::ScalarType dtype, at::IntArrayRef shape,
+                at::IntArrayRef strides, int64_t offset);
 
 /// A tensor with the elements that the op saw, or an undefined one if they are lost.
 at::Tensor intact(const Step& step, const Value& value);

@@ -63,6 +63,12 @@ struct Storage {
     stats = seen;
   }
 
+  /// Whatever is written next has nothing to do with what it holds.
+  void released() {
+    mask = false;
+    narrowed = {};
+  }
+
   /// For a scan of a tensor that no watched op wrote. Its huge values are a mask if it holds
   /// nothing but those and zeros.
   void scanned_outside(const Extent& view, const Stats& seen);
@@ -84,6 +90,7 @@ struct Storage {
   int64_t last_use = -1;
   std::pair<int64_t, int64_t> first_scan{-1, -1};  // the offset and size of the view scanned
   std::vector<std::weak_ptr<Step>> keepers;        // steps that may yet read what it holds now
+  const std::string* weight = nullptr;  // its name, if it is lent memory in which a package keeps one
   bool filled = false;  // a watched op wrote all of it, or it came from `empty`
 
   // Kept up to date as ops are judged.
@@ -106,7 +113,7 @@ using Storages = ByStorage<Storage>;
 
 /// Works out an output's provenance, one operand at a time. This is the one definition of a mask:
 /// huge values that came from a literal, from an outside tensor of only such values and zeros, or
-/// from another mask.
+/// from another mask. A fused kernel's Estimate holds it to that, instruction by instruction.
 class Lineage {
  public:
   Lineage(const Op& op, int64_t index, at::ScalarType output) : own_{&op, index}, output_(output) {}

@@ -7,12 +7,10 @@
 
 #include "shadow/replay.h"
 #include "shadow/replayer.h"
+#include "verdict/fused.h"
 
 namespace halfwatch::detail {
 namespace {
-
-/// Of the ops with kGentle, and the factors of those with kScalesGradient.
-constexpr double kSlope = 1.2;
 
 /// A pointwise op of one operand, tried at zero and as far off as a zero can be.
 std::optional<Bound> probe(const Step& step, double error) {
@@ -91,14 +89,14 @@ double gain(const Operands& operands, const Value& output, std::span<const Bound
 
   if (op.is(kCopies | kGuards)) return 1;
   if (op.is(kAdds)) return input.position == 0 && op.short_name() != "rsub" ? 1 : scale;
-  if (op.is(kGentle)) return kSlope * scale;
+  if (op.is(kGentle)) return kGentleSlope * scale;
   if (op.is(kSums))
     return scale * at_most(op.is(kReduces) ? input.numel / output.numel : input.numel);
   if (op.is(kRandom) &&
       (op.short_name().starts_with("dropout") || op.short_name().starts_with("feature_dropout")) &&
       scalars.size() == 1)
     return 1 / (1 - scalars[0]);
-  if (op.is(kScalesGradient)) return i == 0 ? kSlope : 2 * size(0);
+  if (op.is(kScalesGradient)) return i == 0 ? kGentleSlope : 2 * size(0);
   if (op.is(kDivides)) {
     if (i != 0 || op.find("rounding_mode")) return HUGE_VAL;
     if (step.inputs.size() == 1) return scalars.size() == 1 ? 1 / std::abs(scalars[0]) : HUGE_VAL;
@@ -144,6 +142,7 @@ std::optional<Bound> carry(const Operands& operands, const Value& output,
   const Step& step = operands.step;
   const Op& op = *step.op;
   if (step.recorded) return bounds[0];
+  if (op.formula != nullptr) return fused::carry(operands, bounds);
   const bool multiplies = op.is(kProduct) && step.inputs.size() + step.scalars().size() > 1 &&
                           (!op.is(kPole) || op.is(kDivides));
   if (bounds.size() == 1 && bounds[0].zeros_only && op.is(kPointwise) && !op.is(kForeach) &&

@@ -17,7 +17,7 @@ Layout layout_of(const Value& view) { return {uncut(view), view.strides, view.of
 
 }  // namespace
 
-void Survey::add(const Element& e, Fate fate, Harm its_harm) {
+void Survey::add(const Element& e, int64_t offset, Fate fate, Harm its_harm) {
   if (fate == Fate::inherited) {
     ++inherited;
     inherited_non_finite |= !std::isfinite(e.actual);
@@ -26,6 +26,7 @@ void Survey::add(const Element& e, Fate fate, Harm its_harm) {
     ++own;
     overflowed |= fate == Fate::overflowed;
     collapsed |= fate == Fate::collapsed;
+    if (own == 1 || std::abs(e.wide) > own_largest) own_at = offset;
     own_largest = std::max(own_largest, std::abs(e.wide));
   }
   if (e.actual == 0) own_error += capped(e.wide);
@@ -116,6 +117,7 @@ bool Damage::replay(Replayer& replayer, const Some& parts) {
       if (fate == Fate::sound) continue;
       if (fate == Fate::singular) {
         Stats& counts = survey.singular;
+        if (counts.nan == 0) survey.singular_at = tile.offsets[i];
         ++(std::isnan(element.actual) ? counts.nan
            : element.actual > 0       ? counts.pos_inf
                                       : counts.neg_inf);
@@ -123,7 +125,7 @@ bool Damage::replay(Replayer& replayer, const Some& parts) {
       }
       if (std::isinf(element.truth)) element.truth = std::copysign(kBeyondFp64, element.truth);
       const bool known = survey.harm == Harm::now && !survey.only_zeros_harmed;
-      survey.add(element, fate, known ? Harm::none : weigh(element, fate, how.signs, row_peak));
+      survey.add(element, tile.offsets[i], fate, known ? Harm::none : weigh(element, fate, how.signs, row_peak));
       if (fitted) writer.set(tile.offsets[i], element.actual, element.truth);
     }
     charge.set(patches.bytes());
@@ -135,7 +137,8 @@ bool Damage::replay(Replayer& replayer, const Some& parts) {
     charge.set(0);
   });
   if (how.own && survey.own > 0) {
-    how.own->basis = Evidence::replay;
+    if (std::exchange(how.own->basis, Evidence::replay) != Evidence::replay)
+      how.own.place_at(own_place(), *how.step);
     if (how.own->diagnosis.cause == Cause::flush) how.own->diagnosis.value = survey.own_largest;
   }
   if (survey.blames_op() && how.own) {
@@ -180,6 +183,22 @@ Lead Damage::inherited_lead() const {
   const Damage& operand = *recipe->operands[worst.value()];
   const Lead in_view = operand.lead_in(recipe->step->inputs[*worst]);
   return in_view ? in_view : operand.lead;
+}
+
+const Place* Damage::own_place() const {
+  if (recipe->step->op->formula == nullptr || survey.collapsed) return nullptr;
+  const Limits& format = *recipe->signs.format;
+  return replayer().origin_of(survey.own_at, [&](double value) {
+    return survey.overflowed ? !(std::abs(value) <= format.max)
+                             : value != 0 && std::abs(value) <= flush_limit(format);
+  });
+}
+
+const Place* Damage::singular_place() const {
+  if (recipe->step->op->formula == nullptr) return nullptr;
+  const bool nan = survey.singular.nan > 0;
+  return replayer().origin_of(
+      survey.singular_at, [&](double value) { return nan ? std::isnan(value) : std::isinf(value); });
 }
 
 void Damage::keep_recipe() {

@@ -11,7 +11,7 @@ namespace halfwatch::detail {
 
 /// What replays of an op have shown.
 struct Survey {
-  void add(const Element& element, Fate fate, Harm harm);
+  void add(const Element& element, int64_t offset, Fate fate, Harm harm);
 
   [[nodiscard]] bool any() const { return own + inherited > 0; }
   /// Whether the op itself, and no operand, is to blame.
@@ -26,6 +26,8 @@ struct Survey {
   double own_error = 0;  // sums
   double inherited_error = 0;
   double own_largest = 0;  // in fp64
+  int64_t own_at = 0;      // the offset of that element
+  int64_t singular_at = 0;
   double largest = 0;      // of the true values that differ
   Bound bound;
   Harm harm = Harm::none;
@@ -70,6 +72,10 @@ struct Damage : Suspect {
   void survey_all();
   /// The lead of the operand that did the most damage, or of the one that seems worst.
   [[nodiscard]] Lead inherited_lead() const;
+  /// In a fused kernel: the op at which the survey's own damage, or its Inf or NaN in any precision,
+  /// began. Null if none is known.
+  [[nodiscard]] const Place* own_place() const;
+  [[nodiscard]] const Place* singular_place() const;
   /// Lets the recipe outlive the op's call.
   void keep_recipe();
   void forget_recipe() { recipe.reset(); }

@@ -4,6 +4,7 @@
 
 #include "scan/tensor.h"
 #include "shadow/replayer.h"
+#include "verdict/fused.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -37,6 +38,7 @@ std::optional<double> flushed_scalar(const Step& step, const Limits& format) {
 bool mask_overflows(const Step& step, const Value& output, const Stats& stats) {
   const Op& op = *step.op;
   if (!only_neg_inf(stats)) return false;
+  if (op.formula != nullptr) return true;
   const auto finite_mask = [](const Value& input) {
     const Stats* operand = input.known();
     return input.storage->mask && (operand == nullptr || peak(*operand) >= kMaskMagnitude);
@@ -149,6 +151,7 @@ bool zeros_explained(const Operands& operands, const Value& output, const Stats&
 void detect_zeros(const Operands& operands, const Value& output, bool shortcuts, Signs& signs) {
   Step& step = operands.step;
   const Op& op = *step.op;
+  if (op.formula != nullptr) return fused::detect_zeros(operands, output, signs);
   const Stats& stats = output.ticket.stats.value();
   if (stats.zeros > 0) signs.flushed_scalar = flushed_scalar(step, *signs.format);
   signs.flushes = signs.flushed_scalar.has_value();
@@ -187,6 +190,7 @@ void detect_zeros(const Operands& operands, const Value& output, bool shortcuts,
 
 bool explained(const Operands& operands, const Value& output) {
   Step& step = operands.step;
+  if (step.op->formula != nullptr) return fused::explained(operands, output);
   const Stats& stats = output.ticket.stats.value();
   bool nan = false;
   double infinite_share = 0;
@@ -226,7 +230,8 @@ Signs detect(const Operands& operands, const Value& output, bool mask, bool shor
                         only->zeros == stats.neg_inf && !step.inputs[0].storage->damage;
     signs.non_finite = !signs.mask_overflows && !signs.honest_pole;
     const bool pole = op.is(kPole) && !has_scalar(step, [](double x) { return x > 0; });
-    signs.grows = (op.is(kGrows) || output.dtype == at::kDouble) && !pole;
+    const uint64_t inside = op.formula != nullptr ? op.formula->all_traits : 0;
+    signs.grows = (op.is(kGrows) || (inside & (kGrows | kPole)) == kGrows || output.dtype == at::kDouble) && !pole;
   }
   if (c10::elementSize(output.dtype) == 1 && signs.peak == signs.format->max &&
       !step.inputs.empty() && !only_copies(step, output)) {
@@ -236,12 +241,12 @@ Signs detect(const Operands& operands, const Value& output, bool mask, bool shor
   return signs;
 }
 
-Cause classify_singularity(const Operands& operands, const Value& output, bool replayed) {
+Cause classify_singularity(const Operands& operands, const Op& op, const Value& output, bool replayed) {
   Step& step = operands.step;
-  const Op& op = *step.op;
   const Stats& stats = output.ticket.stats.value();
   if (has_scalar(step, [](double x) { return std::isnan(x); })) return Cause::nan_literal;
   bool infinite_operand = has_scalar(step, [](double x) { return std::isinf(x); });
+  if (step.op->formula != nullptr) infinite_operand = fused::meets_infinity(step);
   bool zero_operand = has_scalar(step, [](double x) { return x == 0; });
   for (Value& input : step.float_inputs()) {
     const Stats* operand = operands.exactly(input);
@@ -265,6 +270,7 @@ bool can_leave_range(const Step& step) {
   const Scalars scalars = step.scalars();
   for (const Value& output : step.float_inputs()) {
     if (!op.parameters[output.position].written) continue;
+    if (op.formula != nullptr && !op.formula->loads(output.position)) continue;
     const Limits& format = limits(output.dtype);
     if (flushed_scalar(step, format) || narrows(step, output) || shrinks_a_term(step, format))
       return true;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/formula.h"
 #include "scan/tensor.h"
 
 namespace halfwatch::detail {
@@ -53,6 +54,15 @@ bool Lead::only_copied() const {
   return origin()->record.op->is(kCopies | kCleansNan);
 }
 
+void Lead::place_at(const Place* inside, const Step& step) const {
+  if (inside == nullptr) return;
+  Origin& moved = *origin();
+  moved.record.op = inside->op;
+  moved.record.scope = below(step.caller, inside->module);
+  moved.stack = with_compiled_lines(moved.stack, inside->lines);
+  moved.diagnosis.cast = inside->op->is(kCasts);
+}
+
 void Lead::acquit(const Step& step, Effect effect, Evidence evidence) const {
   if (origin()->state != State::open) return;
   origin()->state = State::acquitted;
@@ -75,6 +85,7 @@ Lead Docket::open(const Step& step, const Value* output, Diagnosis diagnosis, bo
   if (diagnosis.format == nullptr && output != nullptr) diagnosis.format = &limits(output->dtype);
   diagnosis.cast = step.op->is(kCasts);
   diagnosis.backward = step.backward;
+  if (step.op->name.starts_with(kFused)) diagnosis.fused = step.op->short_name();
   origin->diagnosis = std::move(diagnosis);
   origin->record = record_of(step);
   origin->stack = step.call_stack();
@@ -96,7 +107,7 @@ Lead Docket::open(const Step& step, const Value* output, Diagnosis diagnosis, bo
     origin->operands.push_back({stats != nullptr ? std::optional(*stats) : std::nullopt,
                                 input.shape, input.dtype, input.position, storage.writer,
                                 storage.writer_index, storage.received, storage.unwritten > 0,
-                                weight != nullptr ? weight->name : ""});
+                                weight != nullptr ? weight->name : storage.weight != nullptr ? *storage.weight : ""});
   }
   Lead lead(std::move(origin), verdicts_);
   if (!routine) capture(lead, step);

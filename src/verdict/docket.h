@@ -76,6 +76,9 @@ class Lead {
   [[nodiscard]] Lead through(const Step& step, bool in_range = false) const;
   [[nodiscard]] bool only_copied() const;
 
+  /// Moves the origin from the step, a fused kernel, to one of its ops. Does nothing for null.
+  void place_at(const Place* inside, const Step& step) const;
+
   /// Changes nothing once the case has gone further.
   void acquit(const Step& step, Effect effect, Evidence evidence) const;
   /// The first obstacle is the one that a report gives, should the case end unsettled.

@@ -4,6 +4,7 @@
 
 #include "core/sites.h"
 #include "scan/tensor.h"
+#include "verdict/fused.h"
 #include "verdict/judge.h"
 
 namespace halfwatch::detail {
@@ -92,6 +93,7 @@ void Judge::follow_marked(Step& step, const Value& output, const Carrier& carrie
   const Op& op = *step.op;
   const Lead& lead = marked.lead;
   const Stats stats = stats_of(output);
+  const uint64_t traits = fused::traits_on(step, *carrier.input, carrier.stats, stats);
   const auto pass_on = [&](Lead next, Form form, double scale) {
     const Lead other = found.marked ? found.marked->lead : Lead();
     const bool wins =
@@ -103,8 +105,8 @@ void Judge::follow_marked(Step& step, const Value& output, const Carrier& carrie
   };
   if (lead->closed()) {  // all that matters is not to blame the consequences on others
     if (non_finite(stats) > 0) {
-      if (non_finite(carrier.stats) > 0 || op.is(kPole)) pass_on(lead, Form::unknown, 1);
-    } else if (stats.zeros > 0 && op.is(kProduct | kCopies | kMixes | kPole)) {
+      if (non_finite(carrier.stats) > 0 || (traits & kPole) != 0) pass_on(lead, Form::unknown, 1);
+    } else if (stats.zeros > 0 && (traits & (kProduct | kCopies | kMixes | kPole)) != 0) {
       Docket::extend(lead, step, stats);
       pass_on(lead, Form::zeros, 1);
     }
@@ -113,7 +115,7 @@ void Judge::follow_marked(Step& step, const Value& output, const Carrier& carrie
   const double scale = marked.scale * scaling(step, *carrier.input);
   const Ruling ruling = rule_on(
       marked.form, lead->kind(), scale, lead->kind() == Kind::bad_input && lead.only_copied(),
-      {op.traits, carrier.input->position, carrier.stats, output.floating() ? &stats : nullptr,
+      {traits, carrier.input->position, carrier.stats, output.floating() ? &stats : nullptr,
        output.dtype == at::kBool, output.floating() ? limits(output.dtype).max : 0});
   switch (ruling.action) {
     case Action::pass_on:
@@ -133,9 +135,10 @@ void Judge::follow_marked(Step& step, const Value& output, const Carrier& carrie
   }
 }
 
-void Judge::mark_singular(Step& step, const Value& output, bool replayed, Found& found) {
-  const Cause cause = classify_singularity(Operands(step, scanner_), output, replayed);
+void Judge::mark_singular(Step& step, const Value& output, bool replayed, Found& found, const Place* inside) {
+  const Cause cause = classify_singularity(Operands(step, scanner_), inside != nullptr ? *inside->op : *step.op, output, replayed);
   const Lead lead = open(step, &output, {.cause = cause});
+  lead.place_at(inside, step);
   if (replayed) lead->basis = Evidence::replay;
   const bool exact = lead->kind() == Kind::nan && replayed;
   found.marked =

@@ -37,6 +37,11 @@ void Judge::judge(Step& step) {
     for (const Value& output : step.float_outputs()) output.storage->unwritten = output.numel;
     return;
   }
+  if (op.is(kReleases)) {
+    Storage& storage = *step.inputs[0].storage;
+    retire(storage, /*alive=*/false);
+    return storage.released();
+  }
   // The ops inside have been judged; what is left is a fault in the custom op's own code.
   if (step.seen_inside && std::ranges::none_of(step.outputs, [](const Value& output) {
         return has_non_finite(output) && !output.storage->suspect();

@@ -14,10 +14,11 @@ constexpr double kFewNan = 1.0 / 64;
 /// that would take time out of all proportion, and only the largest error is kept.
 constexpr int kMostReworked = 4;
 
-/// Memory that the program has lent may be gone once the op has returned.
+/// Memory that the program has lent may be gone once the op has returned. A package's weights
+/// last as long as their storages.
 bool holds_its_memory(const Step& step) {
   return std::ranges::all_of(step.inputs, [](const Value& input) {
-    return input.saved.defined() || !input.tensor.defined() ||
+    return input.saved.defined() || !input.tensor.defined() || input.storage->weight != nullptr ||
            storage_of(input.tensor)->resizable();
   });
 }
@@ -209,12 +210,13 @@ void Judge::settle_by_replay(Step& step, Value& output, Damage& damage, Found& f
       if (!recipe.signs.flushed_scalar) damage.lead->diagnosis.value = survey.own_largest;
     }
     damage.lead->basis = Evidence::replay;
+    damage.lead.place_at(damage.own_place(), step);
   }
   const Stats& singular = survey.singular;
   const bool masks =
       output.mask && singular.nan == 0 && (singular.pos_inf == 0 || !step.op->is(kPole));
   if (recipe.signs.non_finite && non_finite(singular) > 0 && !masks && !found.marked)
-    mark_singular(step, output, /*replayed=*/true, found);
+    mark_singular(step, output, /*replayed=*/true, found, damage.singular_place());
   if (survey.harm != Harm::now || step.recorded) return;
   if (survey.collapsed && survey.blames_op())
     return docket.convict(damage.lead, fault(Effect::in_output, Evidence::replay, nullptr, stats));

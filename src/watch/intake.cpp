@@ -19,6 +19,16 @@ Readable followed(const at::Tensor& tensor) {
   return {is_plain(tensor) ? tensor : at::Tensor()};
 }
 
+std::optional<void*> stream_of(const Step& step) {
+  return step.frame->compiled ? step.frame->compiled->stream : std::nullopt;
+}
+
+void name_weight(Storage& storage, const at::Tensor& tensor, const Compiled& kernel) {
+  for (const auto& [memory, name] : kernel.weights) {
+    if (memory == storage_of(tensor)) storage.weight = name;
+  }
+}
+
 }  // namespace
 
 std::optional<at::ScalarType> Session::autocast_dtype() {
@@ -64,6 +74,7 @@ void Session::read_inputs(Step& step) {
     if (!values.defined() || values.numel() == 0) return;
     const std::shared_ptr<Storage>& storage = storages_[values];
     Value& input = step.inputs.emplace_back(std::move(values), storage, position, item);
+    if (step.frame->compiled) name_weight(*storage, input.tensor, *step.frame->compiled);
     const bool first_use = std::exchange(storage->last_use, step.serial) < 0;
     if (!input.floating()) return;
     if (first_use && storage->last_write < 0 && packages_.any() &&
@@ -72,7 +83,7 @@ void Session::read_inputs(Step& step) {
     if (!needs_first_scan(op, position, input.tensor, storage.get())) return;
     throw_if_capturing(input.tensor);
     storage->first_scan = {input.offset, input.numel};
-    scanner.submit(input.tensor, input.ticket);
+    scanner.submit(input.tensor, input.ticket, stream_of(step));
   });
   if (!options.capture_dir.empty()) step.autocast = autocast_dtype();
   if (op.is(kMutates)) before_write(step);
@@ -135,6 +146,7 @@ void Session::add_output(Step& step, const at::Tensor& tensor, size_t ordinal) {
   const std::shared_ptr<Storage>& storage = storages_[values];
   Value& output = step.outputs.emplace_back(std::move(values), storage, ordinal);
   output.output = true;
+  if (step.frame->compiled) name_weight(*storage, output.tensor, *step.frame->compiled);
   storage->begin_write(*step.op, step.serial, output.whole);
 }
 
@@ -165,7 +177,7 @@ void Session::scan_outputs(Step& step) {
   if (step.excluded && backlog_.empty() && std::ranges::none_of(step.inputs, suspect)) return;
   for (Value& output : step.float_outputs()) {
     throw_if_capturing(output.tensor);
-    scanner.submit(output.tensor, output.ticket);
+    scanner.submit(output.tensor, output.ticket, stream_of(step));
   }
 }
 

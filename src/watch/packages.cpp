@@ -1,6 +1,7 @@
 #include "watch/packages.h"
 
 #include <dlfcn.h>
+#include <halfwatch/detail/probe.h>
 #include <link.h>
 
 #include <algorithm>
@@ -31,6 +32,21 @@ struct Code {
   uintptr_t end;
 };
 
+/// Python and `halfwatch exec` load this library privately, where no package's weak symbol finds it.
+void publish_probe() {
+  Dl_info self{};
+  if (dladdr(reinterpret_cast<void*>(&publish_probe), &self) != 0)
+    dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
+}
+
+/// Returns whether the package has probes.
+bool connect_probes(void* package) {
+  using Probe = decltype(&halfwatch_probe);
+  auto* const slot = static_cast<Probe*>(dlsym(package, "halfwatch_probe_slot"));
+  if (slot != nullptr) std::atomic_ref(*slot).store(halfwatch_probe, std::memory_order_relaxed);
+  return slot != nullptr;
+}
+
 Packages::Ranges find_packages() {
   std::vector<Code> loaded;
   dl_iterate_phdr(
@@ -49,7 +65,7 @@ Packages::Ranges find_packages() {
     void* library = dlopen(code.library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
     if (library == nullptr) continue;
     const auto entry = reinterpret_cast<uintptr_t>(dlsym(library, "AOTInductorModelContainerRun"));
-    if (entry >= code.begin && entry < code.end) ranges.emplace_back(code.begin, code.end);
+    if (entry >= code.begin && entry < code.end && !connect_probes(library)) ranges.emplace_back(code.begin, code.end);
     dlclose(library);
   }
   dlerror();  // NOLINT(concurrency-mt-unsafe): per thread; leaves no message for the host to find
@@ -69,6 +85,7 @@ std::shared_ptr<const Packages::Ranges>& latest_code() {
 void Packages::search() {
   const uint64_t now = loader_generation();
   if (now == latest_generation) return;
+  if (latest_generation == 0) publish_probe();
   auto code = std::make_shared<const Ranges>(find_packages());
   const std::scoped_lock lock(latest_mutex);
   if (now < latest_generation) return;

@@ -12,15 +12,15 @@ namespace halfwatch::detail {
 
 inline constexpr const char* kPackage = "AOTInductor package";
 inline constexpr const char* kInsidePackage =
-    "compiled kernels bypass the dispatcher; to see inside, watch the exported program from "
-    "Python: "
-    "python -m halfwatch model.pt2";
+    "it has no probes, and compiled kernels bypass the dispatcher; build it with "
+    "halfwatch.compile_package, or: halfwatch compile model.pt2 -o package.pt2";
 
-/// The packages that the process has loaded.
+/// The packages without probes that the process has loaded.
 class Packages {
  public:
   /// Cheap unless a library was loaded or unloaded since the last time. Then it waits for the
-  /// constructors of any library that is being loaded, which may run ops, so hold no lock.
+  /// constructors of any library that is being loaded, which may run ops, so hold no lock. It also
+  /// connects the probes of the other packages, which may have been loaded before this library.
   static void search();
   /// Takes the result of the latest search.
   void refresh();

@@ -41,7 +41,7 @@ const Storage* Session::first_sight(const at::Tensor& outside) {
 bool Session::routine(const Call& call, std::optional<Stats>& stats) {
   const Op& op = call.op;
   if (!may_be_routine_ || op.is(kAllocates | kCustom | kCollective | kNormalizes) ||
-      !backlog_.empty() || packages_.any() || call.results.size() != 1 ||
+      !backlog_.empty() || packages_.any() || call.frame.compiled || call.results.size() != 1 ||
       !call.results[0].isTensor()) {
     return false;
   }

@@ -142,10 +142,57 @@ void Session::surround(Call& call, Proceed proceed) {
   guarded(call.op.name, [&] { complete(step, call); });
 }
 
+class Session::KernelStep final : public Underway {
+ public:
+  KernelStep(Session& session, const Call& call) : step(call), session_(session) {}
+
+  void end(const Call& call) override {
+    session_.guarded(call.op.name, [&] { session_.complete(step, call); });
+  }
+
+  Step step;
+
+ private:
+  Session& session_;
+};
+
+std::unique_ptr<Listener::Underway> Session::begin(Call& call) {
+  if (call.inside_custom_op && !nested) return nullptr;
+  if (analysis != nullptr) {
+    unobserved(kPackage, "only a watch sees its kernels; give this the model before it is compiled");
+    return nullptr;
+  }
+  auto kernel = std::make_unique<KernelStep>(*this, call);
+  Step& step = kernel->step;
+  step.caller = call.frame.compiled->caller;
+  const bool begun = guarded(call.op.name, [&] {
+    read_inputs(step);
+    // The kernel's other outputs may be made from this one, which must not be scanned before then.
+    for_each_mutated(call.op, call.args, [&](const at::Tensor& tensor) {
+      const bool read = std::ranges::any_of(
+          step.inputs, [&](const Value& input) { return input.tensor.is_same(tensor); });
+      if (!read && is_plain(tensor)) storages_[tensor]->begin_write(call.op, step.serial, true);
+    });
+  });
+  return begun ? std::move(kernel) : nullptr;
+}
+
+void Session::released(const at::Tensor& buffer) {
+  static const auto* const op = new Op{.name = "release", .traits = kReleases};
+  guarded(op->name, [&] {
+    const Storage* storage = storages_.find(buffer);
+    if (storage == nullptr || (backlog_.empty() && !storage->suspect() && !storage->mask)) return;
+    Step step(*op);
+    step.serial = ++serial_;
+    step.inputs.emplace_back(buffer, storages_[buffer], 0).tensor.reset();
+    submit(step);
+  });
+}
+
 void Session::complete(Step& step, const Call& call, const std::optional<Stats>& scanned) {
   const Op& op = *step.op;
   if (op.is(kMutates | kAllocates)) packages_.refresh();
-  if (!package_seen_ && packages_.calling()) package_ran();
+  if (!package_seen_ && !call.frame.compiled && packages_.calling()) package_ran();
   step.seen_inside = nested && op.is(kCustom) && serial_ > step.serial;
   step.results = call.results;
   read_outputs(step, call);
@@ -212,7 +259,7 @@ void Session::conclude(Step& step) {
     Backlog::redeem(step);
     if (step.recorded) {
       step.inputs.push_back(step.outputs[0]);
-    } else if (analysis != nullptr) {
+    } else if (analysis != nullptr && !step.op->is(kReleases)) {
       analysis->after(step);
     }
     judge.judge(step);
@@ -326,7 +373,7 @@ Report Session::finish(bool cut_short) {
     if (std::ranges::any_of(std::exchange(untracked_inputs_, {}), &WeakStorage::expired))
       package_ran();
     if (packages_.any() && !package_seen_) {
-      ledger.warn("an AOTInductor package is loaded; if it ran, its kernels were not seen");
+      ledger.warn("an AOTInductor package without probes is loaded; if it ran, its kernels were not seen");
     }
     if (passed_through_ && passed_through_->first == ledger.data.counts.ops)
       ledger.warn(passed_through_->second);
@@ -351,18 +398,30 @@ void Session::forked() {
 void Session::deliver() {
   if (!has_news.exchange(false)) return;
   std::vector<Finding> news;
+  std::exception_ptr deferred;
   {
     const auto lock = lock_politely(mutex_);
     news = ledger.take_news();
+    deferred = std::exchange(deferred_, nullptr);
   }
   std::ranges::stable_sort(news, {}, [](const Finding& one) { return place_in_run(one.index); });
-  for (const Finding& finding : news) {
-    if (options.callback) unwatched([&] { options.callback(finding); });
+  try {
+    for (const Finding& finding : news) {
+      if (options.callback) unwatched([&] { options.callback(finding); });
+    }
+  } catch (...) {
+    if (!deferred) throw;
   }
   // A second exception, from an op in a destructor, would end the process.
-  if (!news.empty() && options.on_finding == OnFinding::raise && std::uncaught_exceptions() == 0) {
-    throw FindingError(news.front());
-  }
+  if (std::uncaught_exceptions() > 0) return;
+  if (deferred) std::rethrow_exception(deferred);
+  if (!news.empty() && options.on_finding == OnFinding::raise) throw FindingError(news.front());
+}
+
+void Session::defer(std::exception_ptr reaction) {
+  const auto lock = lock_politely(mutex_);
+  deferred_ = std::move(reaction);
+  has_news = true;
 }
 
 }  // namespace halfwatch::detail

@@ -42,14 +42,17 @@ class Session final : public Listener {
   explicit Session(Options options);
 
   void handle(Call& call, Proceed proceed) override;
+  std::unique_ptr<Underway> begin(Call& call) override;
+  void released(const at::Tensor& buffer) override;
   void deliver() override;
+  void defer(std::exception_ptr reaction) override;
   void forked() override;
   void unobserved(std::string_view name, std::string_view reason) override;
+  void warn(std::string warning) override;
 
   void name_modules(const Modules& model);
   /// With `stream`, the memory is the caller's and is read only now, on that stream.
   void record(std::string_view name, const at::Tensor& tensor, std::optional<void*> stream);
-  void warn(std::string warning);
   void mark_results(const Tensors& results);
   /// Returns the same report every time, and leaves the news for deliver(). `cut_short` if the
   /// program was stopped in the middle of its work.
@@ -99,6 +102,8 @@ class Session final : public Listener {
   void add_output(Step& step, const at::Tensor& tensor, size_t ordinal);
   void scan_outputs(Step& step);
 
+  class KernelStep;
+
   void surround(Call& call, Proceed proceed);
   void complete(Step& step, const Call& call, const std::optional<Stats>& scanned = {});
   void failed(Step& step, const Call& call, const std::exception& error);
@@ -123,6 +128,7 @@ class Session final : public Listener {
   /// The last op that a foreign exception left, and the warning. Hooks throw those to steer the
   /// program, as checkpointing's do, so it is worth a word only if no op follows.
   std::optional<std::pair<int64_t, std::string>> passed_through_;
+  std::exception_ptr deferred_;
   std::optional<Report> report_;
 };
 

@@ -45,10 +45,17 @@ HALFWATCH_API void check_hook();
 
 /// Like Scope, but the path replaces the enclosing one.
 HALFWATCH_API std::shared_ptr<Frame> enter_module(std::string path);
+/// Keeps ops from the thread's watches while the dispatch keys stay as they are, for a compiler that
+/// traces under them.
+HALFWATCH_API std::shared_ptr<Frame> enter_unheard();
 HALFWATCH_API void leave(const std::shared_ptr<Frame>& frame) noexcept;
 
-/// Declares unobserved work to every watch on this thread.
+/// These two go to every watch on this thread.
 HALFWATCH_API void declare_unobserved(std::string_view name, std::string_view reason);
+HALFWATCH_API void declare_warning(const std::string& warning);
+
+/// Throws what a reaction to a finding in a compiled kernel has thrown, if one has.
+HALFWATCH_API void deliver_findings();
 
 /// Does nothing once the watch has finished.
 HALFWATCH_API void warn(Watch& watch, std::string warning);
