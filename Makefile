@@ -13,6 +13,8 @@ export HALFWATCH_BUILD := $(abspath $(BUILD))
 SETUP := cmake/setup.sh
 PYTHON := $(VENV)/bin/python
 T5 := build/t5
+# A package is for the torch that compiled it.
+PACKAGES := $(BUILD)/packages
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 # $(call configure,preset,folder,options)
@@ -20,7 +22,7 @@ configure = torch=$$($(SETUP) torch) && cmake --preset $(1) -B $(2) -DLibTorch_R
 	--log-level=WARNING $(3) $(CMAKE_ARGS)
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: demo demo-t5 test test-cpp python bench opinfo random-programs zoo models lint format \
+.PHONY: demo demo-t5 demo-package test test-cpp python bench opinfo random-programs zoo models packages lint format \
 	asan tsan fuzz package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
@@ -31,6 +33,11 @@ demo: configure ## A small encoder, broken in fp16 and mended
 demo-t5: configure $(T5)/t5.pt ## The real t5-small encoder
 	$(call build,t5)
 	$(BUILD)/bin/t5 $(T5)
+
+demo-package: python ## The flan-t5-small encoder, from its export to a C++ test of the compiled package
+	$(call build,package_test)
+	$(PYTHON) examples/export_package.py $(PACKAGES)
+	$(BUILD)/bin/package_test $(PACKAGES)
 
 test: test-cpp ## Every test that needs no GPU; the others are reported as skipped
 	@if $(SETUP) has-python; then \
@@ -51,7 +58,8 @@ python: ## The Python package and the command, with transformers, in .venv
 
 bench: python $(T5)/t5.pt
 	$(call build,halfwatch_bench)
-	HALFWATCH_T5=$(T5) $(BUILD)/bin/halfwatch_bench
+	PYTHONPATH=examples $(PYTHON) bench/export_packages.py $(PACKAGES)
+	HALFWATCH_T5=$(T5) HALFWATCH_PACKAGES=$(PACKAGES) $(BUILD)/bin/halfwatch_bench
 	$(PYTHON) bench/python_bench.py
 	$(PYTHON) bench/suspects_bench.py
 
@@ -67,6 +75,10 @@ zoo: python ## Every transformers architecture, shrunken, against fp32
 
 models: python ## The table of pretrained models in docs/validation.md
 	$(PYTHON) tests/models/table.py
+
+packages: python ## A pretrained BERT, decoder and ResNet as AOTInductor packages
+	@$(SETUP) pip test
+	$(PYTHON) -m pytest -q tests/python/test_packages.py --real-models -k planted
 
 package-check: python ## Install, FetchContent, wheel and pip, from the committed tree
 	@$(SETUP) pip test

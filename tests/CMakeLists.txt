@@ -1,9 +1,7 @@
-halfwatch_require(GTest 1.12 GTest::gmock https://github.com/google/googletest.git v1.16.0 INSTALL_GTEST)
-
 add_executable(halfwatch_tests
   cpp/capture_test.cpp cpp/gate_test.cpp cpp/hook_test.cpp cpp/late_test.cpp cpp/matchers_test.cpp
-  cpp/naming_test.cpp cpp/options_test.cpp cpp/remedy_test.cpp cpp/report_test.cpp cpp/rules_test.cpp cpp/scan_test.cpp
-  cpp/script_test.cpp cpp/threads_test.cpp cpp/thrown_test.cpp cpp/verdict_test.cpp)
+  cpp/naming_test.cpp cpp/options_test.cpp cpp/probe_test.cpp cpp/remedy_test.cpp cpp/report_test.cpp
+  cpp/rules_test.cpp cpp/scan_test.cpp cpp/script_test.cpp cpp/threads_test.cpp cpp/thrown_test.cpp cpp/verdict_test.cpp)
 target_link_libraries(halfwatch_tests PRIVATE halfwatch_objects halfwatch::torch halfwatch_cuda example_encoder GTest::gmock_main)
 target_compile_options(halfwatch_tests PRIVATE -O0)
 target_compile_definitions(halfwatch_tests PRIVATE HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
@@ -19,6 +17,8 @@ add_custom_target(cpp_tests DEPENDS halfwatch_tests lines_tests demo repair serv
 add_library(test_plugin MODULE programs/plugin.cpp)
 add_library(test_pool SHARED programs/pool.cpp)
 add_executable(test_host programs/host.cpp)
+add_executable(package_host programs/package_host.cpp)
+target_link_libraries(package_host PRIVATE halfwatch::torch Threads::Threads)
 add_executable(lines_tests programs/lines_test.cpp)
 target_link_libraries(test_plugin PRIVATE halfwatch::torch)
 target_link_libraries(test_host PRIVATE halfwatch::torch test_pool ${CMAKE_DL_LIBS})

@@ -21,14 +21,15 @@ bool has_probes(Loader& loader) {
     return false;
   }
 }
-}
+}  // namespace detail
 
 /// Runs a torch::inductor::AOTIModelPackageLoader. A package with probes is watched as by run().
 /// Of any other, only the inputs and outputs are checked, and the inside is listed as unobserved.
 template <class Loader>
 Watched<std::vector<at::Tensor>> run_package(Loader& loader, const std::vector<at::Tensor>& inputs,
                                              Options options = {}) {
-  return detail::run_package([&] { return loader.run(inputs); }, inputs, std::move(options), detail::has_probes(loader));
+  return detail::run_package([&] { return loader.run(inputs); }, inputs, std::move(options),
+                             detail::has_probes(loader));
 }
 
 }  // namespace halfwatch

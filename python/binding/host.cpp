@@ -45,8 +45,10 @@ class Python final : public detail::Host {
       auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
       const py::object code = stolen(PyFrame_GetCode(raw));
       const std::string file = utf8(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
-      if (std::ranges::none_of(library_folders_,
-                               [&](const std::string& folder) { return file.starts_with(folder); }) && !generated(frame))
+      if (std::ranges::none_of(
+              library_folders_,
+              [&](const std::string& folder) { return file.starts_with(folder); }) &&
+          !generated(frame))
         lines.push_back(file + ":" + std::to_string(PyFrame_GetLineNumber(raw)));
       frame = stolen(PyFrame_GetBack(raw));
     }

@@ -41,7 +41,8 @@ py::class_<Held<Guard>> bind_guard(py::module_& module, const char* name) {
 py::object call_in(const std::shared_ptr<detail::Frame>& frame, const py::object& fn,
                    const py::tuple& args, const py::dict& kwargs) {
   const auto leave = c10::make_scope_exit([&] { detail::leave(frame); });
-  auto result = py::reinterpret_steal<py::object>(PyObject_Call(fn.ptr(), args.ptr(), kwargs.ptr()));
+  auto result =
+      py::reinterpret_steal<py::object>(PyObject_Call(fn.ptr(), args.ptr(), kwargs.ptr()));
   if (!result) throw py::error_already_set();
   return result;
 }
@@ -103,9 +104,10 @@ void bind_watching(py::module_& module) {
                                   const py::dict& kwargs) {
     return call_in(detail::enter_module(utf8(path)), fn, args, kwargs);
   });
-  module.def("call_unheard", [](const py::object& fn, const py::tuple& args, const py::dict& kwargs) {
-    return call_in(detail::enter_unheard(), fn, args, kwargs);
-  });
+  module.def("call_unheard",
+             [](const py::object& fn, const py::tuple& args, const py::dict& kwargs) {
+               return call_in(detail::enter_unheard(), fn, args, kwargs);
+             });
   module.def("declare_warning", detail::declare_warning);
   module.def("override_lines", override_lines);
   module.def("become_host", become_host);

@@ -60,8 +60,10 @@ py::object call_probed(const py::object& graph, const py::args& args) {
 /// As the dispatcher passes a dtype, a layout or a memory format.
 int enum_value(const py::handle& value) {
   PyObject* const object = value.ptr();
-  if (THPDtype_Check(object)) return static_cast<int>(reinterpret_cast<THPDtype*>(object)->scalar_type);
-  if (THPLayout_Check(object)) return static_cast<int>(reinterpret_cast<THPLayout*>(object)->layout);
+  if (THPDtype_Check(object))
+    return static_cast<int>(reinterpret_cast<THPDtype*>(object)->scalar_type);
+  if (THPLayout_Check(object))
+    return static_cast<int>(reinterpret_cast<THPLayout*>(object)->layout);
   if (!THPMemoryFormat_Check(object)) throw py::type_error("not one of torch's enumerations");
   return static_cast<int>(reinterpret_cast<THPMemoryFormat*>(object)->memory_format);
 }
@@ -71,10 +73,8 @@ int enum_value(const py::handle& value) {
 void bind_probe(py::module_& module) {
   py::class_<Probe>(module, "Probe")
       .def(py::init<std::string>())
-      .def("before",
-           [](Probe& probe, const py::tuple& tensors, const py::tuple& sizes) {
-             probe.call(HALFWATCH_BEFORE, tensors, sizes);
-           })
+      .def("before", [](Probe& probe, const py::tuple& tensors,
+                        const py::tuple& sizes) { probe.call(HALFWATCH_BEFORE, tensors, sizes); })
       .def("after", [](Probe& probe, const py::tuple& tensors) {
         probe.call(HALFWATCH_AFTER, tensors, py::tuple());
         detail::deliver_findings();

@@ -57,7 +57,7 @@ def number(value: float) -> float | str:
 
 
 class Description:
-    """Tensors and sizes are the wrapper's own names and expressions, in the order it passes them."""
+    """Tensors and sizes are the wrapper's own names and expressions, in the order passed."""
 
     def __init__(self) -> None:
         self.before: Numbered[str] = Numbered()

@@ -85,8 +85,8 @@ def load(path: Path) -> torch.export.ExportedProgram:
         return torch.export.load(path)
     except Exception as error:
         raise _C.Error(
-            f"{path}: this torch cannot load it ({cause_of([*causes, error][0])}); export it again, "
-            "or watch a script that imports what it needs and runs it"
+            f"{path}: this torch cannot load it ({cause_of([*causes, error][0])}); export it "
+            "again, or watch a script that imports what it needs and runs it"
         ) from None
 
 

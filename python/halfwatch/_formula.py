@@ -79,7 +79,9 @@ class Formula:
 
     def symbol_for(self, term: Term, count: sympy.Expr) -> sympy.Symbol:
         """Lets index expressions use a term, whose values are below `count`."""
-        symbol = sympy.Symbol(f"term{term.number}_{len(self._bound)}", integer=True, nonnegative=True)
+        symbol = sympy.Symbol(
+            f"term{term.number}_{len(self._bound)}", integer=True, nonnegative=True
+        )
         self._bound[symbol], self.ranges[symbol] = term, count
         return symbol
 

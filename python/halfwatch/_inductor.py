@@ -12,7 +12,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -114,7 +114,7 @@ class _Tracer:
         strides = None if isinstance(buffer.data, ir.Scan | ir.Sort) else _strides(buffer)
         _local.tracer = self
         try:
-            with V.set_ops_handler(self):
+            with V.set_ops_handler(cast(Any, self)):
                 if strides is not None:
                     offset = formula.symbol_for(element, buffer.get_layout().storage_size())
                     return self._value_at(buffer, strides, offset), None
@@ -323,7 +323,7 @@ def _reads(node: Any) -> list[str]:
 
 
 def _is_tensor(name: str) -> bool:
-    buffer = V.graph.try_get_buffer(name)
+    buffer: Any = V.graph.try_get_buffer(name)
     stored = buffer is not None and name not in V.graph.removed_buffers
     return stored and buffer.has_tensor_output()
 
@@ -482,7 +482,7 @@ class _Graph:
     first_line: int = 0
 
     def __post_init__(self) -> None:
-        self.wrapper = V.graph.wrapper_code
+        self.wrapper: Any = V.graph.wrapper_code
         self.allocated: set[str] = set()
         if V.graph.cpp_wrapper:
             self.wrapper.header.splice(_probe_code.CPP_HEADER)

@@ -13,7 +13,8 @@ from . import _C
 T = TypeVar("T")
 
 _KEYWORDS = sorted(
-    {name for name in vars(_C.Options) if not name.startswith("_")} - {"model"} | {"on_finding", "compiled"}
+    {name for name in vars(_C.Options) if not name.startswith("_")} - {"model"}
+    | {"on_finding", "compiled"}
 )
 
 

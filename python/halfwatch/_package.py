@@ -22,7 +22,7 @@ def compile_package(
     """
     if not isinstance(exported, torch.export.ExportedProgram):
         raise TypeError(
-            f"compile_package takes the result of torch.export.export, not {type(exported).__name__}"
+            f"compile_package takes an ExportedProgram, not {type(exported).__name__}"
         )
     with torch._C._ExcludeDispatchKeyGuard(HOOK_KEYS):
         if not isinstance(package_path, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""The lines that call a probe from generated C++ and Python. See include/halfwatch/detail/probe.h."""
+"""The generated C++ and Python that calls a probe. See include/halfwatch/detail/probe.h."""
 
 import hashlib
 import re
@@ -91,7 +91,9 @@ def in_cpp(
     )
 
 
-def in_python(text: str, before: Sequence[str], after: Sequence[str], sizes: Sequence[str]) -> Lines:
+def in_python(
+    text: str, before: Sequence[str], after: Sequence[str], sizes: Sequence[str]
+) -> Lines:
     def as_tuple(items: Sequence[str]) -> str:
         return f"({''.join(f'{item}, ' for item in items)})"
 

@@ -110,7 +110,8 @@ int main(int argc, char** argv) {
     to.add_option(name, a.files)->required()->expected(count)->type_name("FILE");
   };
 
-  CLI::App& run = command("run", run_model, "Watch a TorchScript model, an AOTInductor package or an exported program");
+  CLI::App& run = command(
+      "run", run_model, "Watch a TorchScript model, an AOTInductor package or an exported program");
   add_model(run, a);
   run.get_option("model")->description("A TorchScript file, or a .pt2 file");
   run.add_option("--plan", a.plan, "Apply a plan from 'halfwatch plan'")->type_name("FILE");

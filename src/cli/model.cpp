@@ -34,7 +34,9 @@ torch::jit::Module load_script(const std::string& file, const std::vector<std::s
     return std::ranges::find(records, name) != records.end();
   };
   if (has("archive_format"))
-    refuse(file, fmt::format("it is an exported program, which needs Python; use: python -m halfwatch {}", file));
+    refuse(file,
+           fmt::format("it is an exported program, which needs Python; use: python -m halfwatch {}",
+                       file));
   if (!has("constants.pkl"))
     refuse(file, fmt::format("it is a state dict or other data from torch.save, with no code; {}",
                              kAdvice));
@@ -115,9 +117,12 @@ Model load_model(const ModelArguments& arguments) {
   if (dtype && !c10::isFloatingType(*dtype))
     throw Error(fmt::format("--dtype: {} is not a floating-point dtype", arguments.dtype));
   const std::vector<std::string> records = records_of(arguments.path, kAdvice);
-  if (std::ranges::any_of(records, [](const auto& name) { return name.starts_with("data/aotinductor/"); })) {
+  if (std::ranges::any_of(records,
+                          [](const auto& name) { return name.starts_with("data/aotinductor/"); })) {
     if (!arguments.may_be_package)
-      refuse(arguments.path, "it is a compiled package, whose ops cannot be changed or run in another format; give the model from before it was compiled");
+      refuse(arguments.path,
+             "it is a compiled package, whose ops cannot be changed or run in another format; give "
+             "the model from before it was compiled");
     return load_package(arguments);
   }
   torch::jit::Module module = load_script(arguments.path, records, device);

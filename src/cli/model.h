@@ -27,7 +27,8 @@ struct Model {
   std::optional<at::ScalarType> dtype;  // what it was converted to
 };
 
-/// Loads a TorchScript file or a package, and its inputs. Throws Error with one line on what is wrong.
+/// Loads a TorchScript file or a package, and its inputs. Throws Error with one line on what is
+/// wrong.
 Model load_model(const ModelArguments& arguments);
 
 /// The cause on one line, from a message that may come with a TorchScript traceback.

@@ -15,6 +15,9 @@ using enum Function::Shape;
 int64_t bits_of(double x) { return std::abs(x) < 0x1p63 ? static_cast<int64_t>(x) : 0; }
 
 double floored_remainder(double a, double b) {
+  // Offsets come this way, where fmod would take most of a replay's time.
+  if (a >= 0 && a < 0x1p40 && b >= 1 && b < 0x1p40)
+    return a - b * static_cast<double>(static_cast<int64_t>(a / b));
   const double rest = std::fmod(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }

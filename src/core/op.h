@@ -30,8 +30,8 @@ struct Op {
   std::vector<Parameter> parameters{};
   size_t returns = 0;
   std::optional<c10::OperatorHandle> handle{};  // absent for Watch::record and compiled kernels
-  const Op* in_training = nullptr;  // of an op that keeps averages: the same, with those written
-  size_t training_flag = 0;         // the argument that chooses it
+  const Op* in_training = nullptr;   // of an op that keeps averages: the same, with those written
+  size_t training_flag = 0;          // the argument that chooses it
   const Formula* formula = nullptr;  // of a fused kernel's output, which has no handle
 
   [[nodiscard]] bool is(uint64_t any_of) const { return (traits & any_of) != 0; }

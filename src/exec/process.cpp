@@ -98,7 +98,8 @@ class ProcessWatch final : public Listener {
 
   void unobserved(std::string_view name, std::string_view reason) override {
     const Busy busy(true);
-    if (Session* session = session_ != nullptr ? session_.load() : start()) session->unobserved(name, reason);
+    if (Session* session = session_ != nullptr ? session_.load() : start())
+      session->unobserved(name, reason);
   }
 
   void write_report(bool cut_short) noexcept {

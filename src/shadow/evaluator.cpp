@@ -83,8 +83,8 @@ Evaluator::Column Evaluator::compute(const Instruction& instruction, Lanes& lane
   Column values(lanes.count);
   switch (instruction.code) {
     case Code::constant:
-      std::ranges::fill(values, instruction.constant < 0 ? widened(instruction.constant)
-                                                         : instruction.constant);
+      std::ranges::fill(
+          values, instruction.constant < 0 ? widened(instruction.constant) : instruction.constant);
       return values;
     case Code::size:
       std::ranges::fill(values, step_.args[instruction.argument].toDouble());

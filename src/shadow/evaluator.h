@@ -21,8 +21,8 @@ class Evaluator {
   /// With `wide_limits`, masks and clamps at a narrow format's limit widen with the format.
   Evaluator(const Step& step, const Value& output, Fetch fetch, bool wide_limits);
 
-  /// The elements at these offsets of the output's storage, which hold `actual`. `correct` is empty,
-  /// or has an entry for each input, and must be alike in all calls.
+  /// The elements at these offsets of the output's storage, which hold `actual`. `correct` is
+  /// empty, or has an entry for each input, and must be alike in all calls.
   std::vector<double> run(std::span<const int64_t> offsets, std::span<const double> actual,
                           std::span<const Correction> correct);
   /// Whether any correction has changed a value so far.

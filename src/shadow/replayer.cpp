@@ -342,8 +342,8 @@ Evaluator& Replayer::evaluator(std::optional<Evaluator>& which) {
       wide_limits_);
 }
 
-Replayer::Operand Replayer::interpret(std::span<const int64_t> parts, std::span<const double> actual,
-                                      Correct correct) {
+Replayer::Operand Replayer::interpret(std::span<const int64_t> parts,
+                                      std::span<const double> actual, Correct correct) {
   const std::vector<int64_t> offsets = output_layout().offsets(parts);
   const auto run = [&](Evaluator& evaluator, Correct corrections) {
     at::Tensor values = doubles(std::ssize(offsets));

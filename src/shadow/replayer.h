@@ -91,7 +91,8 @@ class Replayer {
   Operand evaluate(std::span<const int64_t> parts);
   Operand compute(std::span<const int64_t> parts, Correct correct);
   Evaluator& evaluator(std::optional<Evaluator>& which);
-  Operand interpret(std::span<const int64_t> parts, std::span<const double> actual, Correct correct);
+  Operand interpret(std::span<const int64_t> parts, std::span<const double> actual,
+                    Correct correct);
   void forgive_ties(const at::Tensor& truth, std::span<const double> actual) const;
   void run_tile(std::span<const int64_t> parts, Correct correct,
                 c10::function_ref<void(const Tile&)> visit);

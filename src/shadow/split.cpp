@@ -347,7 +347,10 @@ Split split_further(const Step& step, const Value& output, Split coarse) {
 }
 
 Split by_formula(const Step& step, const Value& output) {
-  Split split = starting_with(uncut(output).by_element());
+  Axes in_memory = own(output, 0, rank(output));
+  std::ranges::sort(in_memory, std::greater(),
+                    [&](const Axis& axis) { return output.strides[axis.dim]; });
+  Split split = starting_with({in_memory, {}});
   split.call = Split::Call::formula;
   split.inputs.resize(step.inputs.size());
   return split;

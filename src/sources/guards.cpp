@@ -112,7 +112,8 @@ Watched<Tensors> run_package(const Computation& fn, const Tensors& inputs, Optio
   return run_package(fn, inputs, std::move(options), /*probed=*/false);
 }
 
-Watched<Tensors> run_package(const Computation& fn, const Tensors& inputs, Options options, bool probed) {
+Watched<Tensors> run_package(const Computation& fn, const Tensors& inputs, Options options,
+                             bool probed) {
   Watch watch(std::move(options));
   if (probed) return run_under(watch, fn);
   declare_unobserved(kPackage, kInsidePackage);

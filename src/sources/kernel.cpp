@@ -64,8 +64,10 @@ class KernelReader {
 
   void add_part(const Parsed& part) {
     CompiledKernel::Part& added = kernel_.parts.emplace_back(
-        CompiledKernel::Part{nullptr, &kernel_.places[slot_below(part.at("place"), kernel_.places.size())],
-                     {}, slots_below(part, "results", kernel_.tensors_after)});
+        CompiledKernel::Part{nullptr,
+                             &kernel_.places[slot_below(part.at("place"), kernel_.places.size())],
+                             {},
+                             slots_below(part, "results", kernel_.tensors_after)});
     if (part.contains("call") && bind_call(part["call"], added)) return;
 
     Op& op = kernel_.ops.emplace_back(Op{.name = field<std::string>(part, "name")});
@@ -97,7 +99,10 @@ class KernelReader {
     formula.target = positions.at(writes[0]);
     formula.finish(op.parameters.size());
     op.formula = &formula;
-    if (formula.only_copies) op.traits |= kMoves;
+    if (!formula.only_copies) return;
+    op.traits |= kMoves;
+    // A library's kernel wants its operand laid out otherwise, and the copy is put down to its op.
+    if (added.place->op->is(kMixes | kSoftmax)) op.name = "aten::clone";
   }
 
   Formula& read_formula(const Parsed& text, const std::map<size_t, size_t>& positions,
@@ -255,7 +260,8 @@ c10::IValue Template::fill(const Bindings& bindings) const {
 }
 
 const CompiledKernel& CompiledKernel::described_by(std::string_view text) {
-  static auto* const known = new std::map<std::string, std::unique_ptr<CompiledKernel>, std::less<>>;
+  static auto* const known =
+      new std::map<std::string, std::unique_ptr<CompiledKernel>, std::less<>>;
   static std::mutex mutex;
   static const int fork_safe =
       pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });

@@ -149,8 +149,9 @@ void halfwatch_probe(uint32_t version, const void* call) {
     return probe.event == HALFWATCH_BEFORE ? before_kernel(probe) : after_kernel(probe);
   }
   if (!hook_active()) return;
-  declare_unobserved(kPackage, fmt::format("its probes are of version {}, and this halfwatch knows "
-                                           "version {}; use a newer halfwatch, or build the package "
-                                           "again with this one",
-                                           version, kProbeVersion));
+  declare_unobserved(kPackage,
+                     fmt::format("its probes are of version {}, and this halfwatch knows "
+                                 "version {}; use a newer halfwatch, or build the package "
+                                 "again with this one",
+                                 version, kProbeVersion));
 }

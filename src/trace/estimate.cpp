@@ -268,7 +268,8 @@ class Estimator {
         return product_of(a, reciprocal_of(b));
       case Shape::lesser:
         span(result, {std::min(a.low, b.low), std::min(a.high, b.high)});
-        result.mask = (a.mask && (a.low < 0 || a.infinite)) || (b.mask && (b.low < 0 || b.infinite));
+        result.mask =
+            (a.mask && (a.low < 0 || a.infinite)) || (b.mask && (b.low < 0 || b.infinite));
         result.zeros_only = false;
         return result;
       case Shape::greater:

@@ -14,8 +14,8 @@ struct Estimate {
   double least = 0;  // no value lies between this and zero, but what a cancellation leaves
   bool zero = true;  // a value may be zero, and not by cancellation
   bool mask = false;
-  bool infinite = false;  // a literal or an operand brings an infinity
-  bool narrowed = false;  // on the way, a value that may not fit was cast to a narrow format
+  bool infinite = false;   // a literal or an operand brings an infinity
+  bool narrowed = false;   // on the way, a value that may not fit was cast to a narrow format
   bool saturated = false;  // the values crowd at the ends of the range, as those of tanh do
   double error = 0;        // that the operands' errors can cause
   bool zeros_only = true;  // and only in values that are zero

@@ -81,7 +81,7 @@ struct Step {
   int64_t serial = 0;  // orders reads and writes
   int64_t index = 0;   // 0 for an op that has no number, such as a comparison
   NamePtr scope;
-  NamePtr caller;  // of a compiled kernel: the scope from which its model was called
+  NamePtr caller;                // of a compiled kernel: the scope from which its model was called
   const Frame* frame = nullptr;  // only while the op's own call lasts
   mutable CallStackPtr stack;    // taken when it is first asked for
 

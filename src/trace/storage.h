@@ -90,7 +90,8 @@ struct Storage {
   int64_t last_use = -1;
   std::pair<int64_t, int64_t> first_scan{-1, -1};  // the offset and size of the view scanned
   std::vector<std::weak_ptr<Step>> keepers;        // steps that may yet read what it holds now
-  const std::string* weight = nullptr;  // its name, if it is lent memory in which a package keeps one
+  const std::string* weight =
+      nullptr;          // its name, if it is lent memory in which a package keeps one
   bool filled = false;  // a watched op wrote all of it, or it came from `empty`
 
   // Kept up to date as ops are judged.

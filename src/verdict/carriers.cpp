@@ -63,8 +63,10 @@ Judge::Carriers Judge::find_carriers(Step& step) {
     if (!output.ticket.stats || is_auxiliary(step, output)) continue;
     const Stats& stats = *output.ticket.stats;
     non_finite_output |= non_finite(stats) > 0 && !explained(operands, output);
-    const uint64_t traits = step.op->formula != nullptr ? step.op->formula->all_traits : step.op->traits;
-    hides |= stats.zeros > 0 && ((traits & kPole) != 0 || (all_zero(stats) && !step.op->is(kCopies)));
+    const uint64_t traits =
+        step.op->formula != nullptr ? step.op->formula->all_traits : step.op->traits;
+    hides |=
+        stats.zeros > 0 && ((traits & kPole) != 0 || (all_zero(stats) && !step.op->is(kCopies)));
   }
   Carriers carriers;
   for (Value& input : step.inputs) {
@@ -124,10 +126,11 @@ void Judge::suspect_outside(Step& step, Carrier& carrier) {
                           .operand = static_cast<size_t>(&input - step.inputs.data())});
   lead->excluded |= storage.excluded;
   if (op.formula != nullptr) lead.place_at(op.formula->first_reader(input.position), step);
-  const bool bias =
-      only_neg_inf(stats) && (op.formula != nullptr ? (op.formula->traits[input.position] & kLimits) != 0 : op.is(kAttention) ? input.position == 3
-                                                : op.is(kAdds | kCopies | kSoftmax | kBackward) ||
-                                                      (op.is(kAddsBias) && input.position == 0));
+  const bool bias = only_neg_inf(stats) &&
+                    (op.formula != nullptr ? (op.formula->traits[input.position] & kLimits) != 0
+                     : op.is(kAttention)   ? input.position == 3
+                                           : op.is(kAdds | kCopies | kSoftmax | kBackward) ||
+                                                 (op.is(kAddsBias) && input.position == 0));
   if (stats.nan > 0 || unwritten || bias) {
     carrier.marked = std::make_shared<Marked>(Suspect{lead, stats},
                                               bias && !unwritten ? Form::mask : Form::unknown);

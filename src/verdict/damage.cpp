@@ -125,7 +125,8 @@ bool Damage::replay(Replayer& replayer, const Some& parts) {
       }
       if (std::isinf(element.truth)) element.truth = std::copysign(kBeyondFp64, element.truth);
       const bool known = survey.harm == Harm::now && !survey.only_zeros_harmed;
-      survey.add(element, tile.offsets[i], fate, known ? Harm::none : weigh(element, fate, how.signs, row_peak));
+      survey.add(element, tile.offsets[i], fate,
+                 known ? Harm::none : weigh(element, fate, how.signs, row_peak));
       if (fitted) writer.set(tile.offsets[i], element.actual, element.truth);
     }
     charge.set(patches.bytes());
@@ -197,8 +198,9 @@ const Place* Damage::own_place() const {
 const Place* Damage::singular_place() const {
   if (recipe->step->op->formula == nullptr) return nullptr;
   const bool nan = survey.singular.nan > 0;
-  return replayer().origin_of(
-      survey.singular_at, [&](double value) { return nan ? std::isnan(value) : std::isinf(value); });
+  return replayer().origin_of(survey.singular_at, [&](double value) {
+    return nan ? std::isnan(value) : std::isinf(value);
+  });
 }
 
 void Damage::keep_recipe() {

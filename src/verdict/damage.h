@@ -28,7 +28,7 @@ struct Survey {
   double own_largest = 0;  // in fp64
   int64_t own_at = 0;      // the offset of that element
   int64_t singular_at = 0;
-  double largest = 0;      // of the true values that differ
+  double largest = 0;  // of the true values that differ
   Bound bound;
   Harm harm = Harm::none;
   bool only_zeros_harmed = true;
@@ -72,8 +72,8 @@ struct Damage : Suspect {
   void survey_all();
   /// The lead of the operand that did the most damage, or of the one that seems worst.
   [[nodiscard]] Lead inherited_lead() const;
-  /// In a fused kernel: the op at which the survey's own damage, or its Inf or NaN in any precision,
-  /// began. Null if none is known.
+  /// In a fused kernel: the op at which the survey's own damage, or its Inf or NaN in any
+  /// precision, began. Null if none is known.
   [[nodiscard]] const Place* own_place() const;
   [[nodiscard]] const Place* singular_place() const;
   /// Lets the recipe outlive the op's call.

@@ -231,7 +231,9 @@ Signs detect(const Operands& operands, const Value& output, bool mask, bool shor
     signs.non_finite = !signs.mask_overflows && !signs.honest_pole;
     const bool pole = op.is(kPole) && !has_scalar(step, [](double x) { return x > 0; });
     const uint64_t inside = op.formula != nullptr ? op.formula->all_traits : 0;
-    signs.grows = (op.is(kGrows) || (inside & (kGrows | kPole)) == kGrows || output.dtype == at::kDouble) && !pole;
+    signs.grows =
+        (op.is(kGrows) || (inside & (kGrows | kPole)) == kGrows || output.dtype == at::kDouble) &&
+        !pole;
   }
   if (c10::elementSize(output.dtype) == 1 && signs.peak == signs.format->max &&
       !step.inputs.empty() && !only_copies(step, output)) {
@@ -241,7 +243,8 @@ Signs detect(const Operands& operands, const Value& output, bool mask, bool shor
   return signs;
 }
 
-Cause classify_singularity(const Operands& operands, const Op& op, const Value& output, bool replayed) {
+Cause classify_singularity(const Operands& operands, const Op& op, const Value& output,
+                           bool replayed) {
   Step& step = operands.step;
   const Stats& stats = output.ticket.stats.value();
   if (has_scalar(step, [](double x) { return std::isnan(x); })) return Cause::nan_literal;

@@ -26,7 +26,8 @@ bool explained(const Operands& operands, const Value& output);
 
 /// Why an op gave Inf or NaN that no operand is to blame for. Unless it was `replayed` and did the
 /// same in fp64, that may be an overflow. `op` is the step's, or the one at fault inside it.
-Cause classify_singularity(const Operands& operands, const Op& op, const Value& output, bool replayed);
+Cause classify_singularity(const Operands& operands, const Op& op, const Value& output,
+                           bool replayed);
 
 /// Before an in-place op: whether the records leave room for a result out of range.
 bool can_leave_range(const Step& step);

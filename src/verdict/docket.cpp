@@ -107,7 +107,9 @@ Lead Docket::open(const Step& step, const Value* output, Diagnosis diagnosis, bo
     origin->operands.push_back({stats != nullptr ? std::optional(*stats) : std::nullopt,
                                 input.shape, input.dtype, input.position, storage.writer,
                                 storage.writer_index, storage.received, storage.unwritten > 0,
-                                weight != nullptr ? weight->name : storage.weight != nullptr ? *storage.weight : ""});
+                                weight != nullptr           ? weight->name
+                                : storage.weight != nullptr ? *storage.weight
+                                                            : ""});
   }
   Lead lead(std::move(origin), verdicts_);
   if (!routine) capture(lead, step);

@@ -135,8 +135,10 @@ void Judge::follow_marked(Step& step, const Value& output, const Carrier& carrie
   }
 }
 
-void Judge::mark_singular(Step& step, const Value& output, bool replayed, Found& found, const Place* inside) {
-  const Cause cause = classify_singularity(Operands(step, scanner_), inside != nullptr ? *inside->op : *step.op, output, replayed);
+void Judge::mark_singular(Step& step, const Value& output, bool replayed, Found& found,
+                          const Place* inside) {
+  const Cause cause = classify_singularity(
+      Operands(step, scanner_), inside != nullptr ? *inside->op : *step.op, output, replayed);
   const Lead lead = open(step, &output, {.cause = cause});
   lead.place_at(inside, step);
   if (replayed) lead->basis = Evidence::replay;

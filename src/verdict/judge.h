@@ -77,7 +77,8 @@ class Judge {
   void examine(Step& step, Value& output, const Carriers& all, Found& found);
   void follow_marked(Step& step, const Value& output, const Carrier& carrier, const Marked& marked,
                      Found& found);
-  void mark_singular(Step& step, const Value& output, bool replayed, Found& found, const Place* inside = nullptr);
+  void mark_singular(Step& step, const Value& output, bool replayed, Found& found,
+                     const Place* inside = nullptr);
 
   // settle.cpp
   std::shared_ptr<Damage> follow_damage(Step& step, Value& output, const Carriers& carriers,

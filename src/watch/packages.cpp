@@ -32,7 +32,8 @@ struct Code {
   uintptr_t end;
 };
 
-/// Python and `halfwatch exec` load this library privately, where no package's weak symbol finds it.
+/// Python and `halfwatch exec` load this library privately, where no package's weak symbol finds
+/// it.
 void publish_probe() {
   Dl_info self{};
   if (dladdr(reinterpret_cast<void*>(&publish_probe), &self) != 0)
@@ -65,7 +66,8 @@ Packages::Ranges find_packages() {
     void* library = dlopen(code.library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
     if (library == nullptr) continue;
     const auto entry = reinterpret_cast<uintptr_t>(dlsym(library, "AOTInductorModelContainerRun"));
-    if (entry >= code.begin && entry < code.end && !connect_probes(library)) ranges.emplace_back(code.begin, code.end);
+    if (entry >= code.begin && entry < code.end && !connect_probes(library))
+      ranges.emplace_back(code.begin, code.end);
     dlclose(library);
   }
   dlerror();  // NOLINT(concurrency-mt-unsafe): per thread; leaves no message for the host to find

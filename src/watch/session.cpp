@@ -159,7 +159,8 @@ class Session::KernelStep final : public Underway {
 std::unique_ptr<Listener::Underway> Session::begin(Call& call) {
   if (call.inside_custom_op && !nested) return nullptr;
   if (analysis != nullptr) {
-    unobserved(kPackage, "only a watch sees its kernels; give this the model before it is compiled");
+    unobserved(kPackage,
+               "only a watch sees its kernels; give this the model before it is compiled");
     return nullptr;
   }
   auto kernel = std::make_unique<KernelStep>(*this, call);
@@ -373,7 +374,8 @@ Report Session::finish(bool cut_short) {
     if (std::ranges::any_of(std::exchange(untracked_inputs_, {}), &WeakStorage::expired))
       package_ran();
     if (packages_.any() && !package_seen_) {
-      ledger.warn("an AOTInductor package without probes is loaded; if it ran, its kernels were not seen");
+      ledger.warn(
+          "an AOTInductor package without probes is loaded; if it ran, its kernels were not seen");
     }
     if (passed_through_ && passed_through_->first == ledger.data.counts.ops)
       ledger.warn(passed_through_->second);

@@ -31,7 +31,7 @@ TEST_F(Aoti, APlainWatchIsNeverOk) {
   for (const auto& call : calls) {
     const halfwatch::Report report = halfwatch::run(call).report;
     EXPECT_FALSE(report.ok());
-    EXPECT_THAT(report.to_text(), ::testing::HasSubstr("python -m halfwatch model.pt2"));
+    EXPECT_THAT(report.to_text(), ::testing::HasSubstr("halfwatch compile model.pt2"));
   }
   EXPECT_NO_OVERFLOW(x + x);
 }

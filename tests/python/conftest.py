@@ -5,6 +5,7 @@ from modes import delayed, without_shortcuts
 
 def pytest_addoption(parser):
     parser.addoption("--all-ops", action="store_true", help="run every OpInfo pair, not a slice")
+    parser.addoption("--real-models", action="store_true", help="package pretrained models")
 
 
 @pytest.fixture(params=["at_once", "late", "without_shortcuts"])

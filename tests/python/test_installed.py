@@ -48,7 +48,7 @@ def test_the_readmes_commands(tmp_path):
         assert ("aten::mul" if args[0] == "exec" else "aten::pow") in output
 
 
-def test_a_real_aotinductor_package(built):
+def test_an_aotinductor_package_without_probes(built):
     class Projection(torch.nn.Linear):
         def forward(self, x):
             return super().forward(x * 2).relu()
@@ -60,10 +60,7 @@ def test_a_real_aotinductor_package(built):
         torch._inductor.aoti_compile_and_package(program, package_path=str(built / f"{name}.pt2"))
     shell(built / "app_tests", "--gtest_filter=Aoti.*:-*MustFail", cwd=built)
     failure = shell(built / "app_tests", "--gtest_filter=Aoti.MustFail", cwd=built, status=1)
-    assert "watch the exported program from Python" in failure
-    assert "compiled AOTInductor" in shell(
-        sys.executable, "-m", "halfwatch", "package.pt2", cwd=built, status=2
-    )
+    assert "build it with halfwatch.compile_package" in failure
 
 
 def test_only_what_the_headers_declare_is_exported():
@@ -73,8 +70,8 @@ def test_only_what_the_headers_declare_is_exported():
         "nm", "-DC", "--defined-only", "--format=just-symbols", package / "lib/libhalfwatch.so"
     )
     assert len(table.splitlines()) > 50
-    # The library that `halfwatch exec` preloads looks this one up by name.
-    for symbol in set(table.splitlines()) - {"halfwatch_watch_process"}:
+    # Packages, and the library that `halfwatch exec` preloads, look these up by name.
+    for symbol in set(table.splitlines()) - {"halfwatch_probe", "halfwatch_watch_process"}:
         name = re.match(r"(?:[a-z ]+ for )?halfwatch::([\w:~]+)", symbol)
         assert name, symbol
         assert all(part in headers for part in name[1].split("::")), symbol

@@ -45,8 +45,8 @@ HALFWATCH_API void check_hook();
 
 /// Like Scope, but the path replaces the enclosing one.
 HALFWATCH_API std::shared_ptr<Frame> enter_module(std::string path);
-/// Keeps ops from the thread's watches while the dispatch keys stay as they are, for a compiler that
-/// traces under them.
+/// Keeps ops from the thread's watches while the dispatch keys stay as they are, for a compiler
+/// that traces under them.
 HALFWATCH_API std::shared_ptr<Frame> enter_unheard();
 HALFWATCH_API void leave(const std::shared_ptr<Frame>& frame) noexcept;
 

@@ -15,8 +15,8 @@ struct halfwatch_probe_v1 {
   int32_t event;
   const char* description;  ///< JSON, the same at each run of this kernel
   void** cache;             ///< one for each description: null at first, and then the library's
-  void** state;             ///< null before the kernel. If it is set then, a second call must follow
-  void* const* tensors;     ///< AtenTensorHandles
+  void** state;          ///< null before the kernel. If it is set then, a second call must follow
+  void* const* tensors;  ///< AtenTensorHandles
   int64_t tensor_count;
   const double* sizes;
   int64_t size_count;
