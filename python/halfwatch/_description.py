@@ -38,7 +38,9 @@ class Place:
     @staticmethod
     def of(node: torch.fx.Node) -> "Place":
         target = node.meta.get("original_aten") or node.target
-        op = target._schema.name if hasattr(target, "_schema") else getattr(target, "__name__", "?")
+        op = target._schema.name if hasattr(target, "_schema") else f"torch::{node.name}"
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            op = f"higher_order::{target.name()}"
         # A node that a compiler pass has made may know nothing, but its neighbours do.
         near = (node, *node.users, *node.all_input_nodes)
         known = next((one for one in near if one.meta.get("stack_trace")), node)

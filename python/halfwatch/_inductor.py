@@ -45,7 +45,9 @@ _local = _Local()
 
 def _latest(origins: Any) -> torch.fx.Node | None:
     calls = [node for node in origins if node.op == "call_function"]
-    return max(calls, key=lambda node: node._sort_key, default=None)
+    # In a subgraph, the op that calls it is an origin of everything.
+    ops = [node for node in calls if isinstance(node.target, torch._ops.OpOverload)]
+    return max(ops or calls, key=lambda node: node._sort_key, default=None)
 
 
 def _place_of(node: Any) -> Place:
@@ -520,8 +522,9 @@ class _Graph:
             line.node.get_name()
             for line in lines[end:]
             if _kind(line) == "FreeIfNotReusedLine"
-            and line.node.get_name() in self.allocated
             and _kind(line.node.get_output_spec()) == "FixedLayout"
+            and not line.node.get_inputs_that_alias_output()
+            and not line.node.get_mutation_names()
         ]
         code = self._code(description, node.get_device())
         if code.header:
@@ -629,6 +632,8 @@ def _with_probes(chosen: dict[str, Any], tag: str) -> dict[str, Any]:
         "aot_inductor.metadata": {**metadata, METADATA_KEY: tag},
         # A kernel that overwrites its operand could be replayed only from a copy.
         "inplace_buffers": False,
+        # A watch keeps its records by storage, and a pool would be one storage for all.
+        "memory_planning": False,
     }
 
 

@@ -9,6 +9,7 @@ from ._options import as_utf8
 
 MOST_LINES = 5
 _NOT_THE_USERS = tuple(f"{folder}/" for folder in (_version.HERE, *torch.__path__))
+_GENERATED = "<eval_with_key>"
 
 
 def module_of(node: torch.fx.Node) -> str:
@@ -29,6 +30,6 @@ def lines_of(node: torch.fx.Node) -> list[str]:
     own = [
         frame
         for frame in frames
-        if "/torch/nn/" not in frame[0] and not frame[0].startswith(_NOT_THE_USERS)
+        if "/torch/nn/" not in frame[0] and not frame[0].startswith((_GENERATED, *_NOT_THE_USERS))
     ]
     return as_utf8([":".join(frame) for frame in reversed(own or frames)][:MOST_LINES])

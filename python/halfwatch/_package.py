@@ -21,9 +21,7 @@ def compile_package(
     The package gives the same bits as one without them, and needs no halfwatch to run.
     """
     if not isinstance(exported, torch.export.ExportedProgram):
-        raise TypeError(
-            f"compile_package takes an ExportedProgram, not {type(exported).__name__}"
-        )
+        raise TypeError(f"compile_package takes an ExportedProgram, not {type(exported).__name__}")
     with torch._C._ExcludeDispatchKeyGuard(HOOK_KEYS):
         if not isinstance(package_path, str | os.PathLike):
             return inductor().compile_package(exported, package_path, options)

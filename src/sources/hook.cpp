@@ -14,6 +14,7 @@
 #include "core/torch_version.h"
 #include "sources/common_ops.h"
 #include "sources/frames.h"
+#include "watch/packages.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -123,7 +124,8 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
     deliver(listeners);  // the op's own exception goes before any reaction's
     throw;
   }
-  if (frame->compiled) return react_in_kernel(listeners);
+  if (!has_news(listeners)) return;
+  if (frame->compiled || Packages::any_calling()) return react_in_kernel(listeners);
   react(listeners);
 }
 

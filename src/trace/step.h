@@ -99,6 +99,9 @@ struct Step {
   bool seen_inside = false;  // a custom op whose own ops were watched
   bool recorded = false;     // no op: its one output was handed to the watch
   bool excluded = false;
+  /// It is a compiled kernel's. Tensors that are concatenated share one storage there, so to use
+  /// one part says nothing of the others, until the storage is released.
+  bool compiled = false;
 };
 
 /// Of an output. All zero for one that was not scanned.

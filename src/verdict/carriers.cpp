@@ -82,7 +82,8 @@ Judge::Carriers Judge::find_carriers(Step& step) {
     }
     Carrier carrier{&input, stats != nullptr ? *stats : Stats(), storage.damage, storage.marked};
     const auto pass_over = [&](auto& suspect) {
-      suspect->use = std::max(suspect->use, step.recorded ? Use::consumed : Use::passed_over);
+      if (input.whole || !step.compiled)
+        suspect->use = std::max(suspect->use, step.recorded ? Use::consumed : Use::passed_over);
       if (step.recorded || !input.whole)
         suspect->lead.acquit(step, Effect::discarded, Evidence::bound);
       suspect = nullptr;

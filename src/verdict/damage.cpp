@@ -317,7 +317,8 @@ void Damage::take_in(const Damage& written) {
 }
 
 std::shared_ptr<Damage> Damage::overwritten(const std::shared_ptr<Damage>& old, const Value& view,
-                                            const std::shared_ptr<Damage>& written) {
+                                            const std::shared_ptr<Damage>& written,
+                                            Use of_the_rest) {
   if (!old && !written) return nullptr;
   std::shared_ptr<Damage> sum;
   if (!old) {
@@ -333,7 +334,7 @@ std::shared_ptr<Damage> Damage::overwritten(const std::shared_ptr<Damage>& old, 
     sum = old;
   }
   sum->writes.emplace_back(layout_of(view), written);
-  if (old) sum->use = std::max(sum->use, Use::passed_over);
+  if (old) sum->use = std::max(sum->use, of_the_rest);
   if (old && written) sum->take_in(*written);
   if (std::exchange(sum->complete, false) && sum->means.patches.room() >= 0) sum->apply_writes();
   return sum->complete && sum->patches.empty() ? nullptr : sum;

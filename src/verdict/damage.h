@@ -89,7 +89,8 @@ struct Damage : Suspect {
   bool negligible_in(const at::Tensor& tensor, bool summed);
   /// The same storage after a write to a part of it, which brings `written` or no damage.
   static std::shared_ptr<Damage> overwritten(const std::shared_ptr<Damage>& old, const Value& view,
-                                             const std::shared_ptr<Damage>& written);
+                                             const std::shared_ptr<Damage>& written,
+                                             Use of_the_rest);
 
   Means& means;
   at::ScalarType dtype;  // in whose elements the offsets count

@@ -39,6 +39,8 @@ void Judge::judge(Step& step) {
   }
   if (op.is(kReleases)) {
     Storage& storage = *step.inputs[0].storage;
+    for (Suspect* suspect : Carrier{nullptr, {}, storage.damage, storage.marked}.suspects())
+      suspect->use = std::max(suspect->use, Use::passed_over);
     retire(storage, /*alive=*/false);
     return storage.released();
   }
@@ -130,9 +132,10 @@ void Judge::record(const Step& step, const Value& output, Found found) {
     storage.damage = std::move(found.damage);
     storage.marked = std::move(found.marked);
   } else {
+    const Use use = step.compiled ? Use::unread : Use::passed_over;
     if (storage.damage && storage.damage->dtype != output.dtype) retire(storage, /*alive=*/true);
-    storage.damage = Damage::overwritten(storage.damage, output, found.damage);
-    if (storage.marked) storage.marked->use = std::max(storage.marked->use, Use::passed_over);
+    storage.damage = Damage::overwritten(storage.damage, output, found.damage, use);
+    if (storage.marked) storage.marked->use = std::max(storage.marked->use, use);
     if (found.marked && (!storage.marked || storage.marked->form == Marked::Form::zeros ||
                          blame_priority(found.marked->lead, found.marked->stats) >=
                              blame_priority(storage.marked->lead, storage.marked->stats))) {

@@ -20,7 +20,7 @@ Readable followed(const at::Tensor& tensor) {
 }
 
 std::optional<void*> stream_of(const Step& step) {
-  return step.frame->compiled ? step.frame->compiled->stream : std::nullopt;
+  return step.compiled ? step.frame->compiled->stream : std::nullopt;
 }
 
 void name_weight(Storage& storage, const at::Tensor& tensor, const Compiled& kernel) {
@@ -62,6 +62,8 @@ void Session::package_ran() {
 void Session::read_inputs(Step& step) {
   const Op& op = *step.op;
   step.serial = ++serial_;
+  step.compiled = step.frame->compiled != nullptr;
+  if (step.compiled) step.caller = step.frame->compiled->caller;
   if (op.is(kCollective)) return;
   step.backward = torch::autograd::get_current_graph_task_id() != -1;
   std::pair<size_t, size_t> next{0, 0};  // an argument, and the place in its list
@@ -74,7 +76,7 @@ void Session::read_inputs(Step& step) {
     if (!values.defined() || values.numel() == 0) return;
     const std::shared_ptr<Storage>& storage = storages_[values];
     Value& input = step.inputs.emplace_back(std::move(values), storage, position, item);
-    if (step.frame->compiled) name_weight(*storage, input.tensor, *step.frame->compiled);
+    if (step.compiled) name_weight(*storage, input.tensor, *step.frame->compiled);
     const bool first_use = std::exchange(storage->last_use, step.serial) < 0;
     if (!input.floating()) return;
     if (first_use && storage->last_write < 0 && packages_.any() &&
@@ -146,7 +148,7 @@ void Session::add_output(Step& step, const at::Tensor& tensor, size_t ordinal) {
   const std::shared_ptr<Storage>& storage = storages_[values];
   Value& output = step.outputs.emplace_back(std::move(values), storage, ordinal);
   output.output = true;
-  if (step.frame->compiled) name_weight(*storage, output.tensor, *step.frame->compiled);
+  if (step.compiled) name_weight(*storage, output.tensor, *step.frame->compiled);
   storage->begin_write(*step.op, step.serial, output.whole);
 }
 

@@ -48,7 +48,7 @@ bool connect_probes(void* package) {
   return slot != nullptr;
 }
 
-Packages::Ranges find_packages() {
+Packages::Found find_packages() {
   std::vector<Code> loaded;
   dl_iterate_phdr(
       [](dl_phdr_info* info, size_t /*size*/, void* out) {
@@ -61,24 +61,36 @@ Packages::Ranges find_packages() {
         return 0;
       },
       &loaded);
-  Packages::Ranges ranges;
+  Packages::Found found;
   for (const Code& code : loaded) {
     void* library = dlopen(code.library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
     if (library == nullptr) continue;
     const auto entry = reinterpret_cast<uintptr_t>(dlsym(library, "AOTInductorModelContainerRun"));
-    if (entry >= code.begin && entry < code.end && !connect_probes(library))
-      ranges.emplace_back(code.begin, code.end);
+    if (entry >= code.begin && entry < code.end) {
+      found.all.emplace_back(code.begin, code.end);
+      if (!connect_probes(library)) found.without_probes.push_back(found.all.back());
+    }
     dlclose(library);
   }
   dlerror();  // NOLINT(concurrency-mt-unsafe): per thread; leaves no message for the host to find
-  return ranges;
+  return found;
+}
+
+bool among_callers(const Packages::Ranges& code) {
+  ReturnAddresses callers;
+  callers.take();
+  const auto inside = [&](uintptr_t address) {
+    return std::ranges::any_of(
+        code, [&](const auto& range) { return address >= range.first && address < range.second; });
+  };
+  return std::ranges::any_of(std::span(callers.addresses).first(callers.count), inside);
 }
 
 /// What the latest search found.
 std::mutex latest_mutex;
 std::atomic<uint64_t> latest_generation{0};
-std::shared_ptr<const Packages::Ranges>& latest_code() {
-  static auto* const code = new std::shared_ptr<const Packages::Ranges>;
+std::shared_ptr<const Packages::Found>& latest_code() {
+  static auto* const code = new std::shared_ptr<const Packages::Found>;
   return *code;
 }
 
@@ -88,7 +100,7 @@ void Packages::search() {
   const uint64_t now = loader_generation();
   if (now == latest_generation) return;
   if (latest_generation == 0) publish_probe();
-  auto code = std::make_shared<const Ranges>(find_packages());
+  auto code = std::make_shared<const Found>(find_packages());
   const std::scoped_lock lock(latest_mutex);
   if (now < latest_generation) return;
   latest_code() = std::move(code);
@@ -102,16 +114,13 @@ void Packages::refresh() {
   generation_ = latest_generation;
 }
 
-bool Packages::calling() const {
-  if (!any()) return false;
-  ReturnAddresses callers;
-  callers.take();
-  return std::ranges::any_of(std::span(callers.addresses).first(callers.count),
-                             [&](uintptr_t address) {
-                               return std::ranges::any_of(*code_, [&](const auto& range) {
-                                 return address >= range.first && address < range.second;
-                               });
-                             });
+bool Packages::calling() const { return any() && among_callers(code_->without_probes); }
+
+bool Packages::any_calling() {
+  search();
+  Packages latest;
+  latest.refresh();
+  return !latest.code_->all.empty() && among_callers(latest.code_->all);
 }
 
 }  // namespace halfwatch::detail

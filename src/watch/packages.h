@@ -24,15 +24,21 @@ class Packages {
   static void search();
   /// Takes the result of the latest search.
   void refresh();
-  [[nodiscard]] bool any() const { return code_ && !code_->empty(); }
+  [[nodiscard]] bool any() const { return code_ && !code_->without_probes.empty(); }
   /// Whether a package is among the callers of the current op. Walks the stack.
   [[nodiscard]] bool calling() const;
+  /// The same for any package, with probes or not. It searches first.
+  static bool any_calling();
 
   using Ranges = std::vector<std::pair<uintptr_t, uintptr_t>>;
+  struct Found {
+    Ranges without_probes;
+    Ranges all;
+  };
 
  private:
   uint64_t generation_ = 0;
-  std::shared_ptr<const Ranges> code_;
+  std::shared_ptr<const Found> code_;
 };
 
 }  // namespace halfwatch::detail

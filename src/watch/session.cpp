@@ -165,7 +165,6 @@ std::unique_ptr<Listener::Underway> Session::begin(Call& call) {
   }
   auto kernel = std::make_unique<KernelStep>(*this, call);
   Step& step = kernel->step;
-  step.caller = call.frame.compiled->caller;
   const bool begun = guarded(call.op.name, [&] {
     read_inputs(step);
     // The kernel's other outputs may be made from this one, which must not be scanned before then.
@@ -193,7 +192,7 @@ void Session::released(const at::Tensor& buffer) {
 void Session::complete(Step& step, const Call& call, const std::optional<Stats>& scanned) {
   const Op& op = *step.op;
   if (op.is(kMutates | kAllocates)) packages_.refresh();
-  if (!package_seen_ && !call.frame.compiled && packages_.calling()) package_ran();
+  if (!package_seen_ && !step.compiled && packages_.calling()) package_ran();
   step.seen_inside = nested && op.is(kCustom) && serial_ > step.serial;
   step.results = call.results;
   read_outputs(step, call);

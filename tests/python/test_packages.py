@@ -74,8 +74,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def load(path, **options):
-    return torch._inductor.aoti_load_package(str(path), **options)
+def load(path):
+    return torch._inductor.aoti_load_package(str(path))
 
 
 @pytest.fixture
@@ -107,7 +107,9 @@ def test_each_op_is_seen_once_in_its_module(mixed):
     ops = [(op.op.split("::")[1], op.scope) for op in report.ops]
     names = [name for name, _ in ops]
     assert [scope for name, scope in ops if name == "addmm"] == ["first", "second"]
-    assert [scope for _, scope in ops if scope in ("taken", "skipped")] == ["taken"]
+    assert [op.op for op in report.ops if op.outputs[0].stats.max == outputs[4].max()] == [
+        "aten::mul"
+    ]
     assert names.count("topk") == names.count("kthvalue") == 1
     assert sum("attention" in name for name in names) == 1
     (plain,) = (op for op in report.ops if op.scope == "gains.plain")
@@ -135,19 +137,22 @@ def test_a_buffer_that_overflows_over_many_calls_is_blamed(mixed, mode):
 
 def test_a_bad_weight_is_named(mixed):
     mixed.load_constants(
-        {"taken.weight": torch.full((64,), torch.nan).half()}, check_full_update=False
+        {"gains.plain.weight": torch.full((64,), torch.nan).half()}, check_full_update=False
     )
     x = near(1)
     first = halfwatch.run(lambda: mixed(x))[1].first
-    assert (first.kind, first.scope) == ("bad_input", "taken")
+    assert (first.kind, first.scope) == ("bad_input", "gains.plain")
+    assert "from gains.plain.weight" in first.reason
 
 
 def test_threads_on_one_loader_get_their_own_verdicts(folder):
-    shared = load(folder / "probed.pt2", num_runners=3)
+    shared = torch._C._aoti.AOTIModelPackageLoader(
+        str(folder / "probed.pt2"), "model", False, 3, -1
+    )
 
     def verdicts(value):
         x = near(value)
-        return {halfwatch.run(lambda: shared(x))[1].ok for _ in range(10)}
+        return {halfwatch.run(lambda: shared.run([x]))[1].ok for _ in range(10)}
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(verdicts, [1, 3000, 300, 3000])) == [{True}, {False}, {True}, {False}]
