@@ -5,6 +5,7 @@ force values to be stored that a kernel keeps in fp32, and show faults that the 
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -45,9 +46,9 @@ _local = _Local()
 
 def _latest(origins: Any) -> torch.fx.Node | None:
     calls = [node for node in origins if node.op == "call_function"]
-    # In a subgraph, the op that calls it is an origin of everything.
-    ops = [node for node in calls if isinstance(node.target, torch._ops.OpOverload)]
-    return max(ops or calls, key=lambda node: node._sort_key, default=None)
+    # In a subgraph, what leads up to its call is an origin of everything.
+    own = [node for node in calls if node.graph is V.graph.module.graph]
+    return max(own or calls, key=lambda node: node._sort_key, default=None)
 
 
 def _place_of(node: Any) -> Place:
@@ -670,15 +671,18 @@ def compile_graph(backend: Any, graph: torch.fx.GraphModule, inputs: Any) -> Any
     parts = (part for part in graph.modules() if isinstance(part, torch.fx.GraphModule))
     names = [(module_of(node), lines_of(node)) for part in parts for node in part.graph.nodes]
     tag = hashlib.sha256(_own_source() + ascii(names).encode()).hexdigest()
+    twin = copy.copy(backend)
     # A replayed CUDA graph would skip the probes.
-    chosen = _with_probes(backend.config, tag) | {"triton.cudagraphs": False}
+    twin.config = _with_probes(backend.config, tag) | {"triton.cudagraphs": False}
     # The backward graph is compiled now, while Inductor is patched.
     backward = {"force_non_lazy_backward_lowering": True, "donated_buffer": False}
     try:
         with _probing(), torch._functorch.config.patch(backward):
-            return backend(graph, inputs, config_patches=chosen)
+            return twin(graph, inputs)
     except InductorError as error:
         raise _C.Error(f"Inductor failed: {error.inner_exception}") from error
+    except (AttributeError, TypeError) as error:
+        raise cannot_attach(repr(error)) from error
 
 
 def _watched_call(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -93,6 +93,9 @@ Model load_package(const ModelArguments& arguments) {
                                      cause_of(error)));
   }
   auto metadata = loader->get_metadata();
+  const std::string& device = metadata["AOTI_DEVICE_KEY"];
+  if (arguments.device != ModelArguments().device && arguments.device != device)
+    inputs::refuse(file, fmt::format("it was compiled for {}; leave out --device", device));
   const std::vector<c10::Argument> parameters = parameters_of(*loader);
   at::manual_seed(arguments.seed);
   const auto bound = bind_inputs(parameters, arguments.inputs);
@@ -102,8 +105,7 @@ Model load_package(const ModelArguments& arguments) {
                                      "order with --input FILE or --input 1x16:int64",
                                      fmt::join(names, ", ")));
   }
-  inputs::convert(c10::ivalue::Tuple::create(*bound), at::Device(metadata["AOTI_DEVICE_KEY"]),
-                  std::nullopt);
+  inputs::convert(c10::ivalue::Tuple::create(*bound), at::Device(device), std::nullopt);
   const auto call = [loader, parameters, inputs = *bound,
                      probed = metadata.contains("halfwatch_probes")] {
     detail::Tensors given;

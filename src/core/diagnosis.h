@@ -97,6 +97,7 @@ struct Diagnosis {
   bool only_stored = false;        // until it is back in range, ops only copy it
   bool backward = false;           // the op belongs to a backward pass
   bool on_gpu = false;
+  bool in_fp32 = false;       // the op is in a fused kernel, which computes so whatever it stores
   std::string narrowed_by{};  // the op that made the operand narrow, and its number
   int64_t narrowed_at = 0;
   /// The place in the trail of the first op whose true result fits its format.

@@ -40,12 +40,14 @@ std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
   const bool small = finding.kind == Kind::underflow;
   const std::string scale = fmt::format("{}{}", small ? "up" : "down", how_much(finding, d));
   const OpRecord* end = end_of_stretch(finding, d);
-  if (has_wide_range(*d.format)) {
+  const bool past_fp32 =
+      d.in_fp32 && !small && finding.kind != Kind::near_miss && d.value <= d.format->max;
+  if (has_wide_range(*d.format) || past_fp32) {
     if (op.starts_with("exp") && !small) {
       return fmt::format(
           "no wider format has more range: mask or clamp the operand of {} before it, not after; "
           "up to {} works",
-          op, std::floor(std::log(d.format->max)));
+          op, std::floor(std::log(past_fp32 ? limits(Format::fp32).max : d.format->max)));
     }
     return fmt::format(
         "no wider format has more range: rescale the operands of {}, or work with their logarithms",

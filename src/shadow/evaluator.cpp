@@ -278,8 +278,14 @@ const Place* Evaluator::origin_of(int64_t offset, c10::function_ref<bool(double)
     element = writes.back().second;
   }
   Lanes lanes = lanes_for({static_cast<double>(element)});
-  if (!wrong(column(formula_.result, lanes)[0])) return nullptr;
-  return trace_back(formula_.result, lanes, 0, wrong);
+  column(formula_.result, lanes);
+  // The result itself need not be wrong in fp64, if a value on the way to it is.
+  for (int32_t number = formula_.result; number >= 0; --number) {
+    const Column& values = lanes.columns[number];
+    if (formula_.instructions[number].place != nullptr && !values.empty() && wrong(values[0]))
+      return trace_back(number, lanes, 0, wrong);
+  }
+  return nullptr;
 }
 
 }  // namespace halfwatch::detail

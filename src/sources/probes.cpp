@@ -40,6 +40,7 @@ class KernelRun {
   KernelRun(const halfwatch_probe_v1& probe, const Frame& outer)
       : kernel_(kernel_of(probe)), listeners_(outer.listeners) {
     const Bindings bindings = bindings_of(probe, kernel_.tensors_before, kernel_.sizes);
+    if (std::ranges::count(bindings.tensors, nullptr) > 0) throw Error("a tensor is null");
     Compiled where{.caller = outer.scope};
     if (probe.stream != nullptr) where.stream = probe.stream;
     for (const auto& [slot, name] : kernel_.weights)
@@ -73,6 +74,7 @@ class KernelRun {
       for (const auto& underway : part->underway) underway->end(*part->call);
     }
     for (const size_t slot : kernel_.released) {
+      if (bindings.tensors[slot] == nullptr) continue;
       for (const auto& listener : *listeners_) listener->released(*bindings.tensors[slot]);
     }
   }

@@ -187,11 +187,14 @@ Lead Damage::inherited_lead() const {
 }
 
 const Place* Damage::own_place() const {
-  if (recipe->step->op->formula == nullptr || survey.collapsed) return nullptr;
+  if (recipe->step->op->formula == nullptr) return nullptr;
   const Limits& format = *recipe->signs.format;
+  // If the true result fits, it is the kernel's own arithmetic that has overflowed.
+  const double most = survey.own_largest > format.max ? format.max : limits(Format::fp32).max;
   return replayer().origin_of(survey.own_at, [&](double value) {
-    return survey.overflowed ? !(std::abs(value) <= format.max)
-                             : value != 0 && std::abs(value) <= flush_limit(format);
+    return survey.overflowed || survey.collapsed
+               ? !(std::abs(value) <= most)
+               : value != 0 && std::abs(value) <= flush_limit(format);
   });
 }
 

@@ -85,6 +85,7 @@ Lead Docket::open(const Step& step, const Value* output, Diagnosis diagnosis, bo
   if (diagnosis.format == nullptr && output != nullptr) diagnosis.format = &limits(output->dtype);
   diagnosis.cast = step.op->is(kCasts);
   diagnosis.backward = step.backward;
+  diagnosis.in_fp32 = step.op->formula != nullptr;
   if (step.op->name.starts_with(kFused)) diagnosis.fused = step.op->short_name();
   origin->diagnosis = std::move(diagnosis);
   origin->record = record_of(step);

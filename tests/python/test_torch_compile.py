@@ -246,6 +246,7 @@ FAULTY = {
     "domain": (lambda x: x.sqrt() + 1, "nan", "aten::sqrt"),
     "empty_row": (lambda x: x.masked_fill(x < 99, -torch.inf).softmax(-1), "nan", "aten::_softmax"),
     "exponential": (lambda x: (x * 20).exp().abs(), "overflow", "aten::exp"),
+    "past_fp32": (lambda x: (x + 100).exp() / ((x + 100).exp() + 1), "overflow", "aten::exp"),
     "scatters": (
         lambda x: (x + 1).index_put((torch.tensor([2, 0]),), x[:2] * 1e5),
         "overflow",
@@ -266,3 +267,5 @@ def test_the_verdict_follows_true_values_through_kernels(verdicts, mode):
     found = {finding.scope: (finding.kind, finding.op) for finding in report.findings}
     assert found == {name: case[1:] for name, case in FAULTY.items()}
     assert not report.unobserved
+    (past_fp32,) = (finding for finding in report.findings if finding.scope == "past_fp32")
+    assert "up to 88 works" in past_fp32.remedy
