@@ -12,6 +12,8 @@ export TORCH VENV LIBTORCH
 export HALFWATCH_BUILD := $(abspath $(BUILD))
 SETUP := cmake/setup.sh
 PYTHON := $(VENV)/bin/python
+# Two files at a time. Idle OpenMP threads must not spin on the other one's core.
+PYTEST := OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n 2 --dist loadfile
 T5 := build/t5
 # A package is for the torch that compiled it.
 PACKAGES := $(BUILD)/packages
@@ -41,7 +43,7 @@ demo-package: python ## The flan-t5-small encoder, from its export to a C++ test
 
 test: test-cpp ## Every test that needs no GPU; the others are reported as skipped
 	@if $(SETUP) has-python; then \
-		$(MAKE) --no-print-directory python && $(SETUP) pip test && $(PYTHON) -m pytest -q; \
+		$(MAKE) --no-print-directory python && $(SETUP) pip test && $(PYTEST); \
 	else echo "SKIPPED: the Python tests, since this LibTorch is not a Python package"; fi
 
 test-cpp: configure

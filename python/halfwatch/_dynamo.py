@@ -91,7 +91,8 @@ def _watched_callback(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if isinstance(chosen, convert_frame.CatchErrorsWrapper):
             callback = chosen  # the stance may have forced a back end
         if "halfwatch_twin" not in vars(callback):
-            callback.halfwatch_twin = _twin_of(callback)
+            with torch._C._ExcludeDispatchKeyGuard(HOOK_KEYS):  # it imports Inductor
+                callback.halfwatch_twin = _twin_of(callback)
         twin = callback.halfwatch_twin
         if not isinstance(twin, _Twin):
             if twin is not None:

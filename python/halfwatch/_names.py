@@ -93,7 +93,6 @@ def _call(module: torch.nn.Module, fn: Callable[..., Any], args: Any, kwargs: An
 def _named(original: Callable[..., Any]) -> Callable[..., Any]:
     tracing = torch.compiler.is_dynamo_compiling
 
-    @not_compiled
     def call(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs) if tracing() else _call(args[0], original, args, kwargs)
 

@@ -89,7 +89,7 @@ class Patch:
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Callable[..., Any]]) -> None:
         original = getattr(owner, name)
-        wrapped = functools.update_wrapper(wrapper(original), original)
+        wrapped = functools.update_wrapper(not_compiled(wrapper(original)), original)
         setattr(owner, name, wrapped)
 
         def restore() -> None:

@@ -45,8 +45,11 @@ class Listener {
 
   /// Calls `proceed` once, which runs the op.
   virtual void handle(Call& call, Proceed proceed) = 0;
-  /// In place of handle(), for a kernel that its compiled model runs between two probes.
+  /// In place of handle(), for a kernel that its compiled model runs between two probes. One that
+  /// leaves its operands as they are begins as an op with kMetadata of the tensors that it writes.
   virtual std::unique_ptr<Underway> begin(Call& /*call*/) { return nullptr; }
+  /// For each op of such a kernel. Whole tensors stand for views of them until `make_views`.
+  virtual void ran(Call& /*call*/, Proceed /*make_views*/) {}
   /// A compiled model is done with the buffer, and may use it again for another.
   virtual void released(const at::Tensor& /*buffer*/) {}
   /// Runs the user's reaction to findings, once every listener has seen the op. May throw.

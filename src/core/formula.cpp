@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/op_table.h"
+#include "core/thresholds.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -138,6 +139,7 @@ void Formula::finish(size_t arguments) {
     const bool opaque = one.code == Code::unknown || one.code == Code::reorder;
     const uint64_t own = opaque ? kPole : function != nullptr ? function->traits : 0;
     all_traits |= own;
+    has_huge_literal |= std::abs(one.constant) >= kMaskMagnitude;
     only_copies &= !opaque && one.code != Code::reduce &&
                    (function == nullptr || function->shape == cast || function->shape == test);
     for (size_t j = 0; j < one.value_operands(); ++j)

@@ -102,6 +102,7 @@ struct Formula {
 
   bool replayable = true;
   bool only_copies = true;
+  bool has_huge_literal = false;  // as a mask has
   /// For each argument, the traits of the functions that its values go through.
   std::vector<uint64_t> traits;
   uint64_t all_traits = 0;

@@ -89,6 +89,12 @@ class ProcessWatch final : public Listener {
     return kernel;
   }
 
+  void ran(Call& call, Proceed make_views) override {
+    if (!runs_the_program()) return;
+    const Busy busy(true);
+    if (Session* session = session_) session->ran(call, make_views);
+  }
+
   void released(const at::Tensor& buffer) override {
     if (!runs_the_program()) return;
     const Running running;

@@ -33,7 +33,7 @@ struct Frame final : c10::SafePyObject {
   std::shared_ptr<const Listeners> listeners;  // outermost first; may be null
   NamePtr scope;
   std::source_location where;
-  std::unique_ptr<const Compiled> compiled;
+  std::unique_ptr<Compiled> compiled;
 
   // An asyncio task keeps its frames open while the thread runs other tasks.
   bool in_task = false;
@@ -47,9 +47,10 @@ struct Frame final : c10::SafePyObject {
   std::thread::id thread = std::this_thread::get_id();  // workers keep the frames they inherit
   std::atomic<bool> ended{false};
 
-  void become(Compiled kernel) {
-    scope = below(kernel.caller, kernel.place->module);
-    compiled = std::make_unique<const Compiled>(std::move(kernel));
+  /// Of a compiled kernel's frame, which no other thread has.
+  void move_to(const Place& place) {
+    compiled->place = &place;
+    scope = below(compiled->caller, place.module);
   }
 
   [[nodiscard]] bool listening() const {

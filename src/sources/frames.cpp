@@ -124,7 +124,8 @@ std::shared_ptr<Frame> enter_module(std::string path) {
 
 std::shared_ptr<Frame> enter_compiled(Compiled kernel) {
   auto frame = enter(nullptr, /*guard=*/false, {});
-  frame->become(std::move(kernel));
+  frame->compiled = std::make_unique<Compiled>(std::move(kernel));
+  frame->move_to(*frame->compiled->place);
   return frame;
 }
 

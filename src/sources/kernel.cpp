@@ -44,6 +44,11 @@ class KernelReader {
     kernel.released = slots_below(root, "released", kernel.tensors_after);
     if (root.contains("dispatched")) kernel.dispatched = place_at(root["dispatched"]);
     for (const Parsed& part : member(root, "ops")) add_part(part);
+    for (const CompiledKernel::Part& part : kernel.parts) {
+      const auto overwrites = [](const Parameter& one) { return one.read && one.written; };
+      kernel.in_place |= part.op->in_training != nullptr || part.op->is(kCustom | kCollective) ||
+                         std::ranges::any_of(part.op->parameters, overwrites);
+    }
   }
 
  private:
@@ -68,6 +73,8 @@ class KernelReader {
                              &kernel_.places[slot_below(part.at("place"), kernel_.places.size())],
                              {},
                              slots_below(part, "results", kernel_.tensors_after)});
+    const std::vector<size_t> writes = slots_below(part, "writes", kernel_.tensors_before);
+    kernel_.written.insert(kernel_.written.end(), writes.begin(), writes.end());
     if (part.contains("call") && bind_call(part["call"], added)) return;
 
     Op& op = kernel_.ops.emplace_back(Op{.name = field<std::string>(part, "name")});
@@ -84,7 +91,6 @@ class KernelReader {
     };
     for (const size_t slot : slots_below(part, "reads", kernel_.tensors_before))
       parameter(slot).read = true;
-    const std::vector<size_t> writes = slots_below(part, "writes", kernel_.tensors_before);
     for (const size_t slot : writes) parameter(slot).written = true;
     if (!writes.empty()) op.traits |= kMutates;
     if (!part.contains("formula")) return;
@@ -235,25 +241,26 @@ class KernelReader {
 
 }  // namespace
 
-c10::IValue Template::fill(const Bindings& bindings) const {
+c10::IValue Template::fill(const Bindings& bindings, bool views) const {
   switch (kind) {
     case Kind::value:
       return value;
     case Kind::size:
       return type ? c10::IValue(static_cast<int64_t>(bindings.sizes[slot])) : bindings.sizes[slot];
     case Kind::tensor:
-      return *bindings.tensors[slot];
+      return bindings.tensors[slot];
     case Kind::list: {
       c10::impl::GenericList list(type);
-      for (const Template& item : items) list.push_back(item.fill(bindings));
+      for (const Template& item : items) list.push_back(item.fill(bindings, views));
       return list;
     }
     case Kind::view:
       break;
   }
+  const at::Tensor& base = bindings.tensors[slot];
+  if (!views) return base;
   c10::SmallVector<int64_t, 9> numbers;
   for (const Template& item : items) numbers.push_back(item.fill(bindings).toInt());
-  const at::Tensor& base = *bindings.tensors[slot];
   const size_t rank = numbers.size() / 2;
   return over(base.storage(), base.scalar_type(), {numbers.data(), rank},
               {numbers.data() + rank, rank}, base.storage_offset() + numbers.back());

@@ -13,7 +13,7 @@ namespace halfwatch::detail {
 
 /// What a probe passes at one run.
 struct Bindings {
-  std::span<const at::Tensor* const> tensors;
+  std::span<const at::Tensor> tensors;
   std::span<const double> sizes;
 };
 
@@ -21,7 +21,8 @@ struct Bindings {
 struct Template {
   enum class Kind : uint8_t { value, size, tensor, view, list };
 
-  [[nodiscard]] c10::IValue fill(const Bindings& bindings) const;
+  /// Without `views`, which take time to make, each has its whole tensor in its place.
+  [[nodiscard]] c10::IValue fill(const Bindings& bindings, bool views = true) const;
 
   Kind kind = Kind::value;
   c10::IValue value{};
@@ -46,6 +47,8 @@ struct CompiledKernel {
   std::vector<Part> parts;
   const Place* dispatched = nullptr;  // set in place of parts, if the hook sees its ops anyway
   std::vector<std::pair<size_t, std::string>> weights;
+  std::vector<size_t> written;   // among the tensors before it
+  bool in_place = false;         // it may read one of those
   std::vector<size_t> released;  // among the tensors after it: those that it was the last to read
   size_t tensors_before = 0;
   size_t tensors_after = 0;

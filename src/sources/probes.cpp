@@ -15,13 +15,13 @@ namespace {
 
 constexpr uint32_t kProbeVersion = 1;
 
-Bindings bindings_of(const halfwatch_probe_v1& probe, size_t tensors, size_t sizes) {
+std::span<const at::Tensor* const> tensors_of(const halfwatch_probe_v1& probe, size_t tensors,
+                                              size_t sizes) {
   if (std::cmp_not_equal(probe.tensor_count, tensors) ||
       std::cmp_not_equal(probe.size_count, sizes))
     throw Error("it passes other tensors or sizes than it describes");
   // An AtenTensorHandle is a pointer to a tensor.
-  return {{reinterpret_cast<const at::Tensor* const*>(probe.tensors), tensors},
-          {probe.sizes, sizes}};
+  return {reinterpret_cast<const at::Tensor* const*>(probe.tensors), tensors};
 }
 
 const CompiledKernel& kernel_of(const halfwatch_probe_v1& probe) {
@@ -39,80 +39,122 @@ class KernelRun {
  public:
   KernelRun(const halfwatch_probe_v1& probe, const Frame& outer)
       : kernel_(kernel_of(probe)), listeners_(outer.listeners) {
-    const Bindings bindings = bindings_of(probe, kernel_.tensors_before, kernel_.sizes);
-    if (std::ranges::count(bindings.tensors, nullptr) > 0) throw Error("a tensor is null");
-    Compiled where{.caller = outer.scope};
+    for (const at::Tensor* tensor : tensors_of(probe, kernel_.tensors_before, kernel_.sizes)) {
+      if (tensor == nullptr) throw Error("a tensor is null");
+      tensors_.push_back(*tensor);
+    }
+    sizes_.append(probe.sizes, probe.sizes + probe.size_count);
+    Compiled where{.place = kernel_.dispatched, .caller = outer.scope};
     if (probe.stream != nullptr) where.stream = probe.stream;
     for (const auto& [slot, name] : kernel_.weights)
-      where.weights.emplace_back(storage_of(*bindings.tensors[slot]), &name);
+      where.weights.emplace_back(storage_of(tensors_[slot]), &name);
     if (kernel_.dispatched != nullptr) {
-      where.place = kernel_.dispatched;
       entered_ = enter_compiled(std::move(where));
       return;
     }
     hidden_.emplace(kHookKey);
+    frame_.where = outer.where;
+    frame_.compiled = std::make_unique<Compiled>(std::move(where));
+    if (!kernel_.in_place) {
+      announce_writes();
+      return;
+    }
     for (const CompiledKernel::Part& part : kernel_.parts) {
-      where.place = part.place;
-      begin(part, bindings, outer, where);
+      Begun& begun = *begun_.emplace_back(std::make_unique<Begun>(*this, part, /*views=*/true));
+      begin(begun.call, begun.underway);
     }
   }
   KernelRun(const KernelRun&) = delete;
   KernelRun& operator=(const KernelRun&) = delete;
   ~KernelRun() {
     if (entered_) leave(entered_);
-    while (!parts_.empty()) parts_.pop_back();
   }
 
   void end(const halfwatch_probe_v1& probe) {
-    const Bindings bindings = bindings_of(probe, kernel_.tensors_after, 0);
-    for (const auto& part : parts_) {
+    const auto after = tensors_of(probe, kernel_.tensors_after, 0);
+    for (size_t i = 0; i < kernel_.parts.size(); ++i) {
+      const CompiledKernel::Part& part = kernel_.parts[i];
       c10::SmallVector<c10::IValue, 2> results;
-      for (const size_t slot : part->described.results) {
-        if (bindings.tensors[slot] != nullptr) results.emplace_back(*bindings.tensors[slot]);
+      for (const size_t slot : part.results) {
+        if (after[slot] != nullptr) results.emplace_back(*after[slot]);
       }
-      part->call->results = results;
-      for (const auto& underway : part->underway) underway->end(*part->call);
+      if (kernel_.in_place) {
+        frame_.move_to(*part.place);
+        begun_[i]->call.results = results;
+        for (const auto& underway : begun_[i]->underway) underway->end(begun_[i]->call);
+      } else {
+        report(part, results);
+      }
     }
     for (const size_t slot : kernel_.released) {
-      if (bindings.tensors[slot] == nullptr) continue;
-      for (const auto& listener : *listeners_) listener->released(*bindings.tensors[slot]);
+      if (after[slot] == nullptr) continue;
+      for (const auto& listener : *listeners_) listener->released(*after[slot]);
     }
   }
 
   [[nodiscard]] const std::shared_ptr<const Listeners>& listeners() const { return listeners_; }
 
  private:
-  struct Part {
-    explicit Part(const CompiledKernel::Part& described) : described(described) {}
+  using Underway = c10::SmallVector<std::unique_ptr<Listener::Underway>, 1>;
+  using Args = c10::SmallVector<c10::IValue, 8>;
 
-    const CompiledKernel::Part& described;
-    Frame frame;
-    c10::SmallVector<c10::IValue, 8> args;
-    std::vector<c10::IValue> replacement;
-    std::optional<Call> call;
-    c10::SmallVector<std::unique_ptr<Listener::Underway>, 1> underway;
+  struct Begun {
+    Begun(KernelRun& run, const CompiledKernel::Part& part, bool views)
+        : args(run.args_of(part, views)),
+          call{part.op->as_called(args), run.frame_, args, in_custom_op(), run.replacement_} {
+      run.frame_.move_to(*part.place);
+    }
+
+    Args args;
+    Call call;
+    Underway underway;
   };
 
-  void begin(const CompiledKernel::Part& described, const Bindings& bindings, const Frame& outer,
-             const Compiled& where) {
-    Part& part = *parts_.emplace_back(std::make_unique<Part>(described));
-    part.frame.where = outer.where;
-    part.frame.become(where);
-    for (const Template& argument : described.arguments)
-      part.args.push_back(argument.fill(bindings));
-    Call& call = part.call.emplace(described.op->as_called(part.args), part.frame, part.args,
-                                   in_custom_op(), part.replacement);
+  [[nodiscard]] Args args_of(const CompiledKernel::Part& part, bool views) const {
+    Args args;
+    for (size_t i = 0; i < part.arguments.size(); ++i)
+      args.push_back(
+          part.arguments[i].fill({tensors_, sizes_}, views || part.op->parameters[i].written));
+    return args;
+  }
+
+  void begin(Call& call, Underway& underway) const {
     for (const auto& listener : *listeners_) {
       if (listener->closed.load(std::memory_order_relaxed)) continue;
-      if (auto underway = listener->begin(call)) part.underway.push_back(std::move(underway));
+      if (auto one = listener->begin(call)) underway.push_back(std::move(one));
+    }
+  }
+
+  void announce_writes() {
+    static const auto* const op = new Op{.name = "compiled kernel", .traits = kMetadata};
+    Args written;
+    for (const size_t slot : kernel_.written) written.emplace_back(tensors_[slot]);
+    Call call{*op, frame_, written, in_custom_op(), replacement_};
+    begin(call, announced_);
+  }
+
+  /// Its operands are as they were, so it can be looked at once it has run.
+  void report(const CompiledKernel::Part& part, Arguments results) {
+    Begun ran(*this, part, /*views=*/false);
+    const auto make_views = [&] {
+      std::ranges::move(args_of(part, /*views=*/true), ran.args.begin());
+    };
+    ran.call.results = results;
+    for (const auto& listener : *listeners_) {
+      if (!listener->closed.load(std::memory_order_relaxed)) listener->ran(ran.call, make_views);
     }
   }
 
   const CompiledKernel& kernel_;
   std::shared_ptr<const Listeners> listeners_;
+  c10::SmallVector<at::Tensor, 8> tensors_;
+  c10::SmallVector<double, 4> sizes_;
   std::optional<c10::impl::ExcludeDispatchKeyGuard> hidden_;  // a library's kernel calls ops
   std::shared_ptr<Frame> entered_;
-  c10::SmallVector<std::unique_ptr<Part>, 4> parts_;
+  Frame frame_;
+  std::vector<c10::IValue> replacement_;
+  Underway announced_;
+  c10::SmallVector<std::unique_ptr<Begun>, 2> begun_;  // destroyed last to first
 };
 
 void refuse_probe(std::string_view why) {

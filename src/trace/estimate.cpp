@@ -76,7 +76,8 @@ Estimate sum_of(const Estimate& a, const Estimate& b) {
   sum.least = std::max({sum.least, a.zero ? 0 : a.least, b.zero ? 0 : b.least});
   const bool shifted = (a.low == a.high || b.low == b.high) && nearest_to_zero(sum) == 0;
   sum.zero = (a.zero && b.zero) || shifted;
-  if (a.saturated || b.saturated) sum.least = nearest_to_zero(sum);
+  // The tail of `1 + tanh(x)` is no chance, and goes down to the kernel's last bit.
+  if (a.saturated || b.saturated) sum.least = limits(Format::fp32).epsilon / 2;
   sum.least = std::max(sum.least, nearest_to_zero(sum));
   sum.error = a.error + b.error;
   sum.zeros_only = false;

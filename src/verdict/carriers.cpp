@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "scan/tensor.h"
+#include "verdict/fused.h"
 #include "verdict/judge.h"
 
 namespace halfwatch::detail {
@@ -63,10 +64,7 @@ Judge::Carriers Judge::find_carriers(Step& step) {
     if (!output.ticket.stats || is_auxiliary(step, output)) continue;
     const Stats& stats = *output.ticket.stats;
     non_finite_output |= non_finite(stats) > 0 && !explained(operands, output);
-    const uint64_t traits =
-        step.op->formula != nullptr ? step.op->formula->all_traits : step.op->traits;
-    hides |=
-        stats.zeros > 0 && ((traits & kPole) != 0 || (all_zero(stats) && !step.op->is(kCopies)));
+    hides |= stats.zeros > 0 && (step.op->is(kPole) || (all_zero(stats) && !step.op->is(kCopies)));
   }
   Carriers carriers;
   for (Value& input : step.inputs) {
@@ -77,7 +75,7 @@ Judge::Carriers Judge::find_carriers(Step& step) {
       const bool foreign = storage.writer == nullptr || storage.unwritten > 0;
       const bool doubtful = stats != nullptr && non_finite(*stats) > 0 && !storage.mask;
       if ((non_finite_output && !(storage.mask && stats != nullptr)) || doubtful ||
-          (hides && foreign))
+          (foreign && (hides || fused::may_hide_infinity(step, input))))
         stats = operands.exactly(input, /*afresh=*/true);
     }
     Carrier carrier{&input, stats != nullptr ? *stats : Stats(), storage.damage, storage.marked};

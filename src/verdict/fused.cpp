@@ -8,15 +8,18 @@
 namespace halfwatch::detail::fused {
 namespace {
 
-/// An operand is scanned for an estimate unless it is much larger than the rest, as an embedding's
-/// table is.
-Estimate scanned_estimate(const Operands& operands, std::span<const Bound> bounds = {}) {
+/// An outside operand is not, if it is much larger than the output, as an embedding's table is.
+bool worth_scanning(const Step& step, const Value& input) {
   constexpr int64_t kAlwaysScanned = 8192;
+  return input.floating() && (input.storage->writer != nullptr ||
+                              input.numel <= std::max(kAlwaysScanned, 4 * step.outputs[0].numel));
+}
+
+Estimate scanned_estimate(const Operands& operands, std::span<const Bound> bounds = {}) {
   Step& step = operands.step;
-  const int64_t most = std::max(kAlwaysScanned, 4 * step.outputs[0].numel);
   return estimate(step, [&](size_t i) {
     Value& input = step.inputs[i];
-    const bool scan = input.floating() && (input.numel <= most || input.storage->writer != nullptr);
+    const bool scan = worth_scanning(step, input);
     const Bound bound = bounds.empty() ? Bound() : bounds[i];
     return Known{scan ? operands.covering(input) : input.known(), bound.error, bound.zeros_only};
   });
@@ -53,6 +56,12 @@ bool explained(const Operands& operands, const Value& output) {
 }
 
 bool meets_infinity(const Step& step) { return estimate(step).infinite; }
+
+bool may_hide_infinity(const Step& step, const Value& input) {
+  const Formula* formula = step.op->formula;
+  return formula != nullptr && (formula->traits[input.position] & kPole) != 0 &&
+         stats_of(step.outputs[0]).zeros > 0 && worth_scanning(step, input);
+}
 
 void detect_zeros(const Operands& operands, const Value& output, Signs& signs) {
   Step& step = operands.step;

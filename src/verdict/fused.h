@@ -13,6 +13,10 @@ bool explained(const Operands& operands, const Value& output);
 /// Whether a literal or an operand brings an infinity.
 bool meets_infinity(const Step& step);
 
+/// Whether the output has zeros that an infinity in that input could have left. False for a step
+/// with no formula.
+bool may_hide_infinity(const Step& step, const Value& input);
+
 void detect_zeros(const Operands& operands, const Value& output, Signs& signs);
 
 std::optional<Bound> carry(const Operands& operands, std::span<const Bound> bounds);

@@ -1,6 +1,7 @@
-// Most ops make one new CPU tensor in mid range, from inputs with no tracked NaN, Inf or underflow.
-// The judge would have nothing to say about those, so they are recorded without a Step.
+// Most ops and kernels make one CPU tensor in mid range, from inputs with no tracked NaN, Inf or
+// underflow. The judge would have nothing to say about those, so they are recorded without a Step.
 
+#include "core/formula.h"
 #include "scan/cpu.h"
 #include "scan/tensor.h"
 #include "watch/session.h"
@@ -26,6 +27,24 @@ Stats scan_storage(const at::Tensor& tensor) {
   return to_stats(scan_cpu(view), view.format, view.count, 1);
 }
 
+/// What the op returned, or what a compiled kernel wrote. Null unless that is one tensor.
+const at::Tensor* only_output(const Call& call) {
+  if (!call.op.is(kMutates))
+    return call.results.size() == 1 && call.results[0].isTensor() ? &call.results[0].toTensor()
+                                                                  : nullptr;
+  const at::Tensor* written = nullptr;
+  int count = 0;
+  for_each_mutated(call.op, call.args,
+                   [&](const at::Tensor& tensor) { written = &tensor, ++count; });
+  return count == 1 && call.results.empty() && !call.op.is(kForeach) ? written : nullptr;
+}
+
+/// Whether the operand is none that a fused kernel needs its estimate for.
+bool plain_for_formula(const Storage* storage) {
+  return storage == nullptr ||
+         (!storage->mask && !(storage->stats && peak(*storage->stats) > kSquaresOverflow));
+}
+
 }  // namespace
 
 /// Null if the tensor holds Inf or NaN, which is for the judge to find.
@@ -40,13 +59,15 @@ const Storage* Session::first_sight(const at::Tensor& outside) {
 
 bool Session::routine(const Call& call, std::optional<Stats>& stats) {
   const Op& op = call.op;
+  const bool compiled = call.frame.compiled != nullptr;
   if (!may_be_routine_ || op.is(kAllocates | kCustom | kCollective | kNormalizes) ||
-      !backlog_.empty() || packages_.any() || call.frame.compiled || call.results.size() != 1 ||
-      !call.results[0].isTensor()) {
+      !backlog_.empty() || (packages_.any() && !compiled)) {
     return false;
   }
-  const at::Tensor& output = call.results[0].toTensor();
-  if (!output.defined() || !is_ordinary(output) || !covers_storage(output)) return false;
+  const at::Tensor* const only = only_output(call);
+  if (only == nullptr || !only->defined() || !is_ordinary(*only) || !covers_storage(*only))
+    return false;
+  const at::Tensor& output = *only;
   const at::ScalarType dtype = output.scalar_type();
 
   bool clear = true;
@@ -66,13 +87,18 @@ bool Session::routine(const Call& call, std::optional<Stats>& stats) {
       storage = first_sight(input);
     clear = !needs_first_scan(op, position, input, storage) &&
             (storage == nullptr || (Judge::in_the_clear(*storage) && storage->unwritten <= 0));
+    clear &= op.formula == nullptr || plain_for_formula(storage);
     may_bring_mask |= (storage == nullptr || !storage->stats) && Lineage::passes_mask(op, position);
     lineage.add(input.scalar_type(), input.dim(), position, storage);
   });
-  if (!clear || storages_.find(output) != nullptr) return false;
+  const Storage* reused = storages_.find(output);
+  if (!clear || (reused != nullptr && (!op.is(kMutates) || reused->suspect()))) return false;
 
   stats = scan_storage(output);
   if (!judge.mid_range(*stats, limits(dtype)) || (may_bring_mask && stats->min <= -kMaskMagnitude))
+    return false;
+
+  if (op.formula != nullptr && op.formula->has_huge_literal && Lineage::may_be_mask(*stats))
     return false;
 
   const int64_t index = ++ledger.data.counts.ops;

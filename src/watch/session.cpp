@@ -163,6 +163,13 @@ std::unique_ptr<Listener::Underway> Session::begin(Call& call) {
                "only a watch sees its kernels; give this the model before it is compiled");
     return nullptr;
   }
+  if (call.op.is(kMetadata)) {
+    guarded(call.op.name, [&] {
+      for (const c10::IValue& arg : call.args)
+        for_each_tensor(arg, [&](const at::Tensor& tensor) { save_for_keepers(tensor); });
+    });
+    return nullptr;
+  }
   auto kernel = std::make_unique<KernelStep>(*this, call);
   Step& step = kernel->step;
   const bool begun = guarded(call.op.name, [&] {
@@ -175,6 +182,18 @@ std::unique_ptr<Listener::Underway> Session::begin(Call& call) {
     });
   });
   return begun ? std::move(kernel) : nullptr;
+}
+
+void Session::ran(Call& call, Proceed make_views) {
+  if ((call.inside_custom_op && !nested) || analysis != nullptr) return;
+  guarded(call.op.name, [&] {
+    std::optional<Stats> scanned;
+    if (routine(call, scanned)) return;
+    make_views();
+    Step step(call);
+    read_inputs(step);
+    complete(step, call, scanned);
+  });
 }
 
 void Session::released(const at::Tensor& buffer) {

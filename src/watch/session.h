@@ -43,6 +43,7 @@ class Session final : public Listener {
 
   void handle(Call& call, Proceed proceed) override;
   std::unique_ptr<Underway> begin(Call& call) override;
+  void ran(Call& call, Proceed make_views) override;
   void released(const at::Tensor& buffer) override;
   void deliver() override;
   void defer(std::exception_ptr reaction) override;
