@@ -92,7 +92,8 @@ alone = [probed(x) for x in inputs]
 import halfwatch  # only now, and it must still see inside
 for x, outputs in zip(inputs, alone):
     watched, report = halfwatch.run(lambda: probed(x))
-    print(report.ok, all(a.equal(b) and a.equal(c) for a, b, c in zip(stock(x), outputs, watched)))"""
+    same = [a.equal(b) and a.equal(c) for a, b, c in zip(stock(x), outputs, watched)]
+    print(report.ok, all(same))"""
     assert execute(folder, sys.executable, "-c", code)[:2] == (0, "True True\n" * 3)
 
 
