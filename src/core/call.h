@@ -55,11 +55,11 @@ class Listener {
   /// Runs the user's reaction to findings, once every listener has seen the op. May throw.
   virtual void deliver() {}
   /// Has the next deliver() throw what this one threw, where that could not be passed on.
-  virtual void defer(std::exception_ptr /*reaction*/) {}
+  virtual void defer(const std::exception_ptr& /*reaction*/) {}
   /// In the child, where a thread that is gone may have held any lock.
   virtual void forked() {}
   virtual void unobserved(std::string_view /*name*/, std::string_view /*reason*/) {}
-  virtual void warn(std::string /*warning*/) {}
+  virtual void warn(const std::string& /*warning*/) {}
 
   std::atomic<bool> closed{false};
   std::atomic<bool> has_news{false};

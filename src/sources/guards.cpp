@@ -81,7 +81,7 @@ void finish_interrupted(Watch& watch) noexcept {
 
 void set_last_report(Report report) { interrupted_report() = std::move(report); }
 
-void warn(Watch& watch, std::string warning) { Access::session(watch)->warn(std::move(warning)); }
+void warn(Watch& watch, const std::string& warning) { Access::session(watch)->warn(warning); }
 
 void mark_results(Watch& watch, const Tensors& results) {
   Access::session(watch)->mark_results(results);

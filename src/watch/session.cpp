@@ -331,8 +331,8 @@ void Session::unobserved(std::string_view name, std::string_view reason) {
   guarded(name, [&] { ledger.unobserved(name, reason); });
 }
 
-void Session::warn(std::string warning) {
-  guarded("warning", [&] { ledger.warn(std::move(warning)); });
+void Session::warn(const std::string& warning) {
+  guarded("warning", [&] { ledger.warn(warning); });
 }
 
 void Session::mark_results(const Tensors& results) {
@@ -438,9 +438,9 @@ void Session::deliver() {
   if (!news.empty() && options.on_finding == OnFinding::raise) throw FindingError(news.front());
 }
 
-void Session::defer(std::exception_ptr reaction) {
+void Session::defer(const std::exception_ptr& reaction) {
   const auto lock = lock_politely(mutex_);
-  deferred_ = std::move(reaction);
+  deferred_ = reaction;
   has_news = true;
 }
 

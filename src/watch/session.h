@@ -46,10 +46,10 @@ class Session final : public Listener {
   void ran(Call& call, Proceed make_views) override;
   void released(const at::Tensor& buffer) override;
   void deliver() override;
-  void defer(std::exception_ptr reaction) override;
+  void defer(const std::exception_ptr& reaction) override;
   void forked() override;
   void unobserved(std::string_view name, std::string_view reason) override;
-  void warn(std::string warning) override;
+  void warn(const std::string& warning) override;
 
   void name_modules(const Modules& model);
   /// With `stream`, the memory is the caller's and is read only now, on that stream.

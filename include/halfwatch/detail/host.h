@@ -58,7 +58,7 @@ HALFWATCH_API void declare_warning(const std::string& warning);
 HALFWATCH_API void deliver_findings();
 
 /// Does nothing once the watch has finished.
-HALFWATCH_API void warn(Watch& watch, std::string warning);
+HALFWATCH_API void warn(Watch& watch, const std::string& warning);
 
 /// Later watches get their CPU statistics as late as a GPU's, in batches of `batch`; 0 for at once.
 HALFWATCH_API void delay_scans(int batch);
