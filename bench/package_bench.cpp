@@ -1,6 +1,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/randint.h>
 #include <halfwatch/halfwatch.h>
+#include <malloc.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
 #include "ratios.h"
@@ -12,6 +13,11 @@ void package(benchmark::State& state, const std::string& dtype) {
   const char* folder = std::getenv("HALFWATCH_PACKAGES");  // NOLINT(concurrency-mt-unsafe)
   if (folder == nullptr) throw std::runtime_error("HALFWATCH_PACKAGES is not set: use make bench");
   at::set_num_threads(1);
+  // Whether glibc gives a pass's memory back, to fault it in again, is down to the state of its
+  // heap. NOLINTBEGIN(concurrency-mt-unsafe)
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  mallopt(M_MMAP_THRESHOLD, 1 << 24);
+  // NOLINTEND(concurrency-mt-unsafe)
   const std::string stem = std::filesystem::path(folder) / dtype;
   torch::inductor::AOTIModelPackageLoader stock(stem + "-stock.pt2");
   torch::inductor::AOTIModelPackageLoader probed(stem + "-probed.pt2");
