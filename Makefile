@@ -24,7 +24,7 @@ configure = torch=$$($(SETUP) torch) && cmake --preset $(1) -B $(2) -DLibTorch_R
 	--log-level=WARNING $(3) $(CMAKE_ARGS)
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 
-.PHONY: demo demo-t5 demo-package test test-cpp python bench opinfo random-programs zoo models packages lint format \
+.PHONY: demo demo-t5 demo-package test test-cpp python bench opinfo random-programs zoo models packages repairs lint format \
 	asan tsan fuzz package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
@@ -81,6 +81,11 @@ models: python ## The table of pretrained models in docs/validation.md
 packages: python ## A pretrained BERT, decoder and ResNet as AOTInductor packages
 	@$(SETUP) pip test
 	$(PYTHON) -m pytest -q tests/python/test_packages.py --real-models -k planted
+
+repairs: python ## Pretrained T5 encoders, repaired as TorchScript, a package and ONNX
+	@$(SETUP) pip test
+	$(call build,shipped)
+	$(PYTHON) tests/models/repairs.py build/repairs $(BUILD)/bin/shipped $(MODELOPT)
 
 package-check: python ## Install, FetchContent, wheel and pip, from the committed tree
 	@$(SETUP) pip test

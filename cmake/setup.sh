@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 declare -A packages=(
   [python]="transformers==5.27.1 numpy pillow scikit-build-core"
-  [test]="pytest pytest-xdist expecttest hypothesis"
+  [test]="pytest pytest-xdist expecttest hypothesis onnx onnxscript onnxruntime"
   [lint]="clang-format==22.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0"
 )
 

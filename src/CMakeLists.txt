@@ -29,7 +29,7 @@ add_library(halfwatch_files OBJECT
 target_include_directories(halfwatch_files INTERFACE .)
 
 add_library(halfwatch_core OBJECT
-  core/filters.cpp core/op.cpp
+  core/cause.cpp core/filters.cpp core/op.cpp
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
   naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp
@@ -44,8 +44,10 @@ add_library(halfwatch_core OBJECT
   sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp
   sources/kernel.cpp sources/probes.cpp
   exec/process.cpp
-  remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp remedy/find_plan.cpp
-  remedy/forecast.cpp remedy/plan.cpp)
+  remedy/advice.cpp remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp
+  remedy/find_plan.cpp remedy/forecast.cpp remedy/plan.cpp remedy/search.cpp remedy/wide_limits.cpp
+  repair/graph.cpp repair/needs.cpp repair/observer.cpp repair/repair.cpp repair/script.cpp
+  repair/script_graph.cpp repair/units.cpp)
 target_precompile_headers(halfwatch_core PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <ATen/record_function.h>
   <fmt/format.h> <algorithm> <filesystem> <map> <span>)
@@ -77,7 +79,7 @@ if(HALFWATCH_BUILD_CLI OR HALFWATCH_BUILD_PYTHON)
   add_library(halfwatch_commands STATIC EXCLUDE_FROM_ALL
     inputs/arrays.cpp inputs/dtypes.cpp inputs/made_up.cpp inputs/npy.cpp inputs/pickle.cpp
     inputs/safetensors.cpp inputs/torch_archive.cpp
-    cli/checks.cpp)
+    cli/checks.cpp cli/inputs.cpp)
   halfwatch_unite(halfwatch_commands)
   target_link_libraries(halfwatch_commands PRIVATE halfwatch_internal libzip::zip)
   target_precompile_headers(halfwatch_commands REUSE_FROM halfwatch_core)
@@ -87,7 +89,7 @@ endif()
 if(HALFWATCH_BUILD_CLI)
   halfwatch_require(CLI11 2 CLI11::CLI11 https://github.com/CLIUtils/CLI11.git v2.5.0)
   add_executable(halfwatch_cli
-    cli/commands.cpp cli/exec.cpp cli/inputs.cpp cli/main.cpp cli/model.cpp cli/package.cpp)
+    cli/commands.cpp cli/exec.cpp cli/main.cpp cli/model.cpp cli/package.cpp)
   halfwatch_unite(halfwatch_cli)
   set_target_properties(halfwatch_cli PROPERTIES OUTPUT_NAME halfwatch)
   target_compile_definitions(halfwatch_cli PRIVATE HALFWATCH_VERSION="${PROJECT_VERSION}")

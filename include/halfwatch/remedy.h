@@ -24,13 +24,32 @@ struct HALFWATCH_API Plan {
     bool operator==(const Entry&) const = default;
   };
 
+  /// The entries of like modules, as a person would act on them.
+  struct Advice {
+    std::string modules;  ///< a pattern, such as "*.layer_norm"
+    std::vector<std::string> ops;
+    std::string source;  ///< "file:line" of the first of those ops, or empty
+    std::string why;
+    int64_t count = 0;    ///< of the modules that need it
+    int64_t matched = 0;  ///< of the modules that the pattern matches
+
+    bool operator==(const Advice&) const = default;
+  };
+
   std::vector<Entry> entries{};
 
-  // What find_plan measured.
-  bool verified = false;          ///< with the plan, the run is ok and close to a wide run
+  // What find_plan or repair measured: the one against a wide run, the other against fp32.
+  bool verified = false;          ///< with the plan, the run is ok and within the tolerance
   std::string reason{};           ///< why no plan helps, if it is not verified
-  std::optional<double> error{};  ///< relative L2 distance from the wide run
+  std::optional<double> error{};  ///< relative L2 distance, of the output that is furthest off
   int passes = 0;
+  std::vector<Advice> advice{};
+
+  // Set by repair alone.
+  std::string dtype{};                     ///< the narrow format, such as "fp16"
+  std::optional<double> narrow_weights{};  ///< the share of the weights that is in it
+  std::optional<double> narrow_matmuls{};  ///< and of the work of matmuls, convolutions, attention
+  std::vector<std::string> warnings{};     ///< what the verification does not cover
 
   [[nodiscard]] size_t size() const { return entries.size(); }
   [[nodiscard]] std::string to_json() const;
@@ -39,7 +58,7 @@ struct HALFWATCH_API Plan {
   void save(const std::filesystem::path& path) const;
 };
 
-/// Prints the entries as module and op lists.
+/// Prints the advice, and then the entries as module and op lists.
 HALFWATCH_API std::ostream& operator<<(std::ostream& out, const Plan& plan);
 
 struct PlanOptions {
@@ -50,9 +69,16 @@ struct PlanOptions {
   std::function<void(std::string_view)> progress{};
 };
 
+/// What a forecast takes to become of the model's own casts to fp32.
+enum class Casts : uint8_t {
+  kept,      ///< as with `model.half()`
+  narrowed,  ///< as with a converter that rewrites an fp32 graph
+};
+
 namespace detail {
 class Enforcer;
-HALFWATCH_API Report forecast(const Computation& fn, c10::ScalarType target, Options options);
+HALFWATCH_API Report forecast(const Computation& fn, c10::ScalarType target, Options options,
+                              Casts casts);
 HALFWATCH_API Report compare(const Computation& fn, Options options, double tolerance);
 HALFWATCH_API Plan find_plan(const Computation& fn, const PlanOptions& options);
 HALFWATCH_API std::optional<Difference> repeat(const Computation& fn, int times, Options options);
@@ -83,8 +109,9 @@ class HALFWATCH_API Apply {
 /// Runs `fn` once as it is, and reports what would fail if its model were converted to `target`.
 /// Sites add up over all the inputs that `fn` runs, and over forecasts that are merged.
 template <class Fn>
-Report forecast(Fn&& fn, c10::ScalarType target = c10::ScalarType::Half, Options options = {}) {
-  return detail::forecast(detail::computation(fn), target, std::move(options));
+Report forecast(Fn&& fn, c10::ScalarType target = c10::ScalarType::Half, Options options = {},
+                Casts casts = Casts::kept) {
+  return detail::forecast(detail::computation(fn), target, std::move(options), casts);
 }
 
 /// Watches `fn` beside an fp64 shadow of it, which also finds `precision_loss`: a result that is

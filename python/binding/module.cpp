@@ -14,6 +14,7 @@
 #include "inputs/arrays.h"
 #include "inputs/dtypes.h"
 #include "probe.h"
+#include "repair.h"
 #include "results.h"
 
 namespace py = pybind11;
@@ -123,7 +124,11 @@ void bind_watching(py::module_& module) {
 }
 
 void bind_remedies(py::module_& module) {
-  module.def("forecast", detail::forecast);
+  module.def("forecast",
+             [](const Computation& fn, at::ScalarType target, Options options, bool narrow_casts) {
+               return detail::forecast(fn, target, std::move(options),
+                                       narrow_casts ? Casts::narrowed : Casts::kept);
+             });
   module.def("compare", detail::compare);
   module.def("repeat", detail::repeat);
   module.def("find_plan", [](const Computation& fn, Options options, double tolerance,
@@ -162,6 +167,7 @@ PYBIND11_MODULE(_C, module) {
   halfwatch::python::bind_options(module);
   halfwatch::python::bind_watching(module);
   halfwatch::python::bind_remedies(module);
+  halfwatch::python::bind_repair(module);
   halfwatch::python::bind_inputs(module);
   halfwatch::python::bind_probe(module);
 }

@@ -164,6 +164,7 @@ void bind_report(py::module_& module) {
   module.def("replay", &replay, "capture"_a);
   module.def("write_file", &detail::write_file);
   module.def("check_outputs", &cli::check_outputs);
+  module.def("check_repair_outputs", &cli::check_repair_outputs);
   module.def("held_to", &cli::held_to);
 }
 
@@ -179,6 +180,14 @@ void bind_plan(py::module_& module) {
       .def(
           "__eq__", [](const Entry& a, const Entry& b) { return a == b; }, py::is_operator())
       .def("__repr__", repr_of({"scope", "op"}));
+  py::class_<Plan::Advice>(plan, "Advice")
+      .def_readonly("modules", &Plan::Advice::modules)
+      .def_readonly("ops", &Plan::Advice::ops)
+      .def_readonly("source", &Plan::Advice::source)
+      .def_readonly("why", &Plan::Advice::why)
+      .def_readonly("count", &Plan::Advice::count)
+      .def_readonly("matched", &Plan::Advice::matched)
+      .def("__repr__", repr_of({"modules", "ops", "source"}));
   plan.def(py::init([](std::vector<Entry> entries) { return Plan{.entries = std::move(entries)}; }),
            "entries"_a = std::vector<Entry>())
       .def_readonly("entries", &Plan::entries)
@@ -186,6 +195,11 @@ void bind_plan(py::module_& module) {
       .def_readonly("reason", &Plan::reason)
       .def_readonly("error", &Plan::error)
       .def_readonly("passes", &Plan::passes)
+      .def_readonly("advice", &Plan::advice)
+      .def_readonly("dtype", &Plan::dtype)
+      .def_readonly("narrow_weights", &Plan::narrow_weights)
+      .def_readonly("narrow_matmuls", &Plan::narrow_matmuls)
+      .def_readonly("warnings", &Plan::warnings)
       .def("to_json", &Plan::to_json)
       .def("save", &Plan::save, "path"_a)
       .def_static("from_json", &Plan::from_json, "json"_a)

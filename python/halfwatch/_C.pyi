@@ -142,11 +142,24 @@ class Plan:
         after: str | None
         def __init__(self, scope: str, op: str, after: str | None = None) -> None: ...
 
+    class Advice:
+        modules: str
+        ops: list[str]
+        source: str
+        why: str
+        count: int
+        matched: int
+
     entries: list[Entry]
     verified: bool
     reason: str
     error: float | None
     passes: int
+    advice: list[Advice]
+    dtype: str
+    narrow_weights: float | None
+    narrow_matmuls: float | None
+    warnings: list[str]
     def __init__(self, entries: Sequence[Entry] = ...) -> None: ...
     def __len__(self) -> int: ...
     def to_json(self) -> str: ...
@@ -228,13 +241,100 @@ def last_report() -> Report: ...
 def set_last_report(report: Report, /) -> None: ...
 def write_file(path: _Path, text: str, /) -> None: ...
 def check_outputs(json: _Path, html: _Path, read: list[str], /) -> None: ...
+def check_repair_outputs(model: _Path, json: _Path, read: list[str], /) -> None: ...
 def held_to(report: Report, dtype: str, /) -> Report: ...
 def against_baseline(baseline: Report, report: Report, bits: float, /) -> tuple[bool, str]: ...
 def dtype_named(name: str, /) -> torch.dtype: ...
 def read_arrays(file: _Path, /) -> Any: ...
-def forecast(fn: _Computation, dtype: torch.dtype, options: Options, /) -> Report: ...
+def forecast(
+    fn: _Computation, dtype: torch.dtype, options: Options, narrow_casts: bool, /
+) -> Report: ...
 def compare(fn: _Computation, options: Options, tolerance: float, /) -> Report: ...
 def repeat(fn: _Computation, times: int, options: Options, /) -> Difference | None: ...
 def find_plan(
     fn: _Computation, options: Options, tolerance: float, progress: Callable[[str], None] | None, /
 ) -> Plan: ...
+
+class Graph:
+    class Kind:
+        input: Graph.Kind
+        weight: Graph.Kind
+        op: Graph.Kind
+        view: Graph.Kind
+        store: Graph.Kind
+        opaque: Graph.Kind
+
+    def add_value(self, container: bool, external: bool, /) -> int: ...
+    def add_node(
+        self,
+        kind: Kind,
+        op: torch.FunctionSchema | str,
+        module: str,
+        source: str,
+        args: list[list[int]],
+        results: list[int],
+        /,
+    ) -> None: ...
+
+class Observer:
+    def saw(self, index: int, args: list[Any], results: list[Any], /) -> None: ...
+
+class Layout:
+    class Cast:
+        position: int
+        value: int
+        dtype: torch.dtype
+        saturates: bool
+        shared: bool
+
+    class Edit:
+        dtype: torch.dtype
+        casts: list[Layout.Cast]
+        masks: list[int]
+        dtype_position: int | None
+        borrows_type: bool
+
+    narrow: torch.dtype
+    lowest: float
+    edits: list[Edit]
+    def is_narrow(self, value: int, /) -> bool: ...
+    def stored(self, weight: torch.Tensor, value: int, /) -> torch.Tensor: ...
+
+_Runner = Callable[[int], list[torch.Tensor]]
+
+class RepairOptions:
+    def __init__(
+        self, tolerance: float, margin_bits: float, progress: Callable[[str], None] | None, /
+    ) -> None: ...
+
+class Repair:
+    plan: Plan
+    layout: Layout
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: int,
+        observed: Callable[[Observer], _Runner],
+        written: Callable[[Layout], _Runner],
+        dtype: torch.dtype,
+        options: RepairOptions,
+        unfused: bool,
+        /,
+    ) -> None: ...
+    def verify(self, written: _Runner, what: str, /) -> None: ...
+    def check(self) -> None: ...
+
+class ScriptRepair:
+    search: Repair
+    def __init__(
+        self,
+        model: object,
+        calls: list[tuple[tuple[Any, ...], dict[str, Any]]],
+        dtype: torch.dtype,
+        options: RepairOptions,
+        unfused: bool,
+        /,
+    ) -> None: ...
+    def write(self) -> object: ...
+
+def read_calls(model: object, texts: list[str], /) -> list[tuple[Any, ...]]: ...

@@ -22,9 +22,11 @@ from ._C import (
     replay,
     stats,
 )
+from ._onnx import node_block_list
 from ._options import FindingError
 from ._package import compile_package
 from ._remedy import Apply, apply, compare, find_plan, forecast, repeat
+from ._repair import repair
 from ._watch import Scope, Watch, run, watch
 
 __all__ = [
@@ -53,7 +55,9 @@ __all__ = [
     "forecast",
     "last_report",
     "merge",
+    "node_block_list",
     "regressions",
+    "repair",
     "repeat",
     "replay",
     "run",

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import _C, _exported, _script, _version
+from . import _C, _exported, _repair_command, _script, _version
 from ._options import make_options
 from ._package import compile_package
 
@@ -178,6 +178,25 @@ def compile_exported() -> int:
     return OK
 
 
+def repair_model() -> int:
+    parser = Parser(
+        prog="halfwatch repair",
+        description="Writes a model that is right in fp16 or bf16, and needs no halfwatch. "
+        "A model file is code: repair only those you trust.",
+        allow_abbrev=False,
+    )
+    _repair_command.add_arguments(parser)
+    chosen = parser.parse_intermixed_args(sys.argv[2:])
+    saved = take_standard_output() if chosen.json == "-" else Path(chosen.json)
+    plan = _repair_command.repair_file(chosen)
+    print(plan, end="")
+    if not plan.verified:
+        return FINDING
+    if chosen.json:
+        write(saved, plan.to_json())
+    return OK
+
+
 def main(action: Callable[[], int] = watch_module_arguments) -> int:
     try:
         return action()
@@ -203,6 +222,10 @@ def command() -> None:
         sys.exit(main(compile_exported))
     if sys.argv[1:2] == ["run"] and any(map(is_exported, sys.argv[2:])):
         sys.exit(main(run_exported))
+    if sys.argv[1:2] == ["repair"] and any(
+        is_exported(word) or word.endswith(".onnx") for word in sys.argv[2:]
+    ):
+        sys.exit(main(repair_model))
     program = _version.HERE / "bin/halfwatch"
     # Python ignores these, and the program under `halfwatch exec` would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

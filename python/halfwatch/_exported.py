@@ -7,9 +7,10 @@ import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from . import _C
@@ -130,59 +131,96 @@ def _leaves(value: Any, spec: pytree.TreeSpec) -> list[Any] | None:
     return leaves
 
 
-def _inputs(program: torch.export.ExportedProgram, files: list[str]) -> list[Any]:
-    """The graph's inputs. A dict holds arguments by name if it can, and a tuple several."""
-    positional, keywords = (program.call_spec.in_spec.child(index) for index in (0, 1))
-    count = positional.num_children
-    signature = program.module_call_graph[0].signature
-    known = (signature and signature.forward_arg_names) or [f"arg{i}" for i in range(count)]
-    specs = {name: positional.child(index) for index, name in enumerate(known[:count])}
-    specs |= {name: keywords.child(index) for index, name in enumerate(keywords.context)}
-    bound: dict[str, list[Any]] = {}
+class _Binding:
+    """Fills the arguments of one call. What returns false has changed nothing."""
 
-    def bind(values: Mapping[Any, Any]) -> bool:
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        self._graph = program.graph
+        self._kinds = [spec.kind for spec in program.graph_signature.input_specs]
+        positional, keywords = (program.call_spec.in_spec.child(index) for index in (0, 1))
+        count = positional.num_children
+        signature = program.module_call_graph[0].signature
+        known = (signature and signature.forward_arg_names) or [f"arg{i}" for i in range(count)]
+        self._specs = {name: positional.child(index) for index, name in enumerate(known[:count])}
+        self._specs |= {name: keywords.child(index) for index, name in enumerate(keywords.context)}
+        self._bound: dict[str, list[Any]] = {}
+
+    def is_whole(self) -> bool:
+        return len(self._bound) == len(self._specs)
+
+    def by_name(self, values: Mapping[Any, Any]) -> bool:
         found = {
             name: leaves
             for name, value in values.items()
-            if name in specs and name not in bound
-            if (leaves := _leaves(value, specs[name])) is not None
+            if name in self._specs and name not in self._bound
+            if (leaves := _leaves(value, self._specs[name])) is not None
         }
         fits = 0 < len(found) == len(values)
-        bound.update(found if fits else {})
+        self._bound.update(found if fits else {})
         return fits
 
-    def in_order(values: tuple[Any, ...]) -> bool:
-        free = [name for name in specs if name not in bound]
-        return len(values) <= len(free) and bind(dict(zip(free, values, strict=False)))
+    def in_order(self, values: tuple[Any, ...]) -> bool:
+        free = [name for name in self._specs if name not in self._bound]
+        return len(values) <= len(free) and self.by_name(dict(zip(free, values, strict=False)))
 
-    def add(value: Any) -> bool:
+    def add(self, value: Any) -> bool:
+        """A dict holds arguments by name if it can, and a tuple several."""
+        named = isinstance(value, Mapping)
         return (
-            (isinstance(value, Mapping) and bind(value))
-            or in_order((value,))
-            or (isinstance(value, tuple) and in_order(value))
-            or (isinstance(value, Mapping) and len(value) == 1 and in_order((*value.values(),)))
+            (named and self.by_name(value))
+            or self.in_order((value,))
+            or (isinstance(value, tuple) and self.in_order(value))
+            or (named and len(value) == 1 and self.in_order((*value.values(),)))
         )
 
-    if not files and specs:
-        if program.example_inputs is None:
-            raise _C.Error("the program has no example inputs: give files from torch.save after it")
-        args, kwargs = program.example_inputs
-        in_order(args)
-        bind(kwargs)
-    if not all(add(_read(file)) for file in files) or len(bound) != len(specs):
+    def refuse(self, advice: str = "; add each in order as a file from torch.save") -> NoReturn:
         wanted = ", ".join(
             name if spec.is_leaf() else f"{name}: {spec.unflatten([...] * spec.num_leaves)}"
-            for name, spec in specs.items()
+            for name, spec in self._specs.items()
         )
         raise _C.Error(
-            f"the program takes ({wanted.replace('Ellipsis', '...')}), not the inputs given; "
-            "add each in order as a file from torch.save"
+            f"the program takes ({wanted.replace('Ellipsis', '...')}), not the inputs given{advice}"
         )
-    return [leaf for name in specs for leaf in bound[name]]
+
+    def inputs(self) -> list[Any]:
+        """The graph's inputs, less its weights."""
+        leaves = [leaf for name in self._specs for leaf in self._bound[name]]
+        nodes = zip(self._graph.find_nodes(op="placeholder"), self._kinds, strict=True)
+        _check_shapes([node for node, kind in nodes if kind == InputKind.USER_INPUT], leaves)
+        return leaves
 
 
-def _check_shapes(graph: torch.fx.Graph, inputs: list[Any]) -> None:
-    for node, given in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
+def flat_inputs(
+    program: torch.export.ExportedProgram, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> list[Any]:
+    binding = _Binding(program)
+    fits = (not args or binding.in_order(args)) and (not kwargs or binding.by_name(kwargs))
+    if not fits or not binding.is_whole():
+        binding.refuse("")
+    return binding.inputs()
+
+
+def read_calls(program: torch.export.ExportedProgram, files: list[str]) -> list[list[Any]]:
+    """The graph's inputs for one call after another; with no files, for the program's example."""
+    binding = _Binding(program)
+    if not files and not binding.is_whole():
+        if program.example_inputs is None:
+            raise _C.Error("the program has no example inputs: give files from torch.save after it")
+        return [flat_inputs(program, *program.example_inputs)]
+    calls = []
+    for index, file in enumerate(files):
+        if not binding.add(_read(file)):
+            binding.refuse()
+        if binding.is_whole() and index + 1 < len(files):
+            calls.append(binding.inputs())
+            binding = _Binding(program)
+    if not binding.is_whole():
+        binding.refuse()
+    return [*calls, binding.inputs()]
+
+
+def _check_shapes(placeholders: list[torch.fx.Node], inputs: list[Any]) -> None:
+    for node, given in zip(placeholders, inputs, strict=True):
         example = node.meta.get("val")
         if not isinstance(example, torch.Tensor):
             continue
@@ -212,8 +250,9 @@ def watch_exported(
     """Raises Error if the program throws for any other reason than a finding."""
     program = load(path)
     module = program.module()
-    inputs = _inputs(program, input_files)
-    _check_shapes(module.graph, inputs)
+    inputs, *further = read_calls(program, input_files)
+    if further:
+        _Binding(program).refuse()
     if dtype is not None:
         _convert(module, inputs, DTYPES[dtype])
     interpreter = _Interpreter(module)

@@ -1,13 +1,13 @@
 """Builds AOTInductor packages with probes. See docs/compiled.md."""
 
 import os
-import tempfile
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
 from . import _C
+from ._files import staged
 from ._patches import HOOK_KEYS, inductor
 
 
@@ -28,14 +28,7 @@ def compile_package(
         path = Path(package_path)
         if path.suffix != ".pt2":
             raise _C.Error(f"{path}: the name of a package must end in .pt2")
-        if path.is_dir():
-            raise _C.Error(f"{path} is a folder")
-        try:  # An older package stays until this one is whole.
-            folder = tempfile.TemporaryDirectory(dir=path.parent, prefix=".halfwatch")
-        except OSError as error:
-            raise _C.Error(f"{path}: cannot write there: {error.strerror}") from None
-        with folder:
-            built = Path(folder.name, path.name)
-            inductor().compile_package(exported, str(built), options)
-            built.replace(path)
+        with staged(path) as stage:
+            inductor().compile_package(exported, str(stage.path), options)
+            stage.keep()
         return os.fspath(package_path)

@@ -54,12 +54,17 @@ def forecast(
     fn: Callable[[], object],
     dtype: torch.dtype = torch.float16,
     model: Model = None,
+    *,
+    narrow_casts: bool = False,
     **options: Any,
 ) -> _C.Report:
-    """Runs `fn` as it is, and reports what would fail if its model were converted to `dtype`."""
+    """Runs `fn` as it is, and reports what would fail if its model were converted to `dtype`.
+
+    With `narrow_casts`, so are the model's own casts to fp32, as ONNX converters do.
+    """
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    return _analyse(lambda f, o: _C.forecast(f, dtype, o), fn, model, options)
+    return _analyse(lambda f, o: _C.forecast(f, dtype, o, narrow_casts), fn, model, options)
 
 
 def compare(

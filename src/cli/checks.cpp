@@ -63,6 +63,15 @@ void check_outputs(const fs::path& json, const fs::path& html, const std::vector
         fmt::format("--json and --html both name {}; give each its own file", json.string()));
 }
 
+void check_repair_outputs(const fs::path& model, const fs::path& json,
+                          const std::vector<fs::path>& read) {
+  if (!is_file(model)) throw Error("-o: name a file for the repaired model");
+  check_output("-o", model, read);
+  check_output("--json", json, read);
+  if (is_file(json) && same_file(json, model))
+    throw Error(fmt::format("-o and --json both name {}; give each its own file", json.string()));
+}
+
 Report held_to(const Report& report, const std::string& dtype) {
   std::map<std::string, int64_t> counts = ops_by_dtype(report);
   int64_t all = 0;

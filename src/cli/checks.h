@@ -16,6 +16,10 @@ namespace halfwatch::cli {
 void check_outputs(const std::filesystem::path& json, const std::filesystem::path& html,
                    const std::vector<std::filesystem::path>& read);
 
+/// The same for a repaired model and its plan.
+void check_repair_outputs(const std::filesystem::path& model, const std::filesystem::path& json,
+                          const std::vector<std::filesystem::path>& read);
+
 /// The report of a run that was meant to be in `dtype`, spelt as in reports: not ok if no op was,
 /// and with a warning if most were not, or if one that was not may be behind a dtype_mismatch.
 Report held_to(const Report& report, const std::string& dtype);

@@ -2,17 +2,22 @@
 
 #include <fmt/format.h>
 #include <halfwatch/halfwatch.h>
+#include <torch/csrc/jit/serialization/import.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <future>
 #include <iostream>
+#include <sstream>
 
 #include "cli/checks.h"
 #include "cli/exec.h"
+#include "cli/inputs.h"
+#include "core/cause.h"
 #include "core/files.h"
 #include "inputs/dtypes.h"
 #include "render/words.h"
+#include "repair/script.h"
 
 namespace halfwatch::cli {
 namespace {
@@ -46,6 +51,8 @@ class Progress {
 std::ostream& console(const Arguments& arguments) {
   return arguments.json == "-" || arguments.html == "-" ? std::cerr : std::cout;
 }
+
+void print_progress(std::string_view line) { std::cerr << line << '\n'; }
 
 void write(const std::string& path, const std::string& text) {
   if (path != "-") return detail::write_file(path, text);
@@ -105,7 +112,7 @@ Report observe(const Model& model, Options options, const Watcher& watch) {
     try {
       return model.call();
     } catch (const std::exception& error) {
-      failure = cause_of(error);
+      failure = detail::cause_of(error);
       return detail::Tensors();
     }
   };
@@ -148,7 +155,7 @@ int forecast_model(const Arguments& arguments) {
       as_it_is.dtype.empty() ? at::kHalf : inputs::dtype_named(as_it_is.dtype);
   as_it_is.dtype.clear();
   return diagnose(arguments, as_it_is, [&](const Computation& call, const Options& options) {
-    return forecast(call, target, options);
+    return forecast(call, target, options, arguments.narrow_casts ? Casts::narrowed : Casts::kept);
   });
 }
 
@@ -161,8 +168,7 @@ int compare_model(const Arguments& arguments) {
 
 int plan_model(const Arguments& arguments) {
   const Model model = load(arguments.model);
-  PlanOptions options{.watch = arguments.options,
-                      .progress = [](std::string_view line) { std::cerr << line << '\n'; }};
+  PlanOptions options{.watch = arguments.options, .progress = print_progress};
   options.watch.model = model.modules;
   options.watch.capture_dir.clear();
   options.tolerance = arguments.tolerance.value_or(options.tolerance);
@@ -181,6 +187,35 @@ int plan_model(const Arguments& arguments) {
     const Apply guard(plan, model.modules);
     write(arguments.html, observe(model, options.watch, plain_watch).to_html());
   }
+  return plan.verified ? kOk : kFinding;
+}
+
+int repair_model(const Arguments& arguments) {
+  const ModelArguments& model = arguments.model;
+  if (arguments.output.ends_with(".onnx"))
+    throw Error("the ONNX exporter needs Python: use the command that pip installs");
+  if (arguments.output.ends_with(".pt2"))
+    throw Error(
+        "-o: TorchScript is written as .pt or .onnx; for a .pt2, repair an exported program");
+  const at::ScalarType dtype = model.dtype.empty() ? at::kHalf : inputs::dtype_named(model.dtype);
+  const Script script = load_script(model);
+  const auto calls = bind_calls(model.method, script.parameters, model.inputs);
+  for (const auto& call : calls)
+    inputs::convert(c10::ivalue::Tuple::create(call), script.device, std::nullopt);
+  RepairOptions options{.margin_bits = arguments.margin_bits, .progress = print_progress};
+  options.tolerance = arguments.tolerance.value_or(options.tolerance);
+
+  detail::ScriptRepair repair(script.module, model.method, calls, dtype, options,
+                              /*unfused=*/false);
+  const Plan& plan = repair.search.plan;
+  std::stringstream file;
+  if (plan.verified) {
+    repair.write().save(file);
+    repair.search.verify(repair.runner(torch::jit::load(file, script.device)), "the written model");
+  }
+  if (plan.verified) detail::write_file(arguments.output, file.view());
+  console(arguments) << plan << std::flush;
+  if (plan.verified && !arguments.json.empty()) write(arguments.json, plan.to_json());
   return plan.verified ? kOk : kFinding;
 }
 

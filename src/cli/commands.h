@@ -1,6 +1,7 @@
 #pragma once
 
 #include <halfwatch/options.h>
+#include <halfwatch/repair.h>
 
 #include <optional>
 #include <string>
@@ -23,7 +24,10 @@ struct Arguments {
   std::string json;
   std::string html;
   std::optional<double> tolerance;
+  std::string output;
+  double margin_bits = RepairOptions().margin_bits;
   bool table = false;
+  bool narrow_casts = false;
 };
 
 // Each returns the exit status, or throws for misuse.
@@ -31,6 +35,7 @@ int run_model(const Arguments& arguments);
 int forecast_model(const Arguments& arguments);
 int compare_model(const Arguments& arguments);
 int plan_model(const Arguments& arguments);
+int repair_model(const Arguments& arguments);
 /// The command that pip installs does this itself.
 int compile_package(const Arguments& arguments);
 int show_report(const Arguments& arguments);

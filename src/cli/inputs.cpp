@@ -196,6 +196,39 @@ std::optional<std::vector<IValue>> bind_inputs(c10::ArrayRef<c10::Argument> para
   return binding.with_defaults();
 }
 
+std::vector<std::vector<IValue>> bind_calls(const std::string& method,
+                                            c10::ArrayRef<c10::Argument> parameters,
+                                            const std::vector<std::string>& texts) {
+  std::vector<std::vector<IValue>> calls;
+  Binding binding(parameters);
+  for (size_t i = 0; i < texts.size(); ++i) {
+    const IValue value = read_input(texts[i], binding.next());
+    if (!binding.add(value)) {
+      check_keys(texts[i], value, parameters);
+      throw Error(wrong_inputs(method, parameters));
+    }
+    const bool may_end = binding.next() == nullptr || value.isTuple() || value.isGenericDict();
+    if (const auto call = binding.with_defaults(); call && may_end && i + 1 < texts.size()) {
+      calls.push_back(*call);
+      binding = Binding(parameters);
+    }
+  }
+  const auto last = binding.with_defaults();
+  if (!last) throw Error(wrong_inputs(method, parameters));
+  calls.push_back(*last);
+  return calls;
+}
+
+std::string wrong_inputs(const std::string& method, c10::ArrayRef<c10::Argument> parameters) {
+  std::vector<std::string> wanted;
+  for (const c10::Argument& parameter : parameters)
+    wanted.push_back(fmt::format("{} {}", parameter.type()->repr_str(), parameter.name()));
+  return fmt::format(
+      "{}({}) does not take the inputs given; add each in order with --input FILE or --input "
+      "1x16:int64",
+      method, fmt::join(wanted, ", "));
+}
+
 std::vector<IValue> copy_inputs(c10::ArrayRef<c10::Argument> parameters,
                                 const std::vector<IValue>& inputs) {
   const detail::Quiet quiet;

@@ -6,6 +6,7 @@
 
 #include "cli/checks.h"
 #include "cli/commands.h"
+#include "core/cause.h"
 #include "core/option_table.h"
 #include "inputs/dtypes.h"
 #include "render/words.h"
@@ -15,7 +16,7 @@ namespace {
 
 constexpr const char* kFooter = R"(Examples:
   halfwatch run model.pt --dtype fp16 --input ids.pt --html report.html
-  halfwatch plan model.pt --dtype fp16 --input 1x16:int64:0..999 --json plan.json
+  halfwatch repair model.pt -o fixed.pt --input 1x16:int64:0..999 --input 1x64:int64:0..999
   halfwatch compile model.pt2 -o package.pt2 && halfwatch run package.pt2 --input ids.pt
   halfwatch exec --baseline good.json -- ./server --port 8000
 
@@ -71,9 +72,7 @@ void add_library_options(CLI::App& command, Options& options) {
   });
 }
 
-void add_model(CLI::App& command, Arguments& a,
-               const char* dtype_help = "Convert the model and its inputs: fp16, bf16, fp32") {
-  ModelArguments& m = a.model;
+void add_call(CLI::App& command, ModelArguments& m, const char* dtype_help) {
   command.add_option("model", m.path, "A TorchScript file")->required()->type_name("FILE");
   command
       .add_option("-i,--input,inputs", m.inputs,
@@ -85,7 +84,24 @@ void add_model(CLI::App& command, Arguments& a,
   command.add_option("--device", m.device, "cpu, cuda or cuda:N")->capture_default_str();
   command.add_option("--method", m.method, "The method to call")->capture_default_str();
   command.add_option("--seed", m.seed, "For made-up inputs")->capture_default_str();
+}
+
+void add_model(CLI::App& command, Arguments& a,
+               const char* dtype_help = "Convert the model and its inputs: fp16, bf16, fp32") {
+  add_call(command, a.model, dtype_help);
   add_library_options(command, a.options);
+}
+
+void add_repair(CLI::App& command, Arguments& a) {
+  add_call(command, a.model, "The format to repair it for: fp16 (default) or bf16");
+  command.get_option("model")->description("TorchScript or an exported program, in fp32");
+  command.add_option("-o,--output", a.output, "The repaired model: .pt, .pt2 or .onnx")
+      ->required()
+      ->type_name("FILE");
+  command.add_option("--margin-bits", a.margin_bits, "The headroom that each value must have")
+      ->capture_default_str();
+  command.add_option("--json", a.json, "Save the plan; - for standard output")->type_name("FILE");
+  command.footer("Give the inputs of several calls, one call after another.");
 }
 
 int main(int argc, char** argv) {
@@ -118,6 +134,8 @@ int main(int argc, char** argv) {
   CLI::App& forecast = command("forecast", forecast_model,
                                "Run a model as it is, and say what would fail in another format");
   add_model(forecast, a, "The format to forecast for: fp16 (default), bf16, fp8_e4m3fn, fp8_e5m2");
+  forecast.add_flag("--narrow-casts", a.narrow_casts,
+                    "Narrow the model's own casts to fp32 too, as ONNX converters do");
   CLI::App& compare =
       command("compare", compare_model,
               "Watch a model beside an fp64 shadow, which also finds precision loss");
@@ -127,6 +145,10 @@ int main(int argc, char** argv) {
   add_model(plan, a);
   add_tolerance(plan, "The relative error that the plan must reach (default 0.01)");
   add_outputs(plan, a, "plan");
+  CLI::App& repair = command("repair", repair_model,
+                             "Write a model that is right in fp16 or bf16, and needs no halfwatch");
+  add_repair(repair, a);
+  add_tolerance(repair, "The relative error that the written model may have (default 0.01)");
   command("compile", compile_package, "Build an AOTInductor package with probes").prefix_command();
   CLI::App& show = command("show", show_report, "Print a saved report, or turn it into a picture");
   add_files(show, "report", 1);
@@ -163,6 +185,7 @@ int main(int argc, char** argv) {
   if (!saved_diff->empty())
     throw Error("diff takes no --json or --html: it prints its answer, and exits 1 if they differ");
   check_outputs(a.json, a.html, files_read(a));
+  if (repair.parsed()) check_repair_outputs(a.output, a.json, files_read(a));
   if (action != nullptr) return action(a);
   std::cerr << app.help();
   return kMisuse;
@@ -175,7 +198,7 @@ int main(int argc, char** argv) {
   try {
     return halfwatch::cli::main(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << "halfwatch: " << halfwatch::detail::printable(halfwatch::cli::cause_of(error))
+    std::cerr << "halfwatch: " << halfwatch::detail::printable(halfwatch::detail::cause_of(error))
               << '\n';
     return halfwatch::cli::kMisuse;
   }

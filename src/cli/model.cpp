@@ -5,7 +5,6 @@
 #include <halfwatch/detail/tensors.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/ir/constants.h>
-#include <torch/csrc/jit/runtime/jit_exception.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <regex>
@@ -24,11 +23,14 @@ using inputs::dtype_named;
 using inputs::records_of;
 using inputs::refuse;
 
-constexpr size_t kLongestCause = 500;
-
 constexpr std::string_view kAdvice = "give a TorchScript model, from torch.jit.save";
 
-torch::jit::Module load_script(const std::string& file, const std::vector<std::string>& records,
+bool is_package(const std::vector<std::string>& records) {
+  return std::ranges::any_of(
+      records, [](const auto& name) { return name.starts_with("data/aotinductor/"); });
+}
+
+torch::jit::Module read_module(const std::string& file, const std::vector<std::string>& records,
                                at::Device device) {
   const auto has = [&](const char* name) {
     return std::ranges::find(records, name) != records.end();
@@ -89,43 +91,15 @@ void convert_module(const torch::jit::Module& module, at::ScalarType dtype) {
 
 }  // namespace
 
-std::string cause_of(const std::exception& error) {
-  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
-  std::string_view message =
-      torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
-  message = message.substr(0, message.find_last_not_of(" \n") + 1);
-  if (message.find("TorchScript interpreter") == std::string::npos)
-    return std::string(detail::first_line(message));
-
-  // The exception's class and its message follow the last excerpt of code.
-  const auto* raised = dynamic_cast<const torch::jit::JITException*>(&error);
-  const auto type = raised != nullptr ? raised->getPythonClassName() : std::nullopt;
-  if (const size_t excerpt = message.rfind("<--- HERE"); excerpt != std::string::npos)
-    message.remove_prefix(excerpt);
-  size_t start = message.find(fmt::format("\n{}: ", type.value_or("RuntimeError")));
-  if (start == std::string::npos) start = message.rfind('\n');
-  message.remove_prefix(start + 1);
-  std::string cause(message.substr(0, kLongestCause));
-  std::ranges::replace(cause, '\n', ' ');
-  return message.size() > kLongestCause ? cause + " ..." : cause;
-}
-
-Model load_model(const ModelArguments& arguments) {
+Script load_script(const ModelArguments& arguments) {
   const at::Device device = device_named(arguments.device);
-  const auto dtype =
-      arguments.dtype.empty() ? std::nullopt : std::optional(dtype_named(arguments.dtype));
-  if (dtype && !c10::isFloatingType(*dtype))
-    throw Error(fmt::format("--dtype: {} is not a floating-point dtype", arguments.dtype));
   const std::vector<std::string> records = records_of(arguments.path, kAdvice);
-  if (std::ranges::any_of(records,
-                          [](const auto& name) { return name.starts_with("data/aotinductor/"); })) {
-    if (!arguments.may_be_package)
-      refuse(arguments.path,
-             "it is a compiled package, whose ops cannot be changed or run in another format; give "
-             "the model from before it was compiled");
-    return load_package(arguments);
+  if (is_package(records)) {
+    refuse(arguments.path,
+           "it is a compiled package, whose ops cannot be changed or run in another format; give "
+           "the model from before it was compiled");
   }
-  torch::jit::Module module = load_script(arguments.path, records, device);
+  torch::jit::Module module = read_module(arguments.path, records, device);
   module.eval();
   const auto method = module.find_method(arguments.method);
   if (!method) {
@@ -134,31 +108,31 @@ Model load_model(const ModelArguments& arguments) {
     refuse(arguments.path, fmt::format("it has no method '{}'; choose with --method from:{}",
                                        arguments.method, names));
   }
-  if (dtype) convert_module(module, *dtype);
-
   at::manual_seed(arguments.seed);
-  const auto parameters = c10::ArrayRef(method->function().getSchema().arguments()).slice(1);
-  const auto bound = bind_inputs(parameters, arguments.inputs);
-  if (!bound) {
-    std::string wanted;
-    for (const c10::Argument& parameter : parameters) {
-      wanted += fmt::format("{}{} {}", wanted.empty() ? "" : ", ", parameter.type()->repr_str(),
-                            parameter.name());
-    }
-    refuse(arguments.path, fmt::format("{}({}) does not take the inputs given; add each in order "
-                                       "with --input FILE or --input 1x16:int64",
-                                       arguments.method, wanted));
-  }
-  convert(c10::ivalue::Tuple::create(*bound), device, dtype);
+  return {module, c10::ArrayRef(method->function().getSchema().arguments()).slice(1), device};
+}
 
-  const auto call = [module, name = arguments.method, parameters = parameters.vec(),
-                     inputs = *bound] {
+Model load_model(const ModelArguments& arguments) {
+  const auto dtype =
+      arguments.dtype.empty() ? std::nullopt : std::optional(dtype_named(arguments.dtype));
+  if (dtype && !c10::isFloatingType(*dtype))
+    throw Error(fmt::format("--dtype: {} is not a floating-point dtype", arguments.dtype));
+  device_named(arguments.device);
+  if (arguments.may_be_package && is_package(records_of(arguments.path, kAdvice)))
+    return load_package(arguments);
+  const Script script = load_script(arguments);
+  if (dtype) convert_module(script.module, *dtype);
+  const auto bound = bind_inputs(script.parameters, arguments.inputs);
+  if (!bound) refuse(arguments.path, wrong_inputs(arguments.method, script.parameters));
+  convert(c10::ivalue::Tuple::create(*bound), script.device, dtype);
+
+  const auto call = [script, name = arguments.method, inputs = *bound] {
     const c10::NoGradGuard no_grad;
     detail::Tensors outputs;
-    detail::gather(module.get_method(name)(copy_inputs(parameters, inputs)), outputs);
+    detail::gather(script.module.get_method(name)(copy_inputs(script.parameters, inputs)), outputs);
     return outputs;
   };
-  return {module, call, dtype};
+  return {script.module, call, dtype};
 }
 
 }  // namespace halfwatch::cli

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <halfwatch/modules.h>
+#include <torch/csrc/jit/api/module.h>
 
 #include <cstdint>
 #include <functional>
@@ -27,11 +28,17 @@ struct Model {
   std::optional<at::ScalarType> dtype;  // what it was converted to
 };
 
+struct Script {
+  torch::jit::Module module;
+  c10::ArrayRef<c10::Argument> parameters;  // of its method
+  at::Device device;
+};
+
+/// A TorchScript file as it is, in eval mode. Seeds the generator for made-up inputs.
+Script load_script(const ModelArguments& arguments);
+
 /// Loads a TorchScript file or a package, and its inputs. Throws Error with one line on what is
 /// wrong.
 Model load_model(const ModelArguments& arguments);
-
-/// The cause on one line, from a message that may come with a TorchScript traceback.
-std::string cause_of(const std::exception& error);
 
 }  // namespace halfwatch::cli

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "cli/inputs.h"
-#include "core/files.h"
+#include "core/cause.h"
 #include "core/json_reader.h"
 #include "inputs/dtypes.h"
 #include "inputs/torch_archive.h"
@@ -90,7 +90,7 @@ Model load_package(const ModelArguments& arguments) {
   } catch (const std::exception& error) {
     inputs::refuse(file, fmt::format("this LibTorch cannot load it ({}); build it again with the "
                                      "same version, on a machine like this",
-                                     cause_of(error)));
+                                     detail::cause_of(error)));
   }
   auto metadata = loader->get_metadata();
   const std::string& device = metadata["AOTI_DEVICE_KEY"];

@@ -13,7 +13,9 @@
 namespace halfwatch::detail {
 namespace {
 
-uint64_t aten_traits(const c10::OperatorHandle& handle, std::string_view name) {
+uint64_t aten_traits(const Op& op) {
+  const auto tagged = [&](at::Tag tag) { return op.handle && op.handle->hasTag(tag); };
+  std::string_view name = op.short_name();
   constexpr std::string_view kPrefix = "_foreach_";
   const bool many = name.starts_with(kPrefix);
   if (many) name.remove_prefix(kPrefix.size());
@@ -21,20 +23,19 @@ uint64_t aten_traits(const c10::OperatorHandle& handle, std::string_view name) {
   uint64_t traits = traits_of(name);
   if (many) traits |= kForeach;
   if (name.find("_backward") != std::string_view::npos) traits |= kBackward;
-  if (handle.hasTag(at::Tag::pointwise) || (traits & (kAdds | kProduct | kCasts)) != 0) {
+  if (tagged(at::Tag::pointwise) || (traits & (kAdds | kProduct | kCasts)) != 0) {
     traits |= kPointwise;
   }
-  if (handle.hasTag(at::Tag::nondeterministic_seeded)) traits |= kRandom;
-  if (handle.hasTag(at::Tag::inplace_view) || name == "requires_grad") traits |= kMetadata;
+  if (tagged(at::Tag::nondeterministic_seeded)) traits |= kRandom;
+  if (tagged(at::Tag::inplace_view) || name == "requires_grad") traits |= kMetadata;
   return traits;
 }
 
-Op describe(const c10::OperatorHandle& handle) {
-  const c10::FunctionSchema& schema = handle.schema();
+Op describe(const c10::FunctionSchema& schema, const std::optional<c10::OperatorHandle>& handle) {
   Op op{.name = schema.name(), .returns = schema.returns().size(), .handle = handle};
   const std::string_view space = std::string_view(op.name).substr(0, op.name.find("::"));
   if (space == "aten") {
-    op.traits = aten_traits(handle, op.short_name());
+    op.traits = aten_traits(op);
   } else {
     op.traits = space.find("c10d") != std::string_view::npos ? kCollective : kCustom;
   }
@@ -108,7 +109,7 @@ class Registry final : public c10::OpRegistrationListener {
   static constexpr unsigned kSlotBits = 13;
 
   const Op& add(const c10::OperatorHandle& handle) {
-    Op& op = all_.emplace_back(describe(handle));
+    Op& op = all_.emplace_back(describe(handle.schema(), handle));
     const auto flag = std::ranges::find_if(op.parameters, [](const Parameter& parameter) {
       return parameter.name == "training" || parameter.name == "use_input_stats";
     });
@@ -149,6 +150,10 @@ void for_each_tensor_in(const c10::IValue& container,
 }
 
 const Op& classify(const c10::OperatorHandle& handle) { return Registry::instance().find(handle); }
+
+Op describe(const c10::FunctionSchema& schema) {
+  return describe(schema, c10::Dispatcher::singleton().findSchema(schema.operator_name()));
+}
 
 const Op& recorded_op(std::string_view name) { return Registry::instance().recorded(name); }
 

@@ -50,6 +50,9 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 
 const Op& classify(const c10::OperatorHandle& handle);
 
+/// Of an op in a graph. One that only TorchScript has gets no handle.
+Op describe(const c10::FunctionSchema& schema);
+
 /// A stand-in for a name given to Watch::record. Past a fixed number, names share one stand-in.
 const Op& recorded_op(std::string_view name);
 

@@ -93,6 +93,7 @@ constexpr std::array kRows = std::to_array<Row>({
     {kTestsFinite, "isnan isinf isfinite isposinf isneginf"},
     {kChecksGradients | kUnrepeatable, "_amp_foreach_non_finite_check_and_unscale"},
     {kEndsScaledStep | kUnrepeatable, "_amp_update_scale"},
+    {kNeedsDigits, "sin cos tan polar floor ceil round trunc frac remainder fmod floor_divide"},
     {kPointwise,
      "where masked_fill gelu silu mish softplus elu selu celu leaky_relu hardswish hardsigmoid "
      "hardtanh relu6 threshold log_sigmoid isfinite isinf floor_divide __and__ __or__ __xor__ "

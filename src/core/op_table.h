@@ -46,26 +46,27 @@ enum Trait : uint64_t {
   kTestsFinite = 1ULL << 32,      // tells Inf or NaN from a number
   kChecksGradients = 1ULL << 33,  // a GradScaler's test for Inf and NaN
   kEndsScaledStep = 1ULL << 34,   // a GradScaler's update of its scale
+  kNeedsDigits = 1ULL << 35,      // periodic or stepped: a large operand's last bits decide
 
   // Which parts of it can be run alone.
-  kPointwise = 1ULL << 35,
-  kKeepsOrder = 1ULL << 36,  // its output has the elements of its operand, in order
-  kAlongDim = 1ULL << 37,    // each slice along `dim`
-  kMatmul = 1ULL << 38,      // each row of each matrix
-  kAttention = 1ULL << 39,   // each query of each head
-  kPerSample = 1ULL << 40,
-  kFolds = 1ULL << 41,    // any stretch of what it reduces, and then the results
-  kByValue = 1ULL << 42,  // which elements it picks depends on their values
+  kPointwise = 1ULL << 36,
+  kKeepsOrder = 1ULL << 37,  // its output has the elements of its operand, in order
+  kAlongDim = 1ULL << 38,    // each slice along `dim`
+  kMatmul = 1ULL << 39,      // each row of each matrix
+  kAttention = 1ULL << 40,   // each query of each head
+  kPerSample = 1ULL << 41,
+  kFolds = 1ULL << 42,    // any stretch of what it reduces, and then the results
+  kByValue = 1ULL << 43,  // which elements it picks depends on their values
 
   // From the schema.
-  kForeach = 1ULL << 43,  // works on lists, item by item
-  kBackward = 1ULL << 44,
-  kMutates = 1ULL << 45,
-  kRandom = 1ULL << 46,
-  kMetadata = 1ULL << 47,  // changes a tensor's shape or storage in place, but no element
-  kCustom = 1ULL << 48,
-  kCollective = 1ULL << 49,
-  kReleases = 1ULL << 50,  // no op: a compiled model is done with a buffer, and may use it again
+  kForeach = 1ULL << 44,  // works on lists, item by item
+  kBackward = 1ULL << 45,
+  kMutates = 1ULL << 46,
+  kRandom = 1ULL << 47,
+  kMetadata = 1ULL << 48,  // changes a tensor's shape or storage in place, but no element
+  kCustom = 1ULL << 49,
+  kCollective = 1ULL << 50,
+  kReleases = 1ULL << 51,  // no op: a compiled model is done with a buffer, and may use it again
 
   kSelects = kPicks | kReplaces,
   kCopies = kMoves | kSelects,

@@ -56,6 +56,9 @@ inline constexpr double kMaskFades = 1.0 / 512;
 /// larger in a wider format. T5's guard, the limit less 1,000, is among them.
 inline constexpr double kAtLimit = 0.9;
 
+/// Beyond this lie only the limits of fp32 and bf16, which mark places and are no data.
+inline constexpr double kWideLimit = 1e38;
+
 /// Takes a value at fp16's limit to about fp32's.
 inline constexpr double kWiden = 1e33;
 

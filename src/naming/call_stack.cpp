@@ -41,6 +41,11 @@ std::vector<std::string> script_lines(const std::vector<torch::jit::StackEntry>&
 
 }  // namespace
 
+std::string line_of(const torch::jit::SourceRange& range) {
+  const std::vector<std::string> lines = script_lines({{"", range}});
+  return lines.empty() ? "" : lines[0];
+}
+
 CallStackPtr take_call_stack(const Frame& frame) {
   auto stack = std::make_shared<CallStack>();
   if (frame.compiled) stack->compiled = &frame.compiled->place->lines;

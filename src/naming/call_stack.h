@@ -4,6 +4,10 @@
 #include <string>
 #include <vector>
 
+namespace torch::jit {
+struct SourceRange;
+}
+
 namespace halfwatch::detail {
 
 struct Frame;
@@ -22,5 +26,8 @@ CallStackPtr with_compiled_lines(const CallStackPtr& stack, const std::vector<st
 /// then from the host language or else C++. Failing all those, the line of the innermost Scope or
 /// Watch. C++ lines need `read_debug_info`, which takes a while the first time.
 std::vector<std::string> lines_of(const CallStack& stack, bool read_debug_info);
+
+/// The user's "file:line" for a node of a TorchScript graph, or empty.
+std::string line_of(const torch::jit::SourceRange& range);
 
 }  // namespace halfwatch::detail

@@ -15,6 +15,7 @@
 #include "core/quiet.h"
 #include "naming/host.h"
 #include "naming/namer.h"
+#include "remedy/wide_limits.h"
 #include "render/words.h"
 #include "scan/tensor.h"
 #include "shadow/dense.h"
@@ -149,7 +150,7 @@ class Enforcer final : public Listener {
   }
 
   /// Returns whether any output got them.
-  bool take_values(Call& call, const std::vector<c10::IValue>& wide_args) {
+  bool take_values(Call& call, std::vector<c10::IValue>& wide_args) {
     c10::SmallVector<std::pair<at::Tensor, size_t>, 2> outputs;
     for_each_output(call.op, call.args, call.results,
                     [&](const at::Tensor& tensor, size_t ordinal) {
@@ -157,6 +158,7 @@ class Enforcer final : public Listener {
                         outputs.emplace_back(tensor, ordinal);
                     });
     if (outputs.empty()) return false;
+    widened_masks_ |= widen_limits(call, wide_args);
     const std::vector<at::Tensor> wide = try_op(call.op, wide_args);
     bool taken = false;
     for (const auto& [output, ordinal] : outputs) {
@@ -164,7 +166,7 @@ class Enforcer final : public Listener {
       // A cast to fp64 is widened to fp32, which is no gain unless the operand had a shadow.
       if (output.itemsize() > wide[ordinal].itemsize() && !call.op.is(kCasts)) continue;
       if (at::has_internal_overlap(output) == at::MemOverlap::Yes) continue;
-      output.copy_(wide[ordinal]);
+      output.copy_(widened_masks_ ? with_narrow_limit(wide[ordinal], output) : wide[ordinal]);
       if (output.is_floating_point() && output.itemsize() < 4)
         shadows_.write(output, wide[ordinal]);
       taken = true;
@@ -177,6 +179,7 @@ class Enforcer final : public Listener {
   std::unordered_map<const Op*, Matches> by_op_;
   Namer namer_;
   Shadows<> shadows_;
+  bool widened_masks_ = false;
 };
 
 }  // namespace detail

@@ -10,6 +10,7 @@
 
 #include "core/quiet.h"
 #include "remedy/distance.h"
+#include "remedy/search.h"
 #include "scan/tensor.h"
 #include "shadow/dense.h"
 #include "shadow/replay.h"
@@ -272,7 +273,7 @@ class Comparison final : public Analysis {
 }  // namespace
 
 Report compare(const Computation& fn, Options options, double tolerance) {
-  if (!(tolerance > 0)) throw Error(fmt::format("tolerance must be above 0, not {}", tolerance));
+  check_tolerance(tolerance);
   return analyse(fn, std::move(options),
                  [&](Session& session) { return std::make_shared<Comparison>(session, tolerance); })
       .report;

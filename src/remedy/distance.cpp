@@ -38,4 +38,16 @@ void Distance::add(const at::Tensor& got, const at::Tensor& want) {
   measure(b, want_squares, want_largest);
 }
 
+double furthest(std::span<const at::Tensor> got, std::span<const at::Tensor> want,
+                double (Distance::*measure)() const) {
+  if (got.size() != want.size()) return std::numeric_limits<double>::infinity();
+  double most = 0;
+  for (size_t i = 0; i < got.size(); ++i) {
+    Distance distance;
+    distance.add(got[i], want[i]);
+    most = std::max(most, (distance.*measure)());
+  }
+  return most;
+}
+
 }  // namespace halfwatch::detail

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cmath>
+#include <span>
 
 namespace halfwatch::detail {
 
@@ -21,5 +22,9 @@ struct Distance {
     return largest == 0 ? 0 : largest / want_largest;
   }
 };
+
+/// The relative distance of the tensor that is furthest off; Inf if their numbers differ.
+double furthest(std::span<const at::Tensor> got, std::span<const at::Tensor> want,
+                double (Distance::*measure)() const = &Distance::relative);
 
 }  // namespace halfwatch::detail

@@ -2,14 +2,16 @@
 
 #include <fmt/format.h>
 #include <halfwatch/remedy.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <iostream>
+#include <set>
 
 #include "core/quiet.h"
 #include "core/summary.h"
+#include "remedy/advice.h"
 #include "remedy/distance.h"
+#include "remedy/excuses.h"
+#include "remedy/search.h"
 #include "render/words.h"
 #include "shadow/replay.h"
 #include "sources/analyse.h"
@@ -23,6 +25,7 @@ using Entries = std::vector<Entry>;
 /// Entries that a run shows to be needed are tried one by one only if that stays within this.
 constexpr int kPassBudget = 30;
 constexpr int kHops = 3;
+constexpr std::string_view kPrefix = "halfwatch: ";
 
 bool add(Entries& entries, const Entry& entry) {
   const bool added = std::ranges::find(entries, entry) == entries.end();
@@ -42,6 +45,7 @@ class Flow final : public Analysis {
     NamePtr scope;
     c10::SmallVector<int64_t, 3> producers;
     bool out_of_range;  // it reads or writes an Inf
+    CallStackPtr stack{};
 
     [[nodiscard]] Entry entry() const {
       return {text_of(scope), op->name,
@@ -50,22 +54,31 @@ class Flow final : public Analysis {
   };
 
   void after(Step& step) override {
-    if (step.index == 0 || !repeatable(*step.op, step.args)) return;
     Node node{step.op, step.scope, {}, false};
-    bool narrow = false;
+    bool narrow = std::ranges::count(step.scalars(), -limits(at::kHalf).max) > 0;
     for (const Value& input : step.float_inputs()) {
       node.producers.push_back(input.storage->writer_index);
       node.out_of_range |= input.storage->stats && infinite(*input.storage->stats) > 0;
       narrow |= c10::elementSize(input.dtype) < 4;
     }
+    const bool plannable = repeatable(*step.op, step.args) && !step.opaque && !step.reads_out;
+    leaks |= narrow && node.out_of_range && !plannable;
     for (const Value& output : step.float_outputs()) {
       node.out_of_range |= output.ticket.stats && infinite(*output.ticket.stats) > 0;
       narrow |= c10::elementSize(output.dtype) < 4;
     }
-    if (narrow) nodes.emplace(step.index, std::move(node));
+    if (!narrow || !plannable || step.outputs.empty()) return;
+    node.stack = step.call_stack();
+    if (step.index == 0) {
+      unnumbered.push_back(std::move(node));
+    } else {
+      nodes.emplace(step.index, std::move(node));
+    }
   }
 
   std::map<int64_t, Node> nodes;
+  std::vector<Node> unnumbered;  // such as comparisons
+  bool leaks = false;            // an op that no plan can widen has read an Inf
 };
 
 struct Trial {
@@ -79,11 +92,8 @@ struct Trial {
 class Search {
  public:
   Search(const Computation& fn, PlanOptions options) : fn_(fn), options_(std::move(options)) {
-    if (!(options_.tolerance > 0))
-      throw Error(fmt::format("option tolerance must be above 0, not {}", options_.tolerance));
-    if (!options_.progress && isatty(STDERR_FILENO) != 0) {
-      options_.progress = [](std::string_view line) { std::cerr << line << '\n'; };
-    }
+    check_tolerance(options_.tolerance);
+    if (!options_.progress) options_.progress = print_to_terminal;
     Options& watch = options_.watch;
     watch.on_finding = OnFinding::record;
     watch.callback = nullptr;
@@ -95,17 +105,19 @@ class Search {
   Plan run() {
     Trial wide = attempt({{"*", "*"}}, "everything in fp32");
     if (wide.thrown) std::rethrow_exception(wide.thrown);
-    if (!wide.report.ok()) return hopeless(why_hopeless(wide.report));
+    excuses_ = Excuses(wide.report, wide.flow->leaks, wide.output);
+    if (!excuses_.cover(wide.report)) return hopeless(why_hopeless(wide.report));
     if (wide.output.empty())
       throw Error("find_plan: the function returns no tensor, so there is nothing to verify");
     reference_ = std::move(wide.output);
 
     current_ = attempt(entries_, "as it is");
-    while (!current_.report.ok() && grow_from_findings()) current_ = attempt(entries_, "growing");
+    while (!good(current_) && grow_from_findings()) current_ = attempt(entries_, "growing");
     for (int hop = 0; hop < kHops && !good(current_) && grow_downstream(); ++hop)
       current_ = attempt(entries_, "widening");
     if (!good(current_)) {
       for (const auto& [index, node] : wide.flow->nodes) add(entries_, node.entry());
+      for (const Flow::Node& node : wide.flow->unnumbered) add(entries_, node.entry());
       current_ = attempt(entries_, "every site");
     }
     if (!good(current_)) {
@@ -114,7 +126,18 @@ class Search {
           "dropout or sampling");
     }
     prune();
-    return {.entries = entries_, .verified = true, .error = current_.error, .passes = passes_};
+    Plan plan{.entries = entries_,
+              .verified = true,
+              .error = current_.error,
+              .passes = passes_,
+              .advice = advice()};
+    if (!current_.report.ok()) {
+      plan.warnings.push_back(
+          "a watch is not ok with this plan, nor with every op in fp32, although the result is "
+          "right: " +
+          std::string(first_line(current_.report.to_text())).substr(kPrefix.size()));
+    }
+    return plan;
   }
 
  private:
@@ -135,47 +158,34 @@ class Search {
     guard.unmatched();
     trial.report = std::move(report);
     const Quiet quiet;
-    Distance distance;
     for (const at::Tensor& tensor : output)
       trial.output.push_back(tensor.clone());  // fn may reuse it
     const bool comparable =
         !trial.thrown && !reference_.empty() && output.size() == reference_.size();
-    if (comparable) {
-      trial.error = 0;
-      for (size_t i = 0; i < output.size(); ++i) {
-        distance = {};
-        distance.add(output[i], reference_[i]);
-        trial.error = std::max(trial.error, distance.relative());
-      }
-    }
+    if (comparable) trial.error = furthest(output, reference_);
     ++passes_;
-    if (options_.progress) {
-      const std::string distance_text =
-          comparable ? fmt::format(", {}% from the wide run", number(100 * trial.error)) : "";
-      const std::string line =
-          fmt::format("halfwatch: pass {}, {}: {} entries, {} findings{}", passes_, purpose,
-                      entries.size(), trial.report.findings().size(), distance_text);
-      unwatched([&] { options_.progress(line); });
-    }
+    const std::string distance_text =
+        comparable ? fmt::format(", {}% from the wide run", number(100 * trial.error)) : "";
+    const std::string line =
+        fmt::format("halfwatch: pass {}, {}: {} entries, {} findings{}", passes_, purpose,
+                    entries.size(), trial.report.findings().size(), distance_text);
+    unwatched([&] { options_.progress(line); });
     return trial;
   }
 
-  /// A binding passes Ctrl-C through as an exception.
-  static bool interrupts(const std::exception& error) {
-    return std::string_view(error.what()).starts_with("KeyboardInterrupt");
-  }
-
   [[nodiscard]] bool good(const Trial& trial) const {
-    return trial.report.ok() && trial.error <= options_.tolerance;
+    return excuses_.cover(trial.report) && trial.error <= options_.tolerance;
   }
 
   [[nodiscard]] Plan hopeless(std::string reason) const {
     return {.reason = std::move(reason), .passes = passes_};
   }
 
-  static std::string why_hopeless(const Report& wide) {
-    const auto& first = wide.first();
-    if (!first)
+  [[nodiscard]] std::string why_hopeless(const Report& wide) const {
+    const auto first = std::ranges::find_if_not(
+        wide.findings(), [&](const Finding& finding) { return excuses_.cover(finding); });
+    if (first == wide.findings().end() && wide.first()) return "part of the work was not observed";
+    if (!wide.first())
       return std::string(first_line(wide.to_text()))
           .substr(std::string_view("halfwatch: not ok: ").size());
     const std::string place = fmt::format("{} in {}{}{}", to_string(first->kind), first->op,
@@ -192,13 +202,18 @@ class Search {
   bool grow_from_findings() {
     bool grown = false;
     for (const Finding& finding : current_.report.findings()) {
+      const std::string why = cause_in(finding);
       const auto take = [&](int64_t index) {
         const auto node = current_.flow->nodes.find(index);
         if (node == current_.flow->nodes.end()) return;
         grown |= add(entries_, node->second.entry());
+        whys_.try_emplace({text_of(node->second.scope), node->second.op->name}, why);
         if (finding.kind == Kind::overflow) add(convicted_, node->second.entry());
       };
-      if (finding.outputs.empty()) grown |= add(entries_, {finding.scope, finding.op});  // it threw
+      if (finding.outputs.empty()) {  // it threw
+        grown |= add(entries_, {finding.scope, finding.op});
+        whys_.try_emplace({finding.scope, finding.op}, why);
+      }
       take(finding.index);
       for (const OpRecord& op : finding.trail) {
         take(op.index);
@@ -271,11 +286,34 @@ class Search {
     }
   }
 
+  [[nodiscard]] std::vector<Plan::Advice> advice() const {
+    std::vector<Kept> kept;
+    std::set<std::string> modules;
+    Entries told;
+    const auto keep = [&](const Entry& entry, const CallStackPtr& stack) {
+      if (!contains(entries_, entry) || !add(told, entry)) return;
+      const auto lines =
+          stack ? lines_of(*stack, /*read_debug_info=*/true) : std::vector<std::string>();
+      const auto why = whys_.find({entry.scope, entry.op});
+      kept.push_back({entry.scope, entry.op, lines.empty() ? "" : lines[0],
+                      why == whys_.end() ? "" : why->second});
+    };
+    for (const auto& [index, node] : current_.flow->nodes) {
+      modules.insert(text_of(node.scope));
+      keep(node.entry(), node.stack);
+    }
+    for (const Flow::Node& node : current_.flow->unnumbered) keep(node.entry(), node.stack);
+    for (const Entry& entry : entries_) keep(entry, nullptr);
+    return advise(kept, modules);
+  }
+
   const Computation& fn_;
   PlanOptions options_;
   Tensors reference_;
+  Excuses excuses_;
   Entries entries_;
   Entries convicted_;
+  std::map<std::pair<std::string, std::string>, std::string> whys_;  // by scope and op
   Trial current_;
   int passes_ = 0;
 };

@@ -18,9 +18,7 @@
 namespace halfwatch::detail {
 namespace {
 
-/// The limits of fp32 and bf16 mark places, and a converted model would use its own format's.
-constexpr double kWideLimit = 1e38;
-
+/// In place of the limit of fp32 or bf16, a converted model would use its own format's.
 double largest_of(const Stats& stats, bool mask) {
   const bool marks = stats.max >= kWideLimit;
   return marks  ? std::fmax(stats.min > -kWideLimit && !mask ? -stats.min : 0, 0)
@@ -38,9 +36,10 @@ struct Twin : Shadowed {
 
 class Forecast final : public Analysis {
  public:
-  Forecast(Session& session, at::ScalarType target)
+  Forecast(Session& session, at::ScalarType target, Casts casts)
       : session_(session),
         target_(target),
+        narrows_all_(casts == Casts::narrowed),
         format_(limits(target)),
         judge_(session.options, session.ledger, session.scanner, session.namer, session.shortcuts) {
     session.ledger.data.target = format_.name;
@@ -114,8 +113,8 @@ class Forecast final : public Analysis {
 
   /// In an fp32 run, the cast into a model's fp32 stretch and the cast back both do nothing.
   void note_cast(const Step& step) {
-    if (!step.op->is(kCasts) || step.inputs.empty() || !step.inputs[0].floating() || has_narrow_)
-      return;
+    if (has_narrow_ || narrows_all_) return;
+    if (!step.op->is(kCasts) || step.inputs.empty() || !step.inputs[0].floating()) return;
     Twin& twin = *twins_[step.inputs[0].tensor];
     twin.just_cast = !twin.wide && asks_for_fp32(step);
     twin.checked &= !std::exchange(twin.wide, false);
@@ -135,6 +134,7 @@ class Forecast final : public Analysis {
       wide += (std::exchange(twin.just_cast, false) && !input.mask) || twin.wide ? 1 : 0;
     }
     const size_t bytes = encoding(format_of(step.float_outputs().front().dtype).value()).bytes;
+    if (narrows_all_) return bytes > 4;
     has_narrow_ |= bytes < 4;
     if (bytes != 4 || has_narrow_) return bytes >= 4;
     const ptrdiff_t operands = std::ranges::distance(step.float_inputs());
@@ -250,6 +250,7 @@ class Forecast final : public Analysis {
 
   Session& session_;
   at::ScalarType target_;
+  bool narrows_all_;
   const Limits& format_;
   Judge judge_;
   Shadows<Twin> twins_;
@@ -262,15 +263,16 @@ class Forecast final : public Analysis {
 
 }  // namespace
 
-Report forecast(const Computation& fn, c10::ScalarType target, Options options) {
+Report forecast(const Computation& fn, c10::ScalarType target, Options options, Casts casts) {
   if (!c10::isFloatingType(target) || c10::elementSize(target) > 2 || !format_of(target) ||
       target == at::kFloat8_e8m0fnu) {
     throw Error(
         fmt::format("forecast: the target must be fp16, bf16 or a signed fp8 format, not {}",
                     dtype_name(target)));
   }
-  return analyse(fn, std::move(options),
-                 [&](Session& session) { return std::make_shared<Forecast>(session, target); })
+  return analyse(
+             fn, std::move(options),
+             [&](Session& session) { return std::make_shared<Forecast>(session, target, casts); })
       .report;
 }
 

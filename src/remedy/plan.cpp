@@ -5,6 +5,7 @@
 #include <halfwatch/remedy.h>
 
 #include <algorithm>
+#include <cmath>
 #include <ostream>
 
 #include "core/files.h"
@@ -31,12 +32,67 @@ Plan::Entry entry_of(const detail::Parsed& json) {
           detail::optional_field<std::string>(json, "after")};
 }
 
+using Texts = std::vector<std::string>;
+
+Plan::Advice advice_of(const detail::Parsed& json) {
+  using detail::field;
+  return {field<std::string>(json, "modules"), field<Texts>(json, "ops"),
+          field<std::string>(json, "source"),  field<std::string>(json, "why"),
+          field<int64_t>(json, "count"),       field<int64_t>(json, "matched")};
+}
+
+std::string headline(const Plan& plan) {
+  if (!plan.verified && !plan.reason.empty()) {
+    return plan.dtype.empty() ? "no plan helps: " + plan.reason
+                              : fmt::format("no repair for {}: {}", plan.dtype, plan.reason);
+  }
+  const std::string sites = fmt::format("{} {}", plan.size(), plan.size() == 1 ? "site" : "sites");
+  if (!plan.verified) return sites + " to compute in fp32; not verified";
+  const double percent = 100 * plan.error.value_or(0);
+  if (plan.dtype.empty()) {
+    return fmt::format("{} to compute in fp32; {}{:.2g}% from a wide run, found in {} passes",
+                       sites, plan.warnings.empty() ? "ok and " : "", percent, plan.passes);
+  }
+  return fmt::format("repaired for {}, with {} in fp32; {:.2g}% from the fp32 model", plan.dtype,
+                     sites, percent);
+}
+
+std::string narrow_shares(const Plan& plan) {
+  std::vector<std::string> shares;
+  const auto add = [&](const std::optional<double>& share, const char* what) {
+    // Rounded down, so that 100% means all.
+    if (share) shares.push_back(fmt::format("{:g}% of {}", std::floor(1000 * *share) / 10, what));
+  };
+  add(plan.narrow_weights, "the weights");
+  add(plan.narrow_matmuls, "the matmul work");
+  return fmt::format("{}", fmt::join(shares, ", "));
+}
+
+std::string action(const Plan::Advice& advice) {
+  std::vector<std::string_view> ops;
+  ops.reserve(advice.ops.size());
+  for (const std::string& op : advice.ops) ops.push_back(detail::without_namespace(op));
+  std::string text = advice.modules.empty()
+                         ? fmt::format("{} in fp32", fmt::join(ops, ", "))
+                         : fmt::format("{} in fp32: {}", advice.modules, fmt::join(ops, ", "));
+  if (advice.matched > 1) text += fmt::format(" ({} of {} modules)", advice.count, advice.matched);
+  return advice.source.empty() ? text : fmt::format("{}   {}", text, advice.source);
+}
+
 Plan plan_of(const detail::Parsed& document) {
   Plan plan;
   plan.verified = detail::optional_field<bool>(document, "verified").value_or(false);
   plan.reason = detail::optional_field<std::string>(document, "reason").value_or("");
   plan.error = detail::optional_field<double>(document, "error");
   plan.passes = detail::optional_field<int>(document, "passes").value_or(0);
+  plan.dtype = detail::optional_field<std::string>(document, "dtype").value_or("");
+  plan.narrow_weights = detail::optional_field<double>(document, "narrow_weights");
+  plan.narrow_matmuls = detail::optional_field<double>(document, "narrow_matmuls");
+  plan.warnings = detail::optional_field<Texts>(document, "warnings").value_or(Texts());
+  if (document.contains("advice")) {
+    for (const detail::Parsed& advice : document.at("advice"))
+      plan.advice.push_back(advice_of(advice));
+  }
   const detail::Parsed& entries = detail::member(document, "entries");
   if (!entries.is_array()) throw Error("'entries' has the wrong type");
   for (const detail::Parsed& entry : entries) {
@@ -57,6 +113,20 @@ std::string Plan::to_json() const {
   document["reason"] = reason;
   document["error"] = detail::or_null(error);
   document["passes"] = passes;
+  if (!dtype.empty()) {
+    document["dtype"] = dtype;
+    document["narrow_weights"] = detail::or_null(narrow_weights);
+    document["narrow_matmuls"] = detail::or_null(narrow_matmuls);
+  }
+  if (!warnings.empty()) document["warnings"] = warnings;
+  for (const Advice& one : advice) {
+    document["advice"].push_back({{"modules", one.modules},
+                                  {"ops", one.ops},
+                                  {"source", one.source},
+                                  {"why", one.why},
+                                  {"count", one.count},
+                                  {"matched", one.matched}});
+  }
   detail::Json& list = document["entries"] = detail::Json::array();
   for (const Entry& entry : entries) {
     list.push_back({{"scope", entry.scope}, {"op", entry.op}});
@@ -78,16 +148,16 @@ void Plan::save(const std::filesystem::path& path) const { detail::write_file(pa
 
 std::ostream& operator<<(std::ostream& out, const Plan& plan) {
   const auto line = [&](const std::string& text) { out << detail::printable(text) << '\n'; };
-  if (!plan.verified && !plan.reason.empty()) {
-    line(fmt::format("halfwatch: no plan helps: {}", plan.reason));
-  } else {
-    const std::string proof =
-        plan.verified ? fmt::format("ok and {:.2g}% from a wide run, found in {} passes",
-                                    100 * plan.error.value_or(0), plan.passes)
-                      : "not verified";
-    line(fmt::format("halfwatch: {} {} to compute in fp32; {}", plan.size(),
-                     plan.size() == 1 ? "site" : "sites", proof));
+  const auto row = [&](std::string_view label, const std::string& text) {
+    if (!text.empty()) line(fmt::format("  {:<7} {}", label, text));
+  };
+  line("halfwatch: " + headline(plan));
+  row("narrow", narrow_shares(plan));
+  for (const Plan::Advice& advice : plan.advice) {
+    row("keep", action(advice));
+    row("", advice.why);
   }
+  for (const std::string& warning : plan.warnings) row("warning", warning);
   std::vector<std::string> modules;
   std::vector<std::string> all_ops;
   for (const Plan::Entry& entry : plan.entries) {
@@ -100,10 +170,10 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan) {
     for (const Plan::Entry& entry : plan.entries) {
       if (entry.scope == module) add_once(ops, entry.op);
     }
-    line(fmt::format("  {:<7} {}: {}", std::exchange(label, ""),
-                     module.empty() ? "(top level)" : module, fmt::join(ops, " ")));
+    row(std::exchange(label, ""),
+        fmt::format("{}: {}", module.empty() ? "(top level)" : module, fmt::join(ops, " ")));
   }
-  if (!all_ops.empty()) line(fmt::format("  ops     {}", fmt::join(all_ops, " ")));
+  row("ops", fmt::format("{}", fmt::join(all_ops, " ")));
   return out;
 }
 

@@ -5,7 +5,7 @@
 plain: default attention. eager: attn_implementation="eager". train: autocast and a backward pass.
 hot (fp16 only): the first embedding or convolution is scaled until its output reaches about 2,000,
 and a third of the Linear layers by 1,500, to provoke real faults; ZOO_SEED chooses that third.
-On request: autocast, forecast and compare (see `extra`).
+On request: autocast, forecast and compare (see `extra`), and plan (see `planned`).
 
 The batch has an unpadded, a right-padded and a left-padded row. The truth is an fp32 run of the
 same rounded weights and inputs. A run agrees if it is finite where that is, and every output is
@@ -430,37 +430,61 @@ def extra(m, x, variant, dt):
     )
 
 
+def planned(m, x):
+    """For a heated model that range breaks and whose result fits: the plan, against fp32."""
+    h, xh = copy.deepcopy(m).half(), cast(x, torch.float16)
+    ref, mask = call(copy.deepcopy(h).float(), cast(xh, torch.float32)), x.get("attention_mask")
+    out, rep = halfwatch.run(lambda: call(h, xh), h)
+    err = error(out, ref, mask)
+    if err is None or err <= 0.25 or not rep.first:
+        return dict(verdict="not broken by range")
+    if any((t.abs() > 65504).logical_and(t.abs() < 1e30).any() for t in flat(ref)):
+        return dict(verdict="result does not fit")
+    plan = halfwatch.find_plan(lambda: call(h, xh), h)
+    row = dict(ok=plan.verified, why=plan.reason, passes=plan.passes, entries=len(plan))
+    if not plan.verified:
+        return dict(row, verdict="NO PLAN")
+    with halfwatch.apply(plan, h):
+        out = call(h, xh)
+    err = error(out, ref, mask)
+    return dict(row, err=err, verdict="verified" if err <= 0.02 else "FALSE PLAN")
+
+
 EXTRA_VARIANTS = dict(
     autocast=[torch.float16],
     train=[torch.float16, torch.bfloat16],
     forecast=[torch.float16],
     compare=[torch.bfloat16],
 )
+HEATED = ("hot", "plan")
 
 
 def child(name, cls_name, args, emit):
     cls = getattr(transformers, cls_name)
-    m = None
+    m, heated = None, False
     for variant in args.variants.split(","):
         try:
             if variant == "eager" and m is not None and m.config._attn_implementation == "eager":
                 continue
             if variant in ("plain", "eager") or m is None:
                 m, x = build(name, cls, "eager" if variant == "eager" else None)
-            if variant == "hot":
+                heated = False
+            if variant in HEATED and not heated:
                 heat(m, x)
+                heated = True
         except Exception as e:
             emit(dict(variant=variant, verdict="not built", why=repr(e)[:150]))
             if m is None:
                 return
             continue
         for dt in EXTRA_VARIANTS.get(
-            variant, [torch.float16] if variant == "hot" else [torch.float16, torch.bfloat16]
+            variant, [torch.float16] if variant in HEATED else [torch.float16, torch.bfloat16]
         ):
             try:
-                row = (
-                    extra(m, x, variant, dt) if variant in EXTRA_VARIANTS else one(m, x, dt, args.v)
-                )
+                if variant in EXTRA_VARIANTS:
+                    row = extra(m, x, variant, dt)
+                else:
+                    row = planned(m, x) if variant == "plan" else one(m, x, dt, args.v)
             except Exception as e:
                 row = dict(verdict="not built", why=repr(e)[:150])
             emit(dict(row, variant=variant, dtype=str(dt)[6:]))

@@ -1,0 +1,153 @@
+#include "repair.h"
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "cli/inputs.h"
+#include "core/cause.h"
+#include "repair/observer.h"
+#include "repair/script.h"
+
+namespace py = pybind11;
+
+namespace halfwatch::python {
+namespace {
+
+using detail::Graph;
+using detail::Layout;
+using detail::Repair;
+using detail::ScriptRepair;
+
+/// Tensors, numbers and sequences of those. Of anything else, it matters only that it was given.
+c10::IValue as_observed(const py::handle& value) {
+  if (value.is_none()) return {};
+  if (THPVariable_Check(value.ptr())) return value.cast<at::Tensor>();
+  if (py::isinstance<py::bool_>(value)) return value.cast<bool>();
+  if (py::isinstance<py::float_>(value) || py::isinstance<py::int_>(value))
+    return value.cast<double>();
+  if (!py::isinstance<py::list>(value) && !py::isinstance<py::tuple>(value)) return true;
+  std::vector<c10::IValue> items;
+  for (const py::handle& item : value) items.push_back(as_observed(item));
+  return c10::ivalue::Tuple::create(std::move(items));
+}
+
+void bind_graph(py::module_& module) {
+  using Kind = Graph::Node::Kind;
+  py::class_<Graph> graph(module, "Graph");
+  py::enum_<Kind>(graph, "Kind")
+      .value("input", Kind::input)
+      .value("weight", Kind::weight)
+      .value("op", Kind::op)
+      .value("view", Kind::view)
+      .value("store", Kind::store)
+      .value("opaque", Kind::opaque);
+  graph.def(py::init<>())
+      .def("add_value",
+           [](Graph& graph, bool container, bool external) {
+             graph.values.push_back({container, external});
+             return graph.values.size() - 1;
+           })
+      .def("add_node", [](Graph& graph, Kind kind, const py::object& op, std::string path,
+                          std::string source, std::vector<std::vector<size_t>> args,
+                          std::vector<size_t> results) {
+        Graph::Node& node = graph.nodes.emplace_back(Graph::Node{.kind = kind,
+                                                                 .module = std::move(path),
+                                                                 .source = std::move(source),
+                                                                 .args = std::move(args),
+                                                                 .results = std::move(results)});
+        if (kind == Kind::op) {
+          node.set_schema(op.cast<const c10::FunctionSchema&>());
+        } else {
+          node.op.name = op.cast<std::string>();
+        }
+      });
+  py::class_<detail::Observer>(module, "Observer")
+      .def("saw", [](detail::Observer& observer, size_t index, const py::list& args,
+                     const py::list& results) {
+        observer.saw(index, as_observed(args).toTupleRef().elements().asArrayRef(),
+                     as_observed(results).toTupleRef().elements().asArrayRef());
+      });
+}
+
+void bind_layout(py::module_& module) {
+  py::class_<Layout> layout(module, "Layout");
+  py::class_<Layout::Cast>(layout, "Cast")
+      .def_readonly("position", &Layout::Cast::position)
+      .def_readonly("value", &Layout::Cast::value)
+      .def_readonly("dtype", &Layout::Cast::dtype)
+      .def_readonly("saturates", &Layout::Cast::saturates)
+      .def_readonly("shared", &Layout::Cast::shared);
+  py::class_<Layout::Edit>(layout, "Edit")
+      .def_readonly("dtype", &Layout::Edit::dtype)
+      .def_readonly("casts", &Layout::Edit::casts)
+      .def_readonly("masks", &Layout::Edit::masks)
+      .def_readonly("dtype_position", &Layout::Edit::dtype_position)
+      .def_readonly("borrows_type", &Layout::Edit::borrows_type);
+  layout.def_readonly("narrow", &Layout::narrow)
+      .def_readonly("lowest", &Layout::lowest)
+      .def_readonly("edits", &Layout::edits)
+      .def("is_narrow", &Layout::is_narrow)
+      .def("stored", &Layout::stored);
+}
+
+c10::ArrayRef<c10::Argument> parameters_of(const torch::jit::Module& model) {
+  const auto forward = model.find_method("forward");
+  if (!forward) throw Error("repair: the model has no method 'forward'");
+  return c10::ArrayRef(forward->function().getSchema().arguments()).slice(1);
+}
+
+void bind_script(py::module_& module) {
+  module.def("read_calls",
+             [](const torch::jit::Module& model, const std::vector<std::string>& texts) {
+               py::list calls;
+               for (const auto& call : cli::bind_calls("forward", parameters_of(model), texts))
+                 calls.append(torch::jit::toPyObject(c10::ivalue::Tuple::create(call)));
+               return calls;
+             });
+  py::class_<ScriptRepair>(module, "ScriptRepair")
+      .def(py::init([](const torch::jit::Module& model,
+                       const std::vector<std::pair<py::tuple, py::dict>>& calls,
+                       at::ScalarType dtype, const RepairOptions& options, bool unfused) {
+        parameters_of(model);
+        ScriptRepair::Inputs inputs;
+        for (const auto& [args, kwargs] : calls) {
+          try {
+            const torch::jit::Stack stack = torch::jit::createStackForSchema(
+                model.get_method("forward").function().getSchema(), args,
+                py::reinterpret_borrow<py::kwargs>(kwargs), model._ivalue());
+            inputs.emplace_back(stack.begin() + 1, stack.end());
+          } catch (const std::runtime_error& error) {
+            throw Error("repair: input " + std::to_string(inputs.size() + 1) + ": " +
+                        detail::cause_of(error));
+          }
+        }
+        return ScriptRepair(model, "forward", inputs, dtype, options, unfused);
+      }))
+      .def_readonly("search", &ScriptRepair::search)
+      .def("write", &ScriptRepair::write);
+}
+
+}  // namespace
+
+void bind_repair(py::module_& module) {
+  bind_graph(module);
+  bind_layout(module);
+  py::class_<RepairOptions>(module, "RepairOptions")
+      .def(py::init<double, double, decltype(RepairOptions::progress)>());
+  py::class_<Repair>(module, "Repair")
+      .def(py::init([](const Graph& graph, size_t inputs,
+                       decltype(detail::Program::observed) observed,
+                       decltype(detail::Program::written) written, at::ScalarType dtype,
+                       const RepairOptions& options, bool unfused) {
+        return Repair({graph, inputs, std::move(observed), std::move(written)}, dtype, options,
+                      unfused);
+      }))
+      .def_property_readonly("plan", [](const Repair& repair) { return repair.plan; })
+      .def_readonly("layout", &Repair::layout)
+      .def("verify", &Repair::verify)
+      .def("check", &Repair::check);
+  bind_script(module);
+}
+
+}  // namespace halfwatch::python

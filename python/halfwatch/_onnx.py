@@ -1,0 +1,184 @@
+"""ONNX: exporting and running a repaired model, and block lists for converters."""
+
+import collections
+import importlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from . import _C
+from ._repair import Call
+from ._rewrite import Runner
+
+# These hand their first input on as it is, so what reads their output reads that.
+_PASSES_ON = {
+    "Cast",
+    "Expand",
+    "Flatten",
+    "Identity",
+    "Reshape",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
+
+
+def require(*packages: str) -> Any:
+    """Returns the first."""
+    try:
+        return [importlib.import_module(package) for package in packages][0]  # noqa: RUF015
+    except ImportError as error:
+        raise _C.Error(f"ONNX needs {error.name}: pip install {' '.join(packages)}") from None
+
+
+def _named_inputs(program: Any, call: Call) -> dict[str, Any]:
+    if isinstance(program, ExportedProgram):
+        specs = program.graph_signature.input_specs
+        names = [spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT]
+        return dict(zip(names, pytree.tree_leaves(call), strict=True))
+    named = {}
+    for parameter, value in zip(program.forward.schema.arguments[1:], call[0], strict=True):
+        leaves = pytree.tree_leaves(value)
+        for index, leaf in enumerate(leaves):
+            if leaf is not None:
+                named[parameter.name if len(leaves) == 1 else f"{parameter.name}_{index}"] = leaf
+    return named
+
+
+def export(program: Any, calls: list[Call], path: Path) -> None:
+    """Weights past protobuf's 2 GB go into files beside it."""
+    if isinstance(program, ExportedProgram):
+        exported = torch.onnx.export(program, dynamo=True, verbose=False)
+        assert exported is not None
+        exported.save(path)
+        return
+    # TorchScript does not say which sizes may vary, so those do that vary among the inputs.
+    samples = [_named_inputs(program, call) for call in calls]
+    varying = {
+        name: {
+            dim: f"{name}_{dim}"
+            for dim, sizes in enumerate(zip(*(one[name].shape for one in samples), strict=True))
+            if len(set(sizes)) > 1
+        }
+        for name, value in samples[0].items()
+        if isinstance(value, torch.Tensor)
+    }
+    torch.onnx.export(
+        program, calls[0][0], path, dynamo=False, input_names=list(samples[0]), dynamic_axes=varying
+    )
+
+
+def runner(path: Path, program: Any, arguments: Callable[[int], Call]) -> Runner:
+    """Under onnx.reference: ONNX Runtime's CPU provider would compute in fp32, and hide a fault."""
+    import numpy
+    import onnx.reference
+
+    model = onnx.load(path)
+    evaluator = onnx.reference.ReferenceEvaluator(model)
+    dtypes = {
+        given.name: onnx.helper.tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type)
+        for given in model.graph.input
+    }
+
+    def call(number: int) -> list[torch.Tensor]:
+        feeds = {}
+        for name, value in _named_inputs(program, arguments(number)).items():
+            if name in dtypes:  # NumPy has no bf16 of its own
+                tensor = torch.as_tensor(value).cpu()
+                array = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+                feeds[name] = array.astype(dtypes[name])
+        with numpy.errstate(all="ignore"):
+            outputs: Any = evaluator.run(None, feeds)
+        return [torch.from_numpy(numpy.array(output, numpy.float64)) for output in outputs]
+
+    return call
+
+
+def _origin(node: Any) -> tuple[str, str] | None:
+    """The module and the op, from "/block: Block/block.norm: Norm/pow_1: aten.pow.Tensor_Scalar"."""
+    namespace = next((p.value for p in node.metadata_props if p.key == "namespace"), None)
+    if namespace is None:
+        return None
+    *modules, (_, op) = re.findall(r"(?:^|/)([^/]*?): ([^/]*)", namespace) or [("", "")]
+    return modules[-1][0] if modules else "", "::".join(op.split(".")[:2]).removesuffix("_")
+
+
+def _nodes(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            for inner in (attribute.g, *attribute.graphs):
+                yield from _nodes(inner)
+
+
+def _load(model: Any) -> Any:
+    onnx = require("onnx")
+    if isinstance(model, onnx.ModelProto):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"model must be a path or an onnx.ModelProto, not {type(model).__name__}")
+    try:
+        return onnx.load(model, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise _C.Error(f"{model}: cannot read it: {error.strerror}") from None
+    except Exception:
+        raise _C.Error(f"{model}: it is truncated, or not an ONNX model") from None
+
+
+def node_block_list(report: _C.Report, model: Any, *, margin_bits: float = 1) -> list[str]:
+    """The names of the nodes that an ONNX converter must leave in fp32.
+
+    `report` is from `forecast(..., model=module, narrow_casts=True)`, and `model` is the path or
+    the ModelProto of that module's fp32 export.
+    """
+    if not report.target:
+        raise _C.Error("node_block_list takes the report of a forecast, not of a watch")
+    counts = report.counts
+    if report.unobserved or counts.dropped_findings or counts.dropped_sites or not counts.observed:
+        raise _C.Error(f"the forecast is not whole, so no list can be trusted:\n{report}")
+    nodes = list(_nodes(_load(model).graph))
+    by_module = collections.defaultdict(list)
+    readers = collections.defaultdict(list)
+    for node in nodes:
+        if origin := _origin(node):
+            by_module[origin[0]].append((origin[1], node))
+        for name in node.input:
+            readers[name].append(node)
+    if not by_module:
+        raise _C.Error("the model's nodes name no modules; export it with dynamo=True")
+
+    def nodes_at(scope: str, op: str) -> list[Any]:
+        if scope not in by_module:
+            raise _C.Error(
+                f"the ONNX model has no node in {scope or 'the top level'!r}, where {op} needs "
+                "fp32; give forecast the module that was exported, as model="
+            )
+        # The exporter may have written the op as others.
+        same = [node for name, node in by_module[scope] if name == op.removesuffix("_")]
+        return same or [node for _, node in by_module[scope]]
+
+    blocked: set[str] = set()
+    for finding in report.findings:
+        for op in (finding, *finding.trail):
+            blocked.update(node.name for node in nodes_at(op.scope, op.op))
+    # A value that does not fit must not be narrowed on its way to its readers either.
+    tight = [site for site in report.sites if site.headroom < margin_bits]
+    pending = [node for site in tight for node in nodes_at(site.scope, site.op)]
+    followed: set[str] = set()
+    while pending:
+        node = pending.pop()
+        if node.name in followed:
+            continue
+        followed.add(node.name)
+        for reader in (reader for name in node.output for reader in readers[name]):
+            blocked.add(reader.name)
+            if reader.op_type in _PASSES_ON:
+                pending.append(reader)
+    return [node.name for node in nodes if node.name in blocked or node.name in followed]

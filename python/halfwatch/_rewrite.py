@@ -1,0 +1,323 @@
+"""Reads an exported program for repair, runs it for the observer, and writes it from a layout."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from . import _C
+from ._nodes import lines_of, module_of
+from ._options import tensors_in
+
+aten = torch.ops.aten
+Kind = _C.Graph.Kind
+Runner = Callable[[int], list[torch.Tensor]]
+
+
+def _wrapped_body(node: Node) -> int | None:
+    """The place of the body among the arguments, for a wrapper that means nothing to inference."""
+    if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+        return 1
+    if node.target is torch.ops.higher_order.wrap_with_autocast and not node.args[2]:
+        return 4
+    return None
+
+
+def _flattened(root: torch.fx.GraphModule) -> torch.fx.Graph:
+    """The graph with those wrappers inlined, and without its assertions of fp32."""
+    graph = torch.fx.Graph()
+
+    def inline(prefix: str, given: Iterator[Any] | None) -> Any:
+        copies: dict[Node, Any] = {}
+        for node in root.get_submodule(prefix).graph.nodes:  # type: ignore[union-attr]
+            args: Any = torch.fx.map_arg(node.args, copies.__getitem__)
+            if node.op == "placeholder" and given is not None:
+                copies[node] = next(given)
+            elif node.op == "output" and given is not None:
+                return args[0]
+            elif (body := _wrapped_body(node)) is not None:
+                copies[node] = inline(args[body].target, iter(args[body + 1 :]))
+                graph.erase_node(args[body])
+            elif node.target is operator.getitem and not isinstance(args[0], Node):
+                copies[node] = args[0][args[1]]
+            elif node.target is not aten._assert_tensor_metadata.default:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+                if node.op == "get_attr" and prefix:
+                    copies[node].target = f"{prefix}.{node.target}"
+        return None
+
+    inline("", None)
+    return graph
+
+
+def _keys(node: Node) -> list[int | str]:
+    """Where each argument is, or would be: in `args` or in `kwargs`."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return [*range(len(node.args)), *node.kwargs]
+    parameters = node.target._schema.arguments
+    return [i if i < len(node.args) else parameter.name for i, parameter in enumerate(parameters)]
+
+
+def _argument(node: Node, key: int | str) -> Any:
+    return node.args[key] if isinstance(key, int) else node.kwargs.get(key)
+
+
+def _set_argument(node: Node, key: int | str, value: Any) -> None:
+    if isinstance(key, int):
+        node.update_arg(key, value)
+    else:
+        node.update_kwarg(key, value)
+
+
+def _retyped(value: Any, dtype: torch.dtype) -> Any:
+    """Of the fake tensors in a node's metadata, whose sizes may be symbols."""
+
+    def retype(fake: torch.Tensor) -> torch.Tensor:
+        if not fake.is_floating_point():
+            return fake
+        return fake.new_empty_strided(fake.shape, fake.stride(), dtype=dtype)
+
+    return pytree.tree_map_only(torch.Tensor, retype, value)
+
+
+def narrowed(values: Any, dtype: torch.dtype) -> Any:
+    """A copy, with `dtype` in place of fp32."""
+
+    def narrow(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().to(dtype if tensor.dtype == torch.float32 else None, copy=True)
+
+    return pytree.tree_map_only(torch.Tensor, narrow, values)
+
+
+class Source:
+    """An fp32 program, and the flat inputs of each call."""
+
+    def __init__(self, program: ExportedProgram, calls: list[list[Any]]) -> None:
+        self.program, self.calls = program, calls
+        self.code = _flattened(program.graph_module)
+        self.graph = _C.Graph()
+        self._values: dict[Node, int] = {}
+        # For each node of `graph`: the node, and for the output which of its values.
+        self._places: list[tuple[Node, int | None]] = []
+        signature = program.graph_signature
+        placeholders = self.code.find_nodes(op="placeholder")
+        self._specs = dict(zip(placeholders, signature.input_specs, strict=True))
+        # A functional program returns what it would write into its buffers and inputs.
+        named = {spec.target or spec.arg.name: node for node, spec in self._specs.items()}
+        self._written = {
+            position: named[spec.target]
+            for position, spec in enumerate(signature.output_specs)
+            if spec.kind.name.endswith("_MUTATION") and spec.target
+        }
+        for node in self.code.nodes:
+            self._read(node)
+
+    def _add(self, node: Node, kind: "_C.Graph.Kind", args: list[Any], results: list[int]) -> None:
+        leaves = [pytree.tree_leaves(arg) for arg in args]
+        values = [
+            [self._values[x] for x in some if isinstance(x, Node) and x in self._values]
+            for some in leaves
+        ]
+        name = getattr(node.target, "__name__", node.name)
+        op = node.target._schema if kind == Kind.op else name  # type: ignore[union-attr]
+        source = next(iter(lines_of(node)), "")
+        self.graph.add_node(kind, op, module_of(node), source, values, results)
+
+    def _read(self, node: Node) -> None:
+        if node.op == "output":
+            self._read_output(node)
+            return
+        spec = self._specs.get(node)
+        made = node.meta.get("val")
+        if tensors_in(made) and not (spec and spec.kind == InputKind.TOKEN):
+            external = spec is not None and spec.kind == InputKind.USER_INPUT
+            self._values[node] = self.graph.add_value(not isinstance(made, torch.Tensor), external)
+        elif not any(operand in self._values for operand in node.all_input_nodes):
+            return
+        if spec is not None:
+            kind = Kind.input if spec.kind == InputKind.USER_INPUT else Kind.weight
+        elif isinstance(node.target, torch._ops.OpOverload):
+            kind = Kind.op
+        else:
+            kind = Kind.view if node.target is operator.getitem else Kind.opaque
+        args = [] if spec else [_argument(node, key) for key in _keys(node)]
+        self._add(node, kind, args, [self._values[node]] if node in self._values else [])
+        self._places.append((node, None))
+
+    def _read_output(self, node: Node) -> None:
+        for position, value in enumerate(_argument(node, 0)):
+            if isinstance(value, Node) and value in self._values:
+                target = self._written.get(position)
+                into = self._values[target] if target else self.graph.add_value(False, True)
+                self._add(node, Kind.store, [value], [into])
+                self._places.append((node, position))
+
+    def _held(self, target: str | None) -> Any:
+        state, constants = self.program.state_dict, self.program.constants
+        return state[target] if target in state else constants[target or ""]
+
+    def observed(self, observer: _C.Observer) -> Runner:
+        state = {
+            node: narrowed(self._held(spec.target), torch.float32)
+            if spec.target
+            else torch.empty(0)
+            for node, spec in self._specs.items()
+            if spec.kind != InputKind.USER_INPUT
+        }
+        indices: dict[Node, list[int]] = {}
+        for index, (node, _) in enumerate(self._places):
+            indices.setdefault(node, []).append(index)
+        places = self._places
+
+        class Interpreter(torch.fx.Interpreter):
+            def run_node(self, n: Node) -> Any:
+                result = super().run_node(n)
+                for index in indices.get(n, []):
+                    if (position := places[index][1]) is not None:
+                        observer.saw(index, [result[position]], [])
+                        continue
+                    args = [] if n.op == "placeholder" else [_argument(n, key) for key in _keys(n)]
+                    observer.saw(index, list(self.map_nodes_to_values(args, n)), [result])  # type: ignore[arg-type]
+                return result
+
+        def call(number: int) -> list[torch.Tensor]:
+            given = iter(narrowed(self.calls[number], torch.float32))
+            inputs = [state[node] if node in state else next(given) for node in self._specs]
+            interpreter = Interpreter(self.program.graph_module, graph=self.code)
+            interpreter.extra_traceback = False
+            with torch.no_grad():
+                outputs = interpreter.run(*inputs, enable_io_processing=False)
+            for position, node in self._written.items():
+                if node in state:
+                    state[node] = outputs[position].clone()
+            specs = zip(outputs, self.program.graph_signature.output_specs, strict=True)
+            return tensors_in(
+                [value for value, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+            )
+
+        return call
+
+    def runner(self, written: ExportedProgram, dtype: torch.dtype) -> Runner:
+        module = written.module()
+
+        def call(number: int) -> list[torch.Tensor]:
+            args, kwargs = self.arguments(number, dtype)
+            with torch.no_grad():
+                return tensors_in(pytree.tree_leaves(module(*args, **kwargs)))
+
+        return call
+
+    def arguments(self, number: int, dtype: torch.dtype) -> Any:
+        return self.program.call_spec.in_spec.unflatten(narrowed(self.calls[number], dtype))
+
+    def write(self, layout: _C.Layout) -> ExportedProgram:
+        program = self.program
+        code = torch.fx.Graph()
+        copies: dict[Node, Node] = {}
+        for node in self.code.nodes:
+            twin = copies[node] = code.node_copy(node, copies.__getitem__)
+            if node in self._values and layout.is_narrow(self._values[node]):
+                twin.meta["val"] = _retyped(node.meta["val"], layout.narrow)
+                twin.meta.pop("tensor_meta", None)
+        writer = _Writer(
+            code, layout, {value: copies[node] for node, value in self._values.items()}
+        )
+        for (node, position), edit in zip(self._places, layout.edits, strict=True):
+            writer.edit(copies[node], position, edit)
+        outputs = _argument(code.output_node(), 0)
+        code.output_node().meta.pop("val", None)
+
+        signature = copy.deepcopy(program.graph_signature)
+        signature.output_specs = [
+            dataclasses.replace(spec, arg=TensorArgument(value.name))
+            if isinstance(spec.arg, TensorArgument)
+            else dataclasses.replace(spec, arg=type(spec.arg)(value.name))  # type: ignore[call-arg]
+            if isinstance(value, Node) and value.name != spec.arg.name
+            else spec
+            for spec, value in zip(signature.output_specs, outputs, strict=True)
+        ]
+        state, constants = self._weights(layout)
+        written = ExportedProgram(
+            program.graph_module,
+            code,
+            signature,
+            state,
+            program.range_constraints,
+            copy.copy(program.module_call_graph),
+            narrowed(program.example_inputs, layout.narrow) or self.arguments(0, layout.narrow),
+            constants,
+            verifiers=program.verifiers,
+        )
+        written._guards_code = program._guards_code
+        return written
+
+    def _weights(self, layout: _C.Layout) -> tuple[dict[str, Any], dict[str, Any]]:
+        state, constants = dict(self.program.state_dict), dict(self.program.constants)
+        tied: dict[Any, torch.Tensor] = {}
+        for node, spec in self._specs.items():
+            if spec.kind == InputKind.USER_INPUT or node not in self._values:
+                continue
+            old, value = self._held(spec.target), self._values[node]
+            key = (old.data_ptr(), old.shape, old.stride(), old.dtype, spec.kind)
+            if key not in tied:
+                tied[key] = layout.stored(old.detach(), value)
+                if isinstance(old, torch.nn.Parameter):
+                    tied[key] = torch.nn.Parameter(tied[key], requires_grad=False)
+            (state if spec.target in state else constants)[spec.target or ""] = tied[key]
+        return state, constants
+
+
+class _Writer:
+    def __init__(self, code: torch.fx.Graph, layout: _C.Layout, values: dict[int, Node]) -> None:
+        self._code, self._lowest, self._values = code, layout.lowest, values
+        self._casts: dict[Node, Node] = {}
+
+    def edit(self, node: Node, output: int | None, edit: "_C.Layout.Edit") -> None:
+        """`output` says which of its values, if the node is the graph's output."""
+        keys = _keys(node)
+        for how in edit.casts:
+            old = self._values[how.value]
+            new = self._cast(old, how, node)
+            given = _argument(node, keys[how.position])
+            if output is None:
+                given = torch.fx.map_arg(given, lambda x, old=old, new=new: new if x is old else x)  # type: ignore[misc]
+            else:
+                given = (*given[:output], new, *given[output + 1 :])
+            _set_argument(node, keys[how.position], given)
+        for position in edit.masks:
+            _set_argument(node, keys[position], self._lowest)
+        if edit.borrows_type:
+            node.target, node.args, node.kwargs = aten.to.dtype, (node.args[0], edit.dtype), {}
+        elif edit.dtype_position is not None:
+            _set_argument(node, keys[edit.dtype_position], edit.dtype)
+
+    def _cast(self, value: Node, how: "_C.Layout.Cast", reader: Node) -> Node:
+        if value in self._casts:
+            return self._casts[value]
+        result = value
+        if how.saturates:
+            result = self._insert(reader, aten.clamp_min.default, (result, self._lowest), None)
+        result = self._insert(reader, aten._to_copy.default, (result,), how.dtype)
+        if how.shared:
+            self._casts[value] = result
+        return result
+
+    def _insert(
+        self, reader: Node, op: Any, args: tuple[Any, ...], dtype: torch.dtype | None
+    ) -> Node:
+        with self._code.inserting_before(reader):
+            node = self._code.call_function(op, args, {"dtype": dtype} if dtype else {})
+        place = args[0] if reader.op == "output" else reader
+        node.meta = {key: place.meta[key] for key in _PLACE if key in place.meta}
+        node.meta["val"] = _retyped(args[0].meta["val"], dtype or torch.float32)
+        return node
+
+
+_PLACE = ("nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack")

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <halfwatch/remedy.h>
+
+#include <set>
+#include <string>
+#include <vector>
+
+namespace halfwatch::detail {
+
+/// An op that is kept in fp32. `why` is empty if it is there only for its neighbours' sake.
+struct Kept {
+  std::string module;
+  std::string op;
+  std::string source;
+  std::string why;
+};
+
+/// "block.*.norm" for "block.7.norm"
+std::string without_numbers(std::string_view module);
+
+/// Gathers the ops of like modules. `kept` is in the order of the run, and `modules` has all.
+std::vector<Plan::Advice> advise(const std::vector<Kept>& kept,
+                                 const std::set<std::string>& modules);
+
+}  // namespace halfwatch::detail

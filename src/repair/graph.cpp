@@ -1,0 +1,29 @@
+#include "repair/graph.h"
+
+#include <algorithm>
+
+#include "core/quiet.h"
+
+namespace halfwatch::detail {
+
+void Graph::Node::set_schema(const c10::FunctionSchema& schema) {
+  op = describe(schema);
+  returns_view =
+      !op.is(kMutates) && std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
+        return result.alias_info() != nullptr;
+      });
+}
+
+bool Graph::Node::only_asks() const {
+  const bool built_in = op.name.starts_with("aten::") || op.name.starts_with("prim::");
+  const auto tensors = std::ranges::count_if(args, [](const auto& arg) { return !arg.empty(); });
+  return kind == Kind::op && built_in && results.empty() && tensors < 2 && !op.is(kMutates);
+}
+
+at::Tensor Layout::stored(const at::Tensor& weight, size_t value) const {
+  const Quiet quiet;
+  if (weight.scalar_type() != at::kFloat || !is_narrow(value)) return weight.clone();
+  return (types[value] == Type::narrow_mask ? weight.clamp_min(lowest) : weight).to(narrow);
+}
+
+}  // namespace halfwatch::detail

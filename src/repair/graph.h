@@ -1,0 +1,97 @@
+#pragma once
+
+// A program as repair sees it, and the changes that make it narrow. TorchScript and exported
+// programs are both read into a Graph, and written from a Layout.
+
+#include <halfwatch/detail/tensors.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/op.h"
+
+namespace halfwatch::detail {
+
+struct Graph {
+  /// A tensor, or whatever may hold tensors. Other data is not in the graph.
+  struct Value {
+    bool container = false;  // no cast can be put on it
+    bool external = false;   // the caller gives or gets it, so it is narrow
+  };
+
+  struct Node {
+    enum class Kind : uint8_t {
+      input,
+      weight,
+      op,
+      view,    // its results are, or are parts of, its arguments
+      store,   // puts its arguments into its result: a container, or a variable of a branch or loop
+      opaque,  // calls code that is not in the graph
+    };
+
+    Kind kind = Kind::op;
+    Op op{};  // only a name, unless it is an op
+    bool returns_view = false;
+    std::string module{};
+    std::string source{};
+    std::vector<std::vector<size_t>> args{};  // the values in each argument
+    std::vector<size_t> results{};
+    size_t loop_end = 0;  // the last node of the outermost loop that it is in
+
+    HALFWATCH_API void set_schema(const c10::FunctionSchema& schema);
+    /// For a size, a dtype or a number, which it takes from a tensor of any dtype.
+    [[nodiscard]] bool only_asks() const;
+  };
+
+  std::vector<Value> values;
+  std::vector<Node> nodes;  // in the order of the code
+};
+
+struct Layout {
+  enum class Type : uint8_t { other, wide, narrow, narrow_mask };  // `other` is not fp32 at all
+
+  struct Cast {
+    size_t position;
+    size_t value;
+    at::ScalarType dtype;
+    bool saturates;  // clamp it to `lowest` first
+    bool shared;     // later nodes may use the same cast
+    bool unseen;     // no input made the value, which may not be floating-point
+  };
+
+  struct Edit {
+    at::ScalarType dtype = at::kFloat;
+    std::vector<Cast> casts{};
+    std::vector<size_t> masks{};             // the arguments to replace with the number `lowest`
+    std::optional<size_t> dtype_position{};  // the argument to replace with `dtype`
+    bool borrows_type = false;               // replace the node with `args[0].to(dtype)`
+  };
+
+  at::ScalarType narrow = at::kHalf;
+  double lowest = 0;        // a mask's value
+  std::vector<Type> types;  // of each value
+  std::vector<Edit> edits;  // of each node
+
+  [[nodiscard]] bool is_narrow(size_t value) const { return types.at(value) >= Type::narrow; }
+  /// An fp32 weight in the dtype of that value.
+  [[nodiscard]] HALFWATCH_API at::Tensor stored(const at::Tensor& weight, size_t value) const;
+};
+
+class Observer;
+
+/// Calls a program on the input with that number. A stateful one gets them in order.
+using Runner = std::function<Tensors(size_t input)>;
+
+/// Each Runner starts from the program's own state, and leaves that and the inputs as they are.
+struct Program {
+  Graph graph;
+  size_t inputs = 0;
+  /// In fp32, showing each node to the observer once it has run.
+  std::function<Runner(Observer*)> observed;
+  /// Rewritten, on narrow inputs.
+  std::function<Runner(const Layout&)> written;
+};
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+// What must be wide whether or not a narrow run on the given inputs shows it.
+
+#include <c10/util/FunctionRef.h>
+
+#include "repair/units.h"
+
+namespace halfwatch::detail {
+
+/// Nodes with the same key are the same op in each layer, and are tried together.
+std::string key_of(const Graph::Node& node);
+
+/// Whether the program gives the same results when these nodes have only the narrow range.
+using Harmless = c10::function_ref<bool(const std::set<size_t>& nodes)>;
+
+/// With `unfused`, the program will run where attention and norms are made of plain ops.
+Reasons find_needs(const Units& units, const Room& room, bool unfused, Harmless harmless);
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,189 @@
+#include "repair/observer.h"
+
+#include <ATen/TensorOperators.h>
+
+#include <algorithm>
+
+#include "core/quiet.h"
+#include "core/summary.h"
+#include "scan/tensor.h"
+
+namespace halfwatch::detail {
+namespace {
+
+bool is_fp32(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kFloat && is_plain(tensor);
+}
+
+bool is_other_float(const at::Tensor& tensor) {
+  return (tensor.is_floating_point() || tensor.is_complex()) && !is_fp32(tensor);
+}
+
+Tensors tensors_in(const c10::IValue& value) {
+  Tensors found;
+  gather_ivalue(value, found);
+  if (!value.isObject()) return found;
+  for (const c10::IValue& slot : value.toObjectRef().slots()) gather_ivalue(slot, found);
+  return found;
+}
+
+/// A trace holds a Python number as a tensor with no dimensions, in fp64 or int64.
+std::optional<double> number_of(const c10::IValue& value, bool may_be_number) {
+  if (value.isDouble() || value.isInt())
+    return may_be_number ? std::optional(value.toScalar().toDouble()) : std::nullopt;
+  if (!value.isTensor() || !value.toTensor().defined() || value.toTensor().dim() != 0)
+    return std::nullopt;
+  const at::ScalarType dtype = value.toTensor().scalar_type();
+  if (dtype != at::kDouble && dtype != at::kLong) return std::nullopt;
+  return value.toTensor().item<double>();
+}
+
+void note_argument(Facts::Node& node, Facts::Argument& arg, const c10::IValue& value,
+                   bool may_be_number) {
+  arg.given |= !value.isNone();
+  if (const std::optional<double> number = number_of(value, may_be_number)) {
+    arg.varies |= arg.number && *arg.number != *number;
+    if (!arg.number || std::abs(*number) > std::abs(*arg.number)) arg.number = number;
+    return;
+  }
+  for (const at::Tensor& tensor : tensors_in(value)) {
+    arg.tensor = true;
+    arg.indices |= is_exact(tensor) && tensor.itemsize() >= 4;
+    node.other_floats |= is_other_float(tensor);
+    if (is_fp32(tensor)) arg.range.add(tensor);
+  }
+}
+
+double count(const at::Tensor& tensor) { return static_cast<double>(tensor.numel()); }
+
+double longest_row(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return 0;
+  return peak(stats(tensor.norm(2, -1)));
+}
+
+void note_work(Facts::Node& node, const Op& op, Arguments args, const at::Tensor& result) {
+  Tensors operands;
+  for (const c10::IValue& arg : args.slice(op.is(kAddsBias) ? 1 : 0)) gather_ivalue(arg, operands);
+  if (operands.size() < 2 || operands[0].numel() == 0 || operands[1].numel() == 0) return;
+  const at::Tensor& left = operands[0];
+  const at::Tensor& right = operands[1];
+  if (op.is(kAttention)) {
+    node.work += (count(left) + count(result)) * static_cast<double>(right.size(-2));
+    node.inner = std::max(node.inner, longest_row(left) * longest_row(right));
+  } else if (op.is(kPerSample)) {  // a convolution
+    node.work += count(result) * count(right) / static_cast<double>(right.size(0));
+  } else if (left.dim() > 0) {
+    node.work += count(result) * static_cast<double>(left.size(-1));
+    node.outer_product = left.size(-1) == 1 || count(result) == count(left) * count(right);
+  }
+}
+
+void squeeze(const at::Tensor& tensor, const Room& room) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  if (peak(stats(tensor)) < room.least) {
+    tensor.copy_((tensor / room.margin).to(room.dtype).to(at::kFloat) * room.margin);
+    return;
+  }
+  tensor.masked_fill_(tensor > room.most, kInfinity).masked_fill_(tensor < -room.most, -kInfinity);
+}
+
+}  // namespace
+
+Room::Room(at::ScalarType dtype, double margin_bits)
+    : dtype(dtype),
+      format(&limits(dtype)),
+      margin(std::exp2(margin_bits)),
+      most(format->max / margin),
+      least(format->min_normal * margin),
+      lowest(-format->max / 2) {}
+
+void Range::add(const at::Tensor& tensor) {
+  const Stats seen = stats(tensor);
+  min = std::fmin(min, seen.min);
+  max = std::fmax(max, seen.max);
+  min_abs = std::fmin(min_abs, seen.min_abs);
+  if (peak(seen) > 0) faintest = std::min(faintest, peak(seen));
+}
+
+Observer::Observer(const Graph& graph) : graph_(graph) {
+  facts.values.resize(graph.values.size());
+  for (const Graph::Node& node : graph.nodes)
+    facts.nodes.emplace_back().args.resize(node.args.size());
+}
+
+Observer::Observer(const Graph& graph, std::set<size_t> squeezed, const Room& room)
+    : graph_(graph), squeezed_(std::move(squeezed)), room_(room) {}
+
+void Observer::saw(size_t index, Arguments args, Arguments results) {
+  using Kind = Graph::Node::Kind;
+  const Quiet quiet;
+  Tensors made;
+  for (const c10::IValue& result : results)
+    std::ranges::move(tensors_in(result), std::back_inserter(made));
+  if (room_) {
+    for (const at::Tensor& tensor : made) {
+      if (squeezed_.contains(index) && is_fp32(tensor)) squeeze(tensor, *room_);
+    }
+    return;
+  }
+
+  const Graph::Node& node = graph_.nodes.at(index);
+  Facts::Node& seen = facts.nodes[index];
+  ++seen.calls;
+  // What is stored is judged by the arguments, or a list that grows would be read again and again.
+  Tensors given;
+  for (const c10::IValue& arg : args) {
+    if (node.kind != Kind::view) std::ranges::move(tensors_in(arg), std::back_inserter(given));
+  }
+  for (size_t i = 0; i < node.results.size(); ++i) {
+    Facts::Value& value = facts.values[node.results[i]];
+    value.seen = true;
+    value.real |=
+        std::ranges::any_of(node.kind == Kind::store ? given : tensors_in(results.at(i)), is_fp32);
+  }
+  if (node.kind == Kind::view || node.only_asks()) return;
+  if (node.kind == Kind::weight) {
+    if (seen.calls > 1) return;
+    note_weights(index, made);
+  }
+
+  for (size_t i = 0; i < seen.args.size(); ++i) {
+    const bool known = i < node.op.parameters.size();
+    if (known && !node.op.parameters[i].read) {
+      seen.args[i].given |= !args.at(i).isNone();
+      continue;
+    }
+    // An exported program may give a number where the schema has a tensor.
+    const bool may_be_number = known && (node.op.parameters[i].number ||
+                                         (i < 3 && node.op.is(kPointwise) && !node.op.is(kCasts)));
+    note_argument(seen, seen.args[i], args.at(i), may_be_number);
+  }
+  seen.aliases &= !made.empty();
+  for (const at::Tensor& tensor : made) {
+    const bool aliases = is_view(node.op, args, tensor);
+    seen.aliases &= aliases;
+    seen.other_floats |= is_other_float(tensor);
+    if (is_fp32(tensor) && !aliases) seen.result.add(tensor);
+    if (node.op.is(kAuxiliary)) break;
+  }
+  if (made.empty() || !is_fp32(made[0])) return;
+  if (node.op.is(kMixes | kAttention)) note_work(seen, node.op, args, made[0]);
+  if (node.op.name == "aten::mean") {  // its sum
+    const double sum = peak(stats(made[0])) * count(given[0]) / std::max(count(made[0]), 1.0);
+    seen.inner = std::max(seen.inner, sum);
+  }
+  if (node.op.is(kNormalizes) && !node.op.is(kKeepsAverages))
+    seen.inner = std::pow(std::max(seen.args[0].range.max, -seen.args[0].range.min), 2);
+}
+
+void Observer::note_weights(size_t index, const Tensors& tensors) {
+  const size_t value = graph_.nodes[index].results.at(0);
+  for (const at::Tensor& tensor : tensors) {
+    if (!is_fp32(tensor) || tensor.numel() == 0) continue;
+    const auto [first, added] = weights_.try_emplace(tensor.const_data_ptr(), value);
+    if (added) facts.nodes[index].weights += tensor.numel();
+    if (first->second != value) facts.ties.emplace_back(first->second, value);
+  }
+}
+
+}  // namespace halfwatch::detail

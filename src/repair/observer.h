@@ -1,0 +1,89 @@
+#pragma once
+
+// What a run in fp32 shows of each node, and what it gives when some nodes lose their range.
+
+#include <limits>
+#include <map>
+#include <set>
+
+#include "core/format.h"
+#include "repair/graph.h"
+
+namespace halfwatch::detail {
+
+/// The narrow format's range, less the margin at both ends.
+struct Room {
+  Room(at::ScalarType dtype, double margin_bits);
+
+  at::ScalarType dtype;
+  const Limits* format;
+  double margin;  // as a factor
+  double most;
+  double least;
+  double lowest;  // for a mask: half the limit, so that a score or a second mask can be added
+};
+
+/// Of the finite elements of fp32 tensors, over all calls.
+struct Range {
+  double min = 0;
+  double max = 0;
+  double min_abs = std::numeric_limits<double>::infinity();
+  double faintest = std::numeric_limits<double>::infinity();  // peak, of those that are not zero
+
+  void add(const at::Tensor& tensor);
+};
+
+struct Facts {
+  struct Argument {
+    Range range;
+    std::optional<double> number;  // the largest in magnitude
+    bool varies = false;           // as a number
+    bool given = false;            // it is not None
+    bool tensor = false;           // and does not stand for a number
+    bool indices = false;          // of 32 or 64 bits
+  };
+
+  struct Node {
+    int64_t calls = 0;
+    std::vector<Argument> args;
+    Range result;
+    bool aliases = true;        // each result shared memory with an argument
+    bool other_floats = false;  // it met fp64, complex or narrow tensors, or sparse ones
+    double work = 0;            // multiplications in matmuls, convolutions and attention
+    bool outer_product = false;
+    double inner = 0;     // a bound on the scores, squares or sums that its kernel keeps to itself
+    int64_t weights = 0;  // the elements of a weight that is not tied to an earlier one
+  };
+
+  struct Value {
+    bool seen = false;
+    bool real = false;  // it held fp32
+  };
+
+  std::vector<Node> nodes;
+  std::vector<Value> values;
+  std::vector<std::pair<size_t, size_t>> ties;  // weights that share memory
+};
+
+class Observer {
+ public:
+  /// Gathers facts.
+  explicit Observer(const Graph& graph);
+  /// Gathers none, and gives the results of these nodes only as much range as there is room.
+  Observer(const Graph& graph, std::set<size_t> squeezed, const Room& room);
+
+  /// `args` has a value for each of the node's, and `results` too unless it is a store.
+  HALFWATCH_API void saw(size_t index, Arguments args, Arguments results);
+
+  Facts facts;
+
+ private:
+  void note_weights(size_t index, const Tensors& tensors);
+
+  const Graph& graph_;
+  std::set<size_t> squeezed_;
+  std::optional<Room> room_;
+  std::map<const void*, size_t> weights_;
+};
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,430 @@
+// Ranges, constants and positions say what must be wide. If the program that is written from that
+// throws, has a finding or is too far off, everything is made wide and then pruned.
+
+#include "repair/repair.h"
+
+#include <ATen/TensorOperators.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <span>
+
+#include "core/cause.h"
+#include "core/quiet.h"
+#include "core/summary.h"
+#include "remedy/advice.h"
+#include "remedy/distance.h"
+#include "remedy/search.h"
+#include "render/words.h"
+#include "repair/needs.h"
+#include "scan/tensor.h"
+
+namespace halfwatch::detail {
+namespace {
+
+/// The same op in each layer is always tried as a whole, and layer by layer within this.
+constexpr int kMostPasses = 100;
+
+/// A loss of range is harmless if, in fp32, it moves no element by more than this share of the
+/// tolerance.
+constexpr double kHarmlessShare = 0.1;
+
+Tensors copied(Tensors tensors) {
+  const Quiet quiet;
+  for (at::Tensor& tensor : tensors) tensor = tensor.clone();  // the program may write it again
+  return tensors;
+}
+
+std::string percent(double error) {
+  return std::isfinite(error) ? number(100 * error) + "%" : "infinitely far";
+}
+
+}  // namespace
+
+class Narrowing {
+ public:
+  Narrowing(const Program& program, Repair& repair, const Room& room)
+      : program_(program),
+        repair_(repair),
+        room_(room),
+        facts_(observe()),
+        units_(program.graph, facts_) {}
+
+  void run(bool unfused) {
+    Plan& plan = repair_.plan;
+    plan.reason = fault_in_fp32();
+    if (!plan.reason.empty()) return;
+    for (const Units::Node& node : units_.nodes) {
+      repair_.returns_mask_ |=
+          node.role == Units::Role::store && node.carries_mask && units_.units[node.unit].external;
+    }
+    chosen_ =
+        find_needs(units_, room_, unfused, [&](const auto& nodes) { return harmless(nodes); });
+    current_ = attempt(chosen_, "by range");
+    if (!good(current_)) search();
+    if (!good(current_)) {
+      plan.reason = why_hopeless();
+      return;
+    }
+    const std::vector<bool> wide = units_.complete(chosen_);
+    repair_.layout = units_.layout(wide, room_);
+    plan.verified = true;
+    plan.error = current_.error;
+    list_kept(wide);
+    measure(wide);
+    warn();
+  }
+
+ private:
+  struct Trial {
+    double error = std::numeric_limits<double>::infinity();
+    std::string thrown;
+    std::string finding;
+  };
+  using Group = std::vector<size_t>;  // of units
+
+  void report(const std::string& text) {
+    const std::string line = fmt::format("halfwatch: pass {}, {}", ++repair_.plan.passes, text);
+    repair_.options_.progress(printable(line));
+  }
+
+  Facts observe() {
+    Observer observer(program_.graph);
+    const Runner call = program_.observed(&observer);
+    for (size_t i = 0; i < program_.inputs; ++i) {
+      try {
+        repair_.truth_.push_back(copied(call(i)));
+      } catch (const std::exception& error) {
+        if (interrupts(error)) throw;
+        throw Error(
+            fmt::format("repair: the fp32 model threw on input {}: {}", i + 1, cause_of(error)));
+      }
+      if (repair_.truth_.back().empty())
+        throw Error("repair: the model returns no tensor, so there is nothing to verify");
+    }
+    bool has_fp32 = false;
+    bool has_others = false;
+    for (size_t i = 0; i < program_.graph.nodes.size(); ++i) {
+      const Graph::Node& node = program_.graph.nodes[i];
+      if (node.kind != Graph::Node::Kind::weight && node.kind != Graph::Node::Kind::input) continue;
+      has_fp32 |= observer.facts.values[node.results.at(0)].real;
+      has_others |= observer.facts.nodes[i].other_floats;
+    }
+    if (has_others && !has_fp32)
+      throw Error("repair: the model has no weight or input in fp32; give the fp32 original");
+    report("in fp32");
+    return std::move(observer.facts);
+  }
+
+  [[nodiscard]] std::string fault_in_fp32() const {
+    const Quiet quiet;
+    for (size_t i = 0; i < program_.inputs; ++i) {
+      for (const at::Tensor& output : repair_.truth_[i]) {
+        if (output.isnan().any().item<bool>())
+          return fmt::format("the fp32 model itself returns NaN for input {}", i + 1);
+      }
+    }
+    return "";
+  }
+
+  /// The largest change of any output's element, when these nodes have only the narrow range.
+  double squeezed(const std::set<size_t>& nodes) {
+    Observer observer(program_.graph, nodes, room_);
+    double most = 0;
+    try {
+      const Runner call = program_.observed(&observer);
+      for (size_t i = 0; i < program_.inputs; ++i) {
+        const Tensors outputs = call(i);
+        const Quiet quiet;
+        most = std::max(most, furthest(outputs, repair_.truth_[i], &Distance::relative_largest));
+      }
+    } catch (const std::exception& error) {
+      if (interrupts(error)) throw;
+      return std::numeric_limits<double>::infinity();
+    }
+    return most;
+  }
+
+  bool harmless(const std::set<size_t>& nodes) {
+    const bool same = squeezed(nodes) <= kHarmlessShare * repair_.options_.tolerance;
+    report(fmt::format("in fp32, with {} ops short of range: {}", nodes.size(),
+                       same ? "harmless" : "harmful"));
+    return same;
+  }
+
+  Trial attempt(const Reasons& chosen, std::string_view purpose) {
+    Trial trial;
+    try {
+      const Runner call = program_.written(units_.layout(units_.complete(chosen), room_));
+      double error = 0;
+      for (size_t i = 0; i < program_.inputs; ++i) {
+        const auto [outputs, seen] = halfwatch::run([&] { return call(i); });
+        error = std::max(error, repair_.error_of(outputs, i));
+        if (const auto& first = seen.first(); first && trial.finding.empty())
+          trial.finding = cause_in(*first);
+      }
+      trial.error = error;
+    } catch (const std::exception& error) {
+      if (interrupts(error)) throw;
+      trial.thrown = cause_of(error);
+    }
+    report(fmt::format("{}: {} in fp32, {}", purpose, chosen.size(), outcome(trial)));
+    return trial;
+  }
+
+  [[nodiscard]] std::string outcome(const Trial& trial) const {
+    if (!trial.thrown.empty()) return "it throws: " + trial.thrown;
+    if (heeds_findings_ && !trial.finding.empty()) return "there is " + trial.finding;
+    return fmt::format("the result is {} from fp32", percent(trial.error));
+  }
+
+  [[nodiscard]] bool good(const Trial& trial) const {
+    return trial.error <= repair_.options_.tolerance && (!heeds_findings_ || trial.finding.empty());
+  }
+
+  void search() {
+    std::map<std::string, Group> by_key;
+    Reasons all = chosen_;
+    for (size_t unit = 0; unit < units_.units.size(); ++unit) {
+      if (!units_.is_free(unit) || !all.try_emplace(unit).second) continue;
+      by_key[key_of(program_.graph.nodes[units_.units[unit].writers[0]])].push_back(unit);
+    }
+    const Trial widest = attempt(all, "everything");
+    if (!widest.finding.empty()) {
+      heeds_findings_ = false;
+      repair_.plan.warnings.push_back("even with every op in fp32 there is " + widest.finding);
+      if (good(current_)) return;
+    }
+    current_ = widest;
+    if (!good(current_)) return;
+    chosen_ = std::move(all);
+
+    std::vector<Group> groups;
+    groups.reserve(by_key.size());
+    for (auto& [key, group] : by_key) groups.push_back(std::move(group));
+    // What costs most to keep gets the first claim on the tolerance. Neighbours stay together.
+    std::ranges::sort(groups, {}, [&](const Group& group) {
+      return std::pair(-cost_of(group), units_.units[group[0]].writers[0]);
+    });
+    const auto costly =
+        std::ranges::count_if(groups, [&](auto& group) { return cost_of(group) > 0; });
+    prune(std::span(groups).first(costly), /*limited=*/false);
+    prune(std::span(groups).subspan(costly), /*limited=*/false);
+    for (const Group& group : groups) {
+      if (group.size() == 1 || !chosen_.contains(group[0])) continue;
+      std::vector<Group> layers;
+      for (const size_t unit : group) layers.push_back({unit});
+      prune(layers, /*limited=*/true, /*known_to_fail=*/true);
+    }
+  }
+
+  [[nodiscard]] double cost_of(const Group& group) const {
+    double cost = 0;
+    for (const size_t unit : group) {
+      for (const size_t writer : units_.units[unit].writers)
+        cost += facts_.nodes[writer].work + (units_.nodes[writer].reads_weights ? 1 : 0);
+    }
+    return cost;
+  }
+
+  /// Makes the groups narrow if that is good; else tries each half.
+  void prune(std::span<const Group> groups, bool limited, bool known_to_fail = false) {
+    if (groups.empty() || (limited && repair_.plan.passes >= kMostPasses)) return;
+    if (!known_to_fail) {
+      Reasons rest = chosen_;
+      for (const Group& group : groups) {
+        for (const size_t unit : group) rest.erase(unit);
+      }
+      const Trial trial = attempt(rest, "pruning");
+      if (good(trial)) {
+        chosen_ = std::move(rest);
+        current_ = trial;
+        return;
+      }
+      for (const Group& group : groups) {
+        for (const size_t unit : group)
+          chosen_[unit] = fmt::format("in {}, {}", room_.format->name, outcome(trial));
+      }
+    }
+    if (groups.size() == 1) return;
+    const auto first = groups.first(groups.size() / 2);
+    prune(first, limited);
+    const bool all_went =
+        std::ranges::none_of(first, [&](const Group& group) { return chosen_.contains(group[0]); });
+    prune(groups.subspan(first.size()), limited, all_went);
+  }
+
+  /// The largest magnitude that the caller gives, and that it gets.
+  [[nodiscard]] std::pair<double, double> external_peaks() const {
+    double in = 0;
+    double out = 0;
+    for (size_t i = 0; i < units_.nodes.size(); ++i) {
+      const Range& range = facts_.nodes[i].result;
+      if (program_.graph.nodes[i].kind == Graph::Node::Kind::input && !units_.nodes[i].carries_mask)
+        in = std::max({in, range.max, -range.min});
+    }
+    const Quiet quiet;
+    for (const Tensors& outputs : repair_.truth_) {
+      for (const at::Tensor& output : outputs) {
+        if (output.scalar_type() != at::kFloat) continue;
+        const Stats seen = stats(output);
+        out = std::fmax(out, repair_.returns_mask_ ? seen.max : peak(seen));
+      }
+    }
+    return {in, out};
+  }
+
+  std::string why_hopeless() {
+    const Limits& format = *room_.format;
+    const auto [in, out] = external_peaks();
+    if (std::max(in, out) > format.max) {
+      return fmt::format("{} reaches {}, which does not fit {}; scale it, or use bf16",
+                         in > format.max ? "an input" : "the result",
+                         number(in > format.max ? in : out), format.name);
+    }
+    if (squeezed({}) > kHarmlessShare * repair_.options_.tolerance) {
+      return "two runs in fp32 disagree: the model does not repeat itself, as with dropout or "
+             "sampling; save it in eval mode";
+    }
+    return fmt::format(
+        "with every op in fp32, and only the inputs and results in {}, {}; the tolerance is {}",
+        format.name, outcome(current_), percent(repair_.options_.tolerance));
+  }
+
+  [[nodiscard]] std::string why_kept(size_t index) const {
+    const Graph::Node& code = program_.graph.nodes[index];
+    const Units::Node& node = units_.nodes[index];
+    if (node.role != Units::Role::fixed) {
+      const auto reason = chosen_.find(node.unit);
+      return reason == chosen_.end() ? "" : reason->second;
+    }
+    return fmt::format(
+        facts_.nodes[index].other_floats || (code.returns_view && !code.op.is(kCustom))
+            ? fmt::runtime("{} mixes fp32 with another number format")
+            : fmt::runtime("halfwatch does not know what {} does inside"),
+        code.op.short_name());
+  }
+
+  void list_kept(const std::vector<bool>& wide) {
+    std::vector<Kept> kept;
+    std::set<std::string> modules;
+    std::set<std::pair<std::string, std::string>> listed;
+    for (size_t i = 0; i < units_.nodes.size(); ++i) {
+      const Graph::Node& code = program_.graph.nodes[i];
+      const Units::Node& node = units_.nodes[i];
+      modules.insert(code.module);
+      const bool computes = node.role == Units::Role::compute || node.role == Units::Role::fixed ||
+                            (node.role == Units::Role::compare && chosen_.contains(node.unit));
+      if (!computes || !wide[node.unit] || facts_.nodes[i].calls == 0) continue;
+      kept.push_back({code.module, code.op.name, code.source, why_kept(i)});
+      if (code.op.handle && listed.emplace(code.module, code.op.name).second)
+        repair_.plan.entries.push_back({code.module, code.op.name});
+    }
+    repair_.plan.advice = advise(kept, modules);
+  }
+
+  void measure(const std::vector<bool>& wide) {
+    const auto share = [&](auto amount) {
+      double all = 0;
+      double narrow = 0;
+      for (size_t i = 0; i < units_.nodes.size(); ++i) {
+        const auto size = static_cast<double>(facts_.nodes[i].*amount);
+        all += size;
+        narrow += wide[units_.nodes[i].unit] ? 0 : size;
+      }
+      return all > 0 ? std::optional(narrow / all) : std::nullopt;
+    };
+    repair_.plan.narrow_weights = share(&Facts::Node::weights);
+    repair_.plan.narrow_matmuls = share(&Facts::Node::work);
+  }
+
+  void warn() {
+    std::vector<std::string>& warnings = repair_.plan.warnings;
+    std::vector<std::string> unseen;  // lines
+    for (size_t i = 0; i < units_.nodes.size(); ++i) {
+      const auto seen = [&](const Units::Operand& operand) {
+        return facts_.values[operand.value].seen;
+      };
+      if (units_.nodes[i].role == Units::Role::fixed && facts_.nodes[i].calls == 0 &&
+          std::ranges::any_of(units_.nodes[i].operands, seen)) {
+        unseen.push_back(program_.graph.nodes[i].source);
+      }
+    }
+    if (!unseen.empty()) {
+      warnings.push_back(
+          fmt::format("branches that no input took stay in fp32, and are not verified{}{}",
+                      unseen[0].empty() ? "" : "; the first is at ", unseen[0]));
+    }
+    const auto [in, out] = external_peaks();
+    if (std::max(in, out) <= room_.most) return;
+    warnings.push_back(fmt::format("{} is in {} and reaches {}, which leaves less than the margin",
+                                   in > out ? "an input" : "the result", room_.format->name,
+                                   number(std::max(in, out))));
+  }
+
+  const Program& program_;
+  Repair& repair_;
+  const Room& room_;
+  Facts facts_;
+  Units units_;
+  Reasons chosen_;
+  Trial current_;
+  bool heeds_findings_ = true;
+};
+
+Repair::Repair(const Program& program, at::ScalarType dtype, RepairOptions options, bool unfused)
+    : options_(std::move(options)) {
+  if (dtype != at::kHalf && dtype != at::kBFloat16)
+    throw Error(fmt::format("repair: the dtype must be fp16 or bf16, not {}", dtype_name(dtype)));
+  check_tolerance(options_.tolerance);
+  constexpr double kMostMargin = 12;  // fp16 then keeps the values from 1/4 to 16
+  if (!(options_.margin_bits >= 0 && options_.margin_bits <= kMostMargin)) {
+    throw Error(fmt::format("option margin_bits must be from 0 to {}, not {}", kMostMargin,
+                            options_.margin_bits));
+  }
+  if (program.inputs == 0) throw Error("repair: give at least one input to verify the model on");
+  if (!options_.progress) options_.progress = print_to_terminal;
+  const Room room(dtype, options_.margin_bits);
+  plan.dtype = room.format->name;
+  layout.lowest = room.lowest;
+  Narrowing(program, *this, room).run(unfused);
+}
+
+double Repair::error_of(const Tensors& outputs, size_t input) const {
+  const Quiet quiet;
+  Tensors got = outputs;
+  Tensors want = truth_.at(input);
+  // Masks agree if both are as low as their formats need.
+  for (size_t i = 0; returns_mask_ && i < std::min(got.size(), want.size()); ++i) {
+    if (!want[i].is_floating_point() || got[i].sizes() != want[i].sizes()) continue;
+    const at::Tensor masked = (want[i] < layout.lowest) & (got[i] < layout.lowest / 2);
+    got[i] = got[i].masked_fill(masked, 0);
+    want[i] = want[i].masked_fill(masked, 0);
+  }
+  return furthest(got, want);
+}
+
+void Repair::verify(const Runner& written, std::string_view what) {
+  plan.verified = false;
+  double error = 0;
+  for (size_t i = 0; i < truth_.size(); ++i) {
+    try {
+      error = std::max(error, error_of(written(i), i));
+    } catch (const std::exception& thrown) {
+      if (interrupts(thrown)) throw;
+      plan.reason = fmt::format("{} throws on input {}: {}", what, i + 1, cause_of(thrown));
+      return;
+    }
+  }
+  plan.error = error;
+  plan.verified = error <= options_.tolerance;
+  if (plan.verified) return;
+  plan.reason = fmt::format("{} is {} from fp32; the tolerance is {}", what, percent(error),
+                            percent(options_.tolerance));
+}
+
+void Repair::check() const {
+  if (!plan.verified) throw Error(fmt::format("no repair for {}: {}", plan.dtype, plan.reason));
+}
+
+}  // namespace halfwatch::detail
