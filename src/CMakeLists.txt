@@ -46,8 +46,8 @@ add_library(halfwatch_core OBJECT
   exec/process.cpp
   remedy/advice.cpp remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp
   remedy/find_plan.cpp remedy/forecast.cpp remedy/plan.cpp remedy/search.cpp remedy/wide_limits.cpp
-  repair/graph.cpp repair/needs.cpp repair/observer.cpp repair/repair.cpp repair/script.cpp
-  repair/script_graph.cpp repair/units.cpp)
+  repair/account.cpp repair/graph.cpp repair/needs.cpp repair/observer.cpp repair/outliers.cpp
+  repair/repair.cpp repair/script.cpp repair/script_graph.cpp repair/units.cpp)
 target_precompile_headers(halfwatch_core PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <ATen/record_function.h>
   <fmt/format.h> <algorithm> <filesystem> <map> <span>)

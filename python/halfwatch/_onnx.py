@@ -17,17 +17,8 @@ from . import _C
 from ._repair import Call
 from ._rewrite import Runner
 
-# These hand their first input on as it is, so what reads their output reads that.
-_PASSES_ON = {
-    "Cast",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-}
+# What goes into these too large comes out too large.
+_PASSES_ON = {"Add", "Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 def require(*packages: str) -> Any:
@@ -110,6 +101,15 @@ def _origin(node: Any) -> tuple[str, str] | None:
     return modules[-1][0] if modules else "", "::".join(op.split(".")[:2]).removesuffix("_")
 
 
+def _kind(site: _C.Site) -> tuple[str, str]:
+    """The same in each layer, since the layer that makes an outlier depends on the input."""
+    return re.sub(r"\b\d+\.", "*.", site.scope), site.op
+
+
+def _is_non_finite(stats: _C.Stats | None) -> bool:
+    return stats is not None and stats.nan + stats.pos_inf + stats.neg_inf > 0
+
+
 def _nodes(graph: Any) -> Iterator[Any]:
     for node in graph.node:
         yield node
@@ -166,10 +166,14 @@ def node_block_list(report: _C.Report, model: Any, *, margin_bits: float = 1) ->
 
     blocked: set[str] = set()
     for finding in report.findings:
-        for op in (finding, *finding.trail):
+        # What is too large shows in the sites. What is too small is followed until it does harm.
+        for op in (finding, *([] if finding.kind == "overflow" else finding.trail)):
             blocked.update(node.name for node in nodes_at(op.scope, op.op))
+            if any(_is_non_finite(output.stats) for output in op.outputs):
+                break
     # A value that does not fit must not be narrowed on its way to its readers either.
-    tight = [site for site in report.sites if site.headroom < margin_bits]
+    kinds = {_kind(site) for site in report.sites if site.headroom < margin_bits}
+    tight = [site for site in report.sites if _kind(site) in kinds]
     pending = [node for site in tight for node in nodes_at(site.scope, site.op)]
     followed: set[str] = set()
     while pending:

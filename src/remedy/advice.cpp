@@ -73,6 +73,7 @@ std::vector<Plan::Advice> advise(const std::vector<Kept>& kept,
   std::vector<std::set<std::string>> paths;
   std::map<std::pair<std::string, std::string>, size_t> places;
   std::map<std::string, std::string> first_lines;
+  std::set<size_t> precautions;
   for (const Kept& one : kept) {
     // The top level has no name to go by, so each of its lines stands alone.
     const std::string& line = one.module.empty()
@@ -87,8 +88,13 @@ std::vector<Plan::Advice> advise(const std::vector<Kept>& kept,
     paths[place->second].insert(one.module);
     if (std::ranges::find(into.ops, one.op) == into.ops.end()) into.ops.push_back(one.op);
     if (into.why.empty()) into.why = one.why;
+    if (one.precaution) precautions.insert(place->second);
   }
   for (size_t i = 0; i < advice.size(); ++i) {
+    if (precautions.contains(i)) {
+      advice[i].why += advice[i].why.empty() ? "" : "; ";
+      advice[i].why += "on another input, an outlier can arise in any layer";
+    }
     advice[i].modules = pattern_of(paths[i]);
     advice[i].count = std::ssize(paths[i]);
     advice[i].matched = std::max(advice[i].count, count_matches(advice[i].modules, modules));

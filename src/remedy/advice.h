@@ -14,6 +14,7 @@ struct Kept {
   std::string op;
   std::string source;
   std::string why;
+  bool precaution = false;  // against an outlier that only another layer was seen to make
 };
 
 /// "block.*.norm" for "block.7.norm"

@@ -69,7 +69,8 @@ class Flow final : public Analysis {
     }
     if (!narrow || !plannable || step.outputs.empty()) return;
     node.stack = step.call_stack();
-    if (step.index == 0) {
+    if (step.index == 0) {  // a watch does not look up its module
+      node.scope = std::make_shared<Name>(Name{.text = "*"});
       unnumbered.push_back(std::move(node));
     } else {
       nodes.emplace(step.index, std::move(node));

@@ -26,7 +26,6 @@ class Needs {
         groups[key_of(code(i))].insert(i);
     }
     std::map<std::string, bool> verdicts;
-    std::set<size_t> squeezed;
     std::map<size_t, bool> excused;  // by unit
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
       const Units::Node& node = units_.nodes[i];
@@ -37,12 +36,7 @@ class Needs {
       bool spared = false;
       if (!inherits && !node.carries_mask) {
         const auto [verdict, untried] = verdicts.try_emplace(key_of(code(i)));
-        if (untried) {
-          std::set<size_t> more = groups[verdict->first];
-          more.insert(squeezed.begin(), squeezed.end());
-          verdict->second = harmless(more);
-          if (verdict->second) squeezed = std::move(more);
-        }
+        if (untried) verdict->second = harmless(groups[verdict->first]);
         spared = verdict->second;
       }
       excused.try_emplace(node.unit, true).first->second &= spared;
@@ -136,7 +130,7 @@ class Needs {
 
   /// What is wrong with the range, as in "reaches 70000, ...", or nothing.
   [[nodiscard]] std::string misfit(const Range& range, bool mask) const {
-    const double largest = mask ? range.max : std::max(range.max, -range.min);
+    const double largest = mask ? range.max : range.peak();
     const Limits& format = *room_.format;
     if (largest > format.max) {
       return fmt::format("reaches {}, {}x the {} limit", number(largest),
@@ -157,14 +151,15 @@ class Needs {
     for (const Units::Operand& operand : node.operands) {
       const size_t from = units_.unit_of(operand.value);
       const auto excuse = excused.find(from);
-      if (!operand.read || (excuse != excused.end() && excuse->second)) continue;
+      if (!operand.read || from == node.unit || (excuse != excused.end() && excuse->second))
+        continue;
       const Range& range = facts(index).args[operand.position].range;
       const bool mask = units_.units[from].mask;
       if (const std::string why = misfit(range, mask); !why.empty()) {
         need(index, fmt::format("{} reads {} that {}", code(index).op.short_name(),
                                 units_.units[from].weight ? "a weight" : "a value", why));
         found = true;
-      } else if (const double largest = std::max(range.max, -range.min);
+      } else if (const double largest = range.peak();
                  node.carries_mask && !mask && largest * kMaskOutweighs > room_.most) {
         need(index, fmt::format("a mask in {} would not outweigh scores of {}", room_.format->name,
                                 number(largest)));

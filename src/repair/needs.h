@@ -11,7 +11,8 @@ namespace halfwatch::detail {
 /// Nodes with the same key are the same op in each layer, and are tried together.
 std::string key_of(const Graph::Node& node);
 
-/// Whether the program gives the same results when these nodes have only the narrow range.
+/// Whether the program gives the same results when these nodes, and those that passed before, have
+/// only the narrow range.
 using Harmless = c10::function_ref<bool(const std::set<size_t>& nodes)>;
 
 /// With `unfused`, the program will run where attention and norms are made of plain ops.

@@ -61,6 +61,14 @@ double longest_row(const at::Tensor& tensor) {
   return peak(stats(tensor.norm(2, -1)));
 }
 
+/// Of normal noise, three quarters are within a factor of 16 of the largest; of the matmul results
+/// with T5's outliers, about one in a hundred or fewer.
+bool has_outlier(const at::Tensor& tensor, double largest) {
+  constexpr double kNear = 16;
+  constexpr double kFew = 1.0 / 32;
+  return (tensor.abs() > largest / kNear).sum().item<double>() <= kFew * count(tensor);
+}
+
 void note_work(Facts::Node& node, const Op& op, Arguments args, const at::Tensor& result) {
   Tensors operands;
   for (const c10::IValue& arg : args.slice(op.is(kAddsBias) ? 1 : 0)) gather_ivalue(arg, operands);
@@ -70,12 +78,24 @@ void note_work(Facts::Node& node, const Op& op, Arguments args, const at::Tensor
   if (op.is(kAttention)) {
     node.work += (count(left) + count(result)) * static_cast<double>(right.size(-2));
     node.inner = std::max(node.inner, longest_row(left) * longest_row(right));
-  } else if (op.is(kPerSample)) {  // a convolution
+    return;
+  }
+  node.matrix = right.numel();
+  if (const double largest = peak(stats(result));
+      largest > node.outlier && has_outlier(result, largest))
+    node.outlier = largest;
+  if (op.is(kPerSample)) {  // a convolution
     node.work += count(result) * count(right) / static_cast<double>(right.size(0));
   } else if (left.dim() > 0) {
     node.work += count(result) * static_cast<double>(left.size(-1));
     node.outer_product = left.size(-1) == 1 || count(result) == count(left) * count(right);
   }
+}
+
+void plant(const at::Tensor& tensor, double outlier) {
+  const double largest = peak(stats(tensor));
+  if (largest == 0 || largest >= outlier) return;
+  tensor.copy_(tensor.where(tensor.abs() < largest, tensor * (outlier / largest)));
 }
 
 void squeeze(const at::Tensor& tensor, const Room& room) {
@@ -102,17 +122,16 @@ void Range::add(const at::Tensor& tensor) {
   min = std::fmin(min, seen.min);
   max = std::fmax(max, seen.max);
   min_abs = std::fmin(min_abs, seen.min_abs);
-  if (peak(seen) > 0) faintest = std::min(faintest, peak(seen));
+  if (const double largest = detail::peak(seen); largest > 0)
+    faintest = std::min(faintest, largest);
 }
 
-Observer::Observer(const Graph& graph) : graph_(graph) {
+Observer::Observer(const Graph& graph, const Room& room, Experiment experiment)
+    : graph_(graph), room_(room), experiment_(std::move(experiment)) {
   facts.values.resize(graph.values.size());
   for (const Graph::Node& node : graph.nodes)
     facts.nodes.emplace_back().args.resize(node.args.size());
 }
-
-Observer::Observer(const Graph& graph, std::set<size_t> squeezed, const Room& room)
-    : graph_(graph), squeezed_(std::move(squeezed)), room_(room) {}
 
 void Observer::saw(size_t index, Arguments args, Arguments results) {
   using Kind = Graph::Node::Kind;
@@ -120,12 +139,13 @@ void Observer::saw(size_t index, Arguments args, Arguments results) {
   Tensors made;
   for (const c10::IValue& result : results)
     std::ranges::move(tensors_in(result), std::back_inserter(made));
-  if (room_) {
-    for (const at::Tensor& tensor : made) {
-      if (squeezed_.contains(index) && is_fp32(tensor)) squeeze(tensor, *room_);
-    }
-    return;
+  for (const at::Tensor& tensor : made) {
+    if (!is_fp32(tensor)) continue;
+    if (const auto outlier = experiment_.planted.find(index); outlier != experiment_.planted.end())
+      plant(tensor, outlier->second);
+    if (experiment_.squeezed.contains(index)) squeeze(tensor, room_);
   }
+  if (!experiment_.squeezed.empty()) return;
 
   const Graph::Node& node = graph_.nodes.at(index);
   Facts::Node& seen = facts.nodes[index];
@@ -173,7 +193,7 @@ void Observer::saw(size_t index, Arguments args, Arguments results) {
     seen.inner = std::max(seen.inner, sum);
   }
   if (node.op.is(kNormalizes) && !node.op.is(kKeepsAverages))
-    seen.inner = std::pow(std::max(seen.args[0].range.max, -seen.args[0].range.min), 2);
+    seen.inner = std::pow(seen.args[0].range.peak(), 2);
 }
 
 void Observer::note_weights(size_t index, const Tensors& tensors) {

@@ -1,7 +1,8 @@
 #pragma once
 
-// What a run in fp32 shows of each node, and what it gives when some nodes lose their range.
+// What a run in fp32 shows of each node, and what it gives when their results are changed.
 
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <set>
@@ -31,6 +32,7 @@ struct Range {
   double faintest = std::numeric_limits<double>::infinity();  // peak, of those that are not zero
 
   void add(const at::Tensor& tensor);
+  [[nodiscard]] double peak() const { return std::max(max, -min); }
 };
 
 struct Facts {
@@ -51,6 +53,8 @@ struct Facts {
     bool other_floats = false;  // it met fp64, complex or narrow tensors, or sparse ones
     double work = 0;            // multiplications in matmuls, convolutions and attention
     bool outer_product = false;
+    int64_t matrix = 0;   // the elements of a matmul's second operand
+    double outlier = 0;   // the largest in its result, of those that stand far above the rest
     double inner = 0;     // a bound on the scores, squares or sums that its kernel keeps to itself
     int64_t weights = 0;  // the elements of a weight that is not tied to an earlier one
   };
@@ -65,12 +69,18 @@ struct Facts {
   std::vector<std::pair<size_t, size_t>> ties;  // weights that share memory
 };
 
+/// Changes to the results of some nodes.
+struct Experiment {
+  using Planted = std::map<size_t, double>;
+
+  Planted planted{};            // their largest element gets this magnitude
+  std::set<size_t> squeezed{};  // they have only as much range as there is room
+};
+
 class Observer {
  public:
-  /// Gathers facts.
-  explicit Observer(const Graph& graph);
-  /// Gathers none, and gives the results of these nodes only as much range as there is room.
-  Observer(const Graph& graph, std::set<size_t> squeezed, const Room& room);
+  /// It gathers no facts while any node is squeezed.
+  Observer(const Graph& graph, const Room& room, Experiment experiment = {});
 
   /// `args` has a value for each of the node's, and `results` too unless it is a store.
   HALFWATCH_API void saw(size_t index, Arguments args, Arguments results);
@@ -81,8 +91,8 @@ class Observer {
   void note_weights(size_t index, const Tensors& tensors);
 
   const Graph& graph_;
-  std::set<size_t> squeezed_;
-  std::optional<Room> room_;
+  const Room& room_;
+  Experiment experiment_;
   std::map<const void*, size_t> weights_;
 };
 

@@ -12,11 +12,12 @@
 #include "core/cause.h"
 #include "core/quiet.h"
 #include "core/summary.h"
-#include "remedy/advice.h"
 #include "remedy/distance.h"
 #include "remedy/search.h"
 #include "render/words.h"
+#include "repair/account.h"
 #include "repair/needs.h"
+#include "repair/outliers.h"
 #include "scan/tensor.h"
 
 namespace halfwatch::detail {
@@ -58,21 +59,19 @@ class Narrowing {
       repair_.returns_mask_ |=
           node.role == Units::Role::store && node.carries_mask && units_.units[node.unit].external;
     }
-    chosen_ =
-        find_needs(units_, room_, unfused, [&](const auto& nodes) { return harmless(nodes); });
+    chosen_ = needs_of(units_, {}, repair_.truth_, unfused);
+    allow_for_outliers(unfused);
     current_ = attempt(chosen_, "by range");
     if (!good(current_)) search();
     if (!good(current_)) {
       plan.reason = why_hopeless();
       return;
     }
-    const std::vector<bool> wide = units_.complete(chosen_);
-    repair_.layout = units_.layout(wide, room_);
+    repair_.layout = units_.layout(units_.complete(chosen_), room_);
     plan.verified = true;
     plan.error = current_.error;
-    list_kept(wide);
-    measure(wide);
-    warn();
+    account_for(plan, units_, chosen_, precautions_);
+    warn_of_margin();
   }
 
  private:
@@ -89,7 +88,7 @@ class Narrowing {
   }
 
   Facts observe() {
-    Observer observer(program_.graph);
+    Observer observer(program_.graph, room_);
     const Runner call = program_.observed(&observer);
     for (size_t i = 0; i < program_.inputs; ++i) {
       try {
@@ -127,29 +126,57 @@ class Narrowing {
     return "";
   }
 
-  /// The largest change of any output's element, when these nodes have only the narrow range.
-  double squeezed(const std::set<size_t>& nodes) {
-    Observer observer(program_.graph, nodes, room_);
-    double most = 0;
+  /// Of each input in fp32. Empty if the program throws.
+  std::vector<Tensors> outputs_under(Observer& observer) {
+    std::vector<Tensors> outputs;
     try {
       const Runner call = program_.observed(&observer);
-      for (size_t i = 0; i < program_.inputs; ++i) {
-        const Tensors outputs = call(i);
-        const Quiet quiet;
-        most = std::max(most, furthest(outputs, repair_.truth_[i], &Distance::relative_largest));
-      }
+      for (size_t i = 0; i < program_.inputs; ++i) outputs.push_back(copied(call(i)));
     } catch (const std::exception& error) {
       if (interrupts(error)) throw;
-      return std::numeric_limits<double>::infinity();
+      return {};
     }
-    return most;
+    return outputs;
   }
 
-  bool harmless(const std::set<size_t>& nodes) {
-    const bool same = squeezed(nodes) <= kHarmlessShare * repair_.options_.tolerance;
-    report(fmt::format("in fp32, with {} ops short of range: {}", nodes.size(),
-                       same ? "harmless" : "harmful"));
-    return same;
+  bool gives(const std::vector<Tensors>& truth, Experiment experiment) {
+    Observer observer(program_.graph, room_, std::move(experiment));
+    return std::ranges::equal(outputs_under(observer), truth,
+                              [&](const auto& got, const auto& want) {
+                                const Quiet quiet;
+                                return furthest(got, want, &Distance::relative_largest) <=
+                                       kHarmlessShare * repair_.options_.tolerance;
+                              });
+  }
+
+  Reasons needs_of(const Units& units, const Experiment::Planted& planted,
+                   const std::vector<Tensors>& truth, bool unfused) {
+    std::set<size_t> spared;
+    return find_needs(units, room_, unfused, [&](const std::set<size_t>& nodes) {
+      const auto needed = [&](size_t node) { return chosen_.contains(units.nodes[node].unit); };
+      if (std::ranges::any_of(nodes, needed)) return false;
+      Experiment experiment{planted, spared};
+      experiment.squeezed.insert(nodes.begin(), nodes.end());
+      const bool harmless = gives(truth, experiment);
+      report(fmt::format("in fp32, with {} {} short of range: {}", nodes.size(),
+                         program_.graph.nodes[*nodes.begin()].op.short_name(),
+                         harmless ? "harmless" : "harmful"));
+      if (harmless) spared = std::move(experiment.squeezed);
+      return harmless;
+    });
+  }
+
+  void allow_for_outliers(bool unfused) {
+    const Experiment::Planted planted = outliers_to_plant(program_.graph, facts_, room_);
+    if (planted.empty() || room_.margin == 1) return;
+    Observer observer(program_.graph, room_, {.planted = planted});
+    const std::vector<Tensors> truth = outputs_under(observer);
+    report(fmt::format("in fp32, with outliers planted in {} matmuls", planted.size()));
+    const Facts wider = with_ranges_of(facts_, observer.facts);
+    for (const auto& [unit, why] :
+         needs_of(Units(program_.graph, wider), planted, truth, unfused)) {
+      if (chosen_.try_emplace(unit).second) precautions_.insert(unit);
+    }
   }
 
   Trial attempt(const Reasons& chosen, std::string_view purpose) {
@@ -261,7 +288,7 @@ class Narrowing {
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
       const Range& range = facts_.nodes[i].result;
       if (program_.graph.nodes[i].kind == Graph::Node::Kind::input && !units_.nodes[i].carries_mask)
-        in = std::max({in, range.max, -range.min});
+        in = std::max(in, range.peak());
     }
     const Quiet quiet;
     for (const Tensors& outputs : repair_.truth_) {
@@ -282,7 +309,7 @@ class Narrowing {
                          in > format.max ? "an input" : "the result",
                          number(in > format.max ? in : out), format.name);
     }
-    if (squeezed({}) > kHarmlessShare * repair_.options_.tolerance) {
+    if (!gives(repair_.truth_, {})) {
       return "two runs in fp32 disagree: the model does not repeat itself, as with dropout or "
              "sampling; save it in eval mode";
     }
@@ -291,75 +318,12 @@ class Narrowing {
         format.name, outcome(current_), percent(repair_.options_.tolerance));
   }
 
-  [[nodiscard]] std::string why_kept(size_t index) const {
-    const Graph::Node& code = program_.graph.nodes[index];
-    const Units::Node& node = units_.nodes[index];
-    if (node.role != Units::Role::fixed) {
-      const auto reason = chosen_.find(node.unit);
-      return reason == chosen_.end() ? "" : reason->second;
-    }
-    return fmt::format(
-        facts_.nodes[index].other_floats || (code.returns_view && !code.op.is(kCustom))
-            ? fmt::runtime("{} mixes fp32 with another number format")
-            : fmt::runtime("halfwatch does not know what {} does inside"),
-        code.op.short_name());
-  }
-
-  void list_kept(const std::vector<bool>& wide) {
-    std::vector<Kept> kept;
-    std::set<std::string> modules;
-    std::set<std::pair<std::string, std::string>> listed;
-    for (size_t i = 0; i < units_.nodes.size(); ++i) {
-      const Graph::Node& code = program_.graph.nodes[i];
-      const Units::Node& node = units_.nodes[i];
-      modules.insert(code.module);
-      const bool computes = node.role == Units::Role::compute || node.role == Units::Role::fixed ||
-                            (node.role == Units::Role::compare && chosen_.contains(node.unit));
-      if (!computes || !wide[node.unit] || facts_.nodes[i].calls == 0) continue;
-      kept.push_back({code.module, code.op.name, code.source, why_kept(i)});
-      if (code.op.handle && listed.emplace(code.module, code.op.name).second)
-        repair_.plan.entries.push_back({code.module, code.op.name});
-    }
-    repair_.plan.advice = advise(kept, modules);
-  }
-
-  void measure(const std::vector<bool>& wide) {
-    const auto share = [&](auto amount) {
-      double all = 0;
-      double narrow = 0;
-      for (size_t i = 0; i < units_.nodes.size(); ++i) {
-        const auto size = static_cast<double>(facts_.nodes[i].*amount);
-        all += size;
-        narrow += wide[units_.nodes[i].unit] ? 0 : size;
-      }
-      return all > 0 ? std::optional(narrow / all) : std::nullopt;
-    };
-    repair_.plan.narrow_weights = share(&Facts::Node::weights);
-    repair_.plan.narrow_matmuls = share(&Facts::Node::work);
-  }
-
-  void warn() {
-    std::vector<std::string>& warnings = repair_.plan.warnings;
-    std::vector<std::string> unseen;  // lines
-    for (size_t i = 0; i < units_.nodes.size(); ++i) {
-      const auto seen = [&](const Units::Operand& operand) {
-        return facts_.values[operand.value].seen;
-      };
-      if (units_.nodes[i].role == Units::Role::fixed && facts_.nodes[i].calls == 0 &&
-          std::ranges::any_of(units_.nodes[i].operands, seen)) {
-        unseen.push_back(program_.graph.nodes[i].source);
-      }
-    }
-    if (!unseen.empty()) {
-      warnings.push_back(
-          fmt::format("branches that no input took stay in fp32, and are not verified{}{}",
-                      unseen[0].empty() ? "" : "; the first is at ", unseen[0]));
-    }
+  void warn_of_margin() {
     const auto [in, out] = external_peaks();
     if (std::max(in, out) <= room_.most) return;
-    warnings.push_back(fmt::format("{} is in {} and reaches {}, which leaves less than the margin",
-                                   in > out ? "an input" : "the result", room_.format->name,
-                                   number(std::max(in, out))));
+    repair_.plan.warnings.push_back(fmt::format(
+        "{} is in {} and reaches {}, which leaves less than the margin",
+        in > out ? "an input" : "the result", room_.format->name, number(std::max(in, out))));
   }
 
   const Program& program_;
@@ -368,6 +332,7 @@ class Narrowing {
   Facts facts_;
   Units units_;
   Reasons chosen_;
+  std::set<size_t> precautions_;  // the units that only a planted outlier needs
   Trial current_;
   bool heeds_findings_ = true;
 };

@@ -25,6 +25,8 @@ TEST_P(Remedy, ForecastNamesWhatTheNarrowRunFailsIn) {
     EXPECT_THAT(forecast(forward, at::kBFloat16), IsOk());
     const example::Encoder safe = example::make_encoder({.norm_in_fp32 = true}, dtype, device());
     EXPECT_THAT(forecast([&] { return safe.forward(ids); }), IsOk()) << dtype;
+    EXPECT_THAT(forecast([&] { return safe.forward(ids); }, at::kHalf, {}, Casts::narrowed),
+                Found(Kind::overflow, failure.op));
   }
 }
 

@@ -34,6 +34,25 @@ Module model(const std::string& forward) {
   return root;
 }
 
+TEST(TorchScript, RepairWritesAModelThatIsRightInFp16) {
+  Module module = model(
+      "def forward(self, x):\n  return self.decoder.first.forward(self.encoder.first.forward(x) * "
+      "300)");
+  module.to(at::kFloat);
+  const at::Tensor x = at::linspace(1, 2, 32).view({4, 8});
+  auto [fixed, plan] = repair(module, {{x}, {x * 2}});
+  EXPECT_THAT(plan.advice, ElementsAre(Field(&Plan::Advice::modules, "decoder.first")));
+  EXPECT_EQ(plan.narrow_weights, 1);
+  const auto [output, report] =
+      run([&fixed = fixed, &x] { return fixed.forward({x.to(at::kHalf)}); });
+  EXPECT_THAT(report, IsOk());
+  EXPECT_EQ(output.toTensor().scalar_type(), at::kHalf);
+  EXPECT_TRUE(output.toTensor().to(at::kFloat).allclose(module.forward({x}).toTensor(), 0.005));
+  EXPECT_THAT([&] { repair(module, {{x}}, at::kHalf, {.tolerance = 1e-6}); },
+              Refused("no repair for fp16"));
+  EXPECT_THAT([&] { repair(module, {{x, x}}); }, Refused("input 1"));
+}
+
 TEST(TorchScript, PathsIncludeContainersAlsoOnceOptimised) {
   Module module = model(
       "def forward(self, x):\n  return self.decoder.first.forward(self.encoder.first.forward(x) * "

@@ -149,6 +149,35 @@ class Attention(nn.Module):
         return (y @ y.t() + mask).softmax(-1) @ (x / x.abs().max())
 
 
+class Block(nn.Module):
+    """Makes an outlier where its input has that feature."""
+
+    def __init__(self, feature):
+        super().__init__()
+        self.up, self.down = nn.Linear(64, 64), nn.Linear(64, 64)
+        self.up.weight.data[0] = 1000 * torch.eye(64)[feature]
+        self.up.bias.data[0] = -4000
+        self.down.weight.data[:, 0] = 30 * torch.eye(64)[63]
+
+    def forward(self, x):
+        return x + self.down(self.up(F.layer_norm(x, (64,))).relu())
+
+
+class Outliers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Block(1), Block(2))
+
+    def forward(self, x):
+        return F.layer_norm(self.blocks(x), (64,))
+
+
+def with_feature(feature):
+    x = noise(4, 64)
+    x[0, feature] = 30
+    return (x,)
+
+
 class Rotary(nn.Module):
     def __init__(self):
         super().__init__()

@@ -34,6 +34,7 @@ def test_the_readmes_python(capsys):
 def test_the_readmes_commands(tmp_path):
     torch.jit.script(Stack()).save(tmp_path / "model.pt")
     torch.save(big().float(), tmp_path / "x.pt")
+    torch.save(big().float() / 2, tmp_path / "y.pt")
     (tmp_path / "script.py").write_text("import torch; torch.full((2,), 300.0).half() ** 2")
     (tmp_path / "app").write_text(f"#!/bin/sh\nexec '{PROGRAMS}/test_host' 300 return\n")
     (tmp_path / "app").chmod(0o755)
@@ -44,7 +45,8 @@ def test_the_readmes_commands(tmp_path):
     ours = [line for line in lines if line[0] in programs]
     assert len(ours) >= 3
     for program, *args in ours:
-        output = shell(programs[program], *args, cwd=tmp_path, status=0 if args[0] == "plan" else 1)
+        status = 0 if args[0] == "repair" else 1
+        output = shell(programs[program], *args, cwd=tmp_path, status=status)
         assert ("aten::mul" if args[0] == "exec" else "aten::pow") in output
 
 

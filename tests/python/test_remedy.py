@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import halfwatch
-from models import big
+from models import Stack, big
 
 
 def test_a_plan_carries_an_overflow_into_an_integer_result():
@@ -48,3 +48,63 @@ def test_a_plan_entry_that_matches_nothing_warns():
     with pytest.warns(UserWarning, match="decoder"), halfwatch.apply(plan) as applied:
         big().pow(2)
     assert applied.unmatched == plan.entries
+
+
+def clamped(x):
+    """As in T5."""
+    y = x * x
+    top = torch.where(y.isinf().any(), torch.finfo(y.dtype).max - 1000, torch.finfo(y.dtype).max)
+    return y.clamp(-top, top) / 1000
+
+
+class ClampsOnInf(torch.nn.Module):
+    def forward(self, x):
+        y = x * x
+        return (y.clamp(max=60) if y.isinf().any() else y) / 1000
+
+
+def test_a_test_for_inf_is_planned_too():
+    model, x = torch.nn.Sequential(ClampsOnInf()), big()
+    plan = halfwatch.find_plan(lambda: model(x), model)
+    assert {entry.op for entry in plan.entries} == {"aten::mul", "aten::isinf", "aten::div"}
+
+
+def masked(how):
+    def attend(x):
+        scores, lowest = x * x * 8, torch.finfo(x.dtype).min
+        last = torch.arange(8) > 5
+        if how == "in fp32":
+            scores = (-scores.float()).masked_fill(last, lowest)
+        elif how == "stored":
+            scores = scores + torch.tensor([0] * 6 + [lowest] * 2, dtype=x.dtype)
+        else:
+            scores = scores + last.to(x.dtype) * lowest
+        return scores.softmax(-1).to(x.dtype)
+
+    return attend
+
+
+@pytest.mark.parametrize("fn", [clamped, *map(masked, ("in fp32", "stored", "made"))])
+def test_masks_and_clamps_at_the_limit_widen_with_a_plan(fn):
+    x = big()
+    plan = halfwatch.find_plan(lambda: fn(x))
+    assert plan.verified, plan
+    with halfwatch.apply(plan):
+        output = fn(x)
+    torch.testing.assert_close(output.float(), fn(x.float()), rtol=1e-3, atol=1e-3)
+
+
+def test_an_overflow_that_leaves_the_plan_is_not_excused():
+    x = big()
+    assert not halfwatch.find_plan(lambda: x * min((x * x).max().item(), 1e5) / 1e5).verified
+    assert not halfwatch.find_plan(lambda: x / 1e6 / 1e6).verified
+
+
+def test_a_plan_leads_with_the_modules_and_the_line():
+    model, x = Stack().half(), big()
+    model.layers[0].proj.weight.data *= 1000
+    plan = halfwatch.find_plan(lambda: model(x), model)
+    (advice,) = plan.advice
+    assert (advice.modules, advice.count, advice.matched) == ("*.norm", 2, 2)
+    assert advice.source.endswith("models.py:10") and advice.why.startswith("overflow in pow")
+    assert str(plan).splitlines()[1].startswith("  keep    *.norm in fp32: pow, mean")

@@ -143,6 +143,27 @@ def test_a_mask_is_narrow_unless_the_scores_outgrow_it(kind, lowest):
 
 
 @pytest.mark.parametrize("kind", ["traced", "exported"])
+def test_an_outlier_of_one_layer_is_allowed_for_in_the_others(kind):
+    model, late, early = built(models.Outliers), models.with_feature(2), models.with_feature(1)
+    fixed, plan = repaired(kind, model, [late])
+    assert "*.down in fp32: linear (2 of 2 modules)" in str(plan)
+    assert plan.narrow_weights == 0.5
+    assert error(fixed, model, early) < 0.01
+    fixed, plan = repaired(kind, model, [late], margin_bits=0)
+    assert plan.narrow_weights == 0.75
+    assert not error(fixed, model, early) < 0.1
+
+
+def test_a_layer_that_is_large_throughout_says_nothing_of_the_others():
+    model = torch.nn.Sequential(
+        *(torch.nn.Linear(64, 64) for _ in range(3)), torch.nn.LayerNorm(64)
+    )
+    model[2].weight.data *= 3e4
+    _, plan = repaired("traced", model, rows(30, 64))
+    assert [entry.scope for entry in plan.entries] == ["2", "3"]
+
+
+@pytest.mark.parametrize("kind", ["traced", "exported"])
 def test_positions_and_epsilons_hold_beyond_the_inputs(kind):
     model = built(models.Rotary)
     fixed, plan = repaired(kind, model, rows(1)[:2])

@@ -26,6 +26,13 @@ def test_no_run_is_accused_missed_or_unsettled(name):
     assert not [row for row in rows if row["verdict"].isupper()]
 
 
+@pytest.mark.parametrize("name", ["bloom", "mpt", "t5", "nystromformer"])
+def test_a_verified_plan_is_close_to_fp32(name):
+    model, inputs = built(name)
+    zoo.heat(model, inputs)
+    assert zoo.planned(model, inputs)["verdict"] == "verified"
+
+
 def test_a_network_that_decays_to_zero_is_an_underflow():
     row = zoo.one(*built("mobilenet_v2"), torch.float16, False)
     assert row["verdict"] == "caught" and row["why"].startswith("underflow"), row

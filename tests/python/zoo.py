@@ -5,7 +5,8 @@
 plain: default attention. eager: attn_implementation="eager". train: autocast and a backward pass.
 hot (fp16 only): the first embedding or convolution is scaled until its output reaches about 2,000,
 and a third of the Linear layers by 1,500, to provoke real faults; ZOO_SEED chooses that third.
-On request: autocast, forecast and compare (see `extra`), and plan (see `planned`).
+On request: autocast, forecast and compare (see `extra`), plan (see `planned`), and traced and
+exported (see `repaired`).
 
 The batch has an unpadded, a right-padded and a left-padded row. The truth is an fp32 run of the
 same rounded weights and inputs. A run agrees if it is finite where that is, and every output is
@@ -19,6 +20,7 @@ import collections
 import copy
 import gc
 import inspect
+import io
 import json
 import logging
 import os
@@ -450,13 +452,48 @@ def planned(m, x):
     return dict(row, err=err, verdict="verified" if err <= 0.02 else "FALSE PLAN")
 
 
+class Flat(torch.nn.Module):
+    """Takes and returns tensors alone, as tracing needs."""
+
+    def __init__(self, m, x):
+        super().__init__()
+        self.m, self.x, self.names = m, x, [k for k, v in x.items() if torch.is_tensor(v)]
+
+    def forward(self, *args):
+        return tuple(flat(self.m(**{**self.x, **dict(zip(self.names, args, strict=True))})))
+
+
+def repaired(m, x, variant):
+    """For a heated model, traced or exported: what repair writes, saved and loaded, against fp32."""
+    model = Flat(copy.deepcopy(m).requires_grad_(False), x).eval()
+    args, file = tuple(x[k] for k in model.names), io.BytesIO()
+    ref = model(*args)
+    if variant == "traced":
+        program = torch.jit.trace(model, args, check_trace=False)
+    else:
+        program = torch.export.export(model, args)
+    try:
+        fixed, plan = halfwatch.repair(program, [args])
+        (torch.jit if variant == "traced" else torch.export).save(fixed, file)
+        file.seek(0)
+        loaded = torch.jit.load(file) if variant == "traced" else torch.export.load(file).module()
+        err = error(loaded(*(cast(x, torch.float16)[k] for k in model.names)), ref)
+    except Exception as e:
+        refused = isinstance(e, halfwatch.Error) and "no repair" in str(e)
+        fair = refused and ("does not fit" in str(e) or "returns NaN" in str(e))
+        verdict = "refused" if fair else "NO REPAIR" if refused else "CRASH"
+        return dict(verdict=verdict, why=repr(e)[:400])
+    row = dict(ok=True, err=err, why="", passes=plan.passes, weights=plan.narrow_weights)
+    return dict(row, verdict="repaired" if err <= 0.02 else "FALSE REPAIR")
+
+
 EXTRA_VARIANTS = dict(
     autocast=[torch.float16],
     train=[torch.float16, torch.bfloat16],
     forecast=[torch.float16],
     compare=[torch.bfloat16],
 )
-HEATED = ("hot", "plan")
+HEATED = ("hot", "plan", "traced", "exported")
 
 
 def child(name, cls_name, args, emit):
@@ -483,6 +520,8 @@ def child(name, cls_name, args, emit):
             try:
                 if variant in EXTRA_VARIANTS:
                     row = extra(m, x, variant, dt)
+                elif variant in ("traced", "exported"):
+                    row = repaired(m, x, variant)
                 else:
                     row = planned(m, x) if variant == "plan" else one(m, x, dt, args.v)
             except Exception as e:

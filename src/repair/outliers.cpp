@@ -1,0 +1,48 @@
+#include "repair/outliers.h"
+
+#include <algorithm>
+
+#include "repair/needs.h"
+
+namespace halfwatch::detail {
+
+Experiment::Planted outliers_to_plant(const Graph& graph, const Facts& facts, const Room& room) {
+  const bool fits = std::ranges::all_of(facts.nodes, [&](const Facts::Node& node) {
+    // Elsewhere, what is far below zero may be a mask.
+    return (node.work > 0 ? node.result.peak() : node.result.max) <= room.most;
+  });
+  if (fits) return {};
+  std::map<std::pair<std::string, int64_t>, std::vector<size_t>> alike;
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    if (facts.nodes[i].matrix > 0)
+      alike[{key_of(graph.nodes[i]), facts.nodes[i].matrix}].push_back(i);
+  }
+  Experiment::Planted planted;
+  for (const auto& [key, nodes] : alike) {
+    double largest = 0;
+    for (const size_t node : nodes) largest = std::max(largest, facts.nodes[node].outlier);
+    for (const size_t node : nodes) {
+      if (facts.nodes[node].result.peak() < largest) planted.emplace(node, largest);
+    }
+  }
+  return planted;
+}
+
+Facts with_ranges_of(Facts facts, const Facts& more) {
+  const auto cover = [](Range& range, const Range& other) {
+    range.min = std::min(range.min, other.min);
+    range.max = std::max(range.max, other.max);
+    range.faintest = std::min(range.faintest, other.faintest);
+  };
+  for (size_t i = 0; i < facts.nodes.size(); ++i) {
+    Facts::Node& node = facts.nodes[i];
+    if (node.calls == 0) continue;
+    cover(node.result, more.nodes[i].result);
+    for (size_t position = 0; position < node.args.size(); ++position)
+      cover(node.args[position].range, more.nodes[i].args[position].range);
+    node.inner = std::max(node.inner, more.nodes[i].inner);
+  }
+  return facts;
+}
+
+}  // namespace halfwatch::detail
