@@ -92,10 +92,13 @@ def runner(path: Path, program: Any, arguments: Callable[[int], Call]) -> Runner
     return call
 
 
+def _namespace(node: Any) -> str:
+    return next((entry.value for entry in node.metadata_props if entry.key == "namespace"), "")
+
+
 def _origin(node: Any) -> tuple[str, str] | None:
     """The module and the op, from "/block: Block/block.norm: Norm/pow_1: aten.pow.Tensor_Scalar"."""
-    namespace = next((p.value for p in node.metadata_props if p.key == "namespace"), None)
-    if namespace is None:
+    if not (namespace := _namespace(node)):
         return None
     *modules, (_, op) = re.findall(r"(?:^|/)([^/]*?): ([^/]*)", namespace) or [("", "")]
     return modules[-1][0] if modules else "", "::".join(op.split(".")[:2]).removesuffix("_")
@@ -185,4 +188,7 @@ def node_block_list(report: _C.Report, model: Any, *, margin_bits: float = 1) ->
             blocked.add(reader.name)
             if reader.op_type in _PASSES_ON:
                 pending.append(reader)
-    return [node.name for node in nodes if node.name in blocked or node.name in followed]
+    # One op may have become several nodes, as rsqrt does.
+    blocked |= followed
+    ops = {_namespace(node) or node.name for node in nodes if node.name in blocked}
+    return [node.name for node in nodes if (_namespace(node) or node.name) in ops]

@@ -159,18 +159,24 @@ class Source:
                 self._add(node, Kind.store, [value], [into])
                 self._places.append((node, position))
 
-    def _held(self, target: str | None) -> Any:
-        state, constants = self.program.state_dict, self.program.constants
-        return state[target] if target in state else constants[target or ""]
+    def _state(self, convert: Callable[[torch.Tensor, int], torch.Tensor]) -> dict[Node, Any]:
+        """What the program holds, with `convert(tensor, value)` for each. Tied weights stay tied."""
+        held = {**self.program.constants, **self.program.state_dict}
+        state, tied = {}, {}
+        for node, spec in self._specs.items():
+            if spec.kind == InputKind.USER_INPUT:
+                continue
+            old = state[node] = held[spec.target] if spec.target else torch.empty(0)
+            if node not in self._values:
+                continue
+            key = (old.data_ptr(), old.shape, old.stride(), old.dtype)
+            if key not in tied:
+                tied[key] = convert(old.detach(), self._values[node])
+            state[node] = tied[key]
+        return state
 
     def observed(self, observer: _C.Observer) -> Runner:
-        state = {
-            node: narrowed(self._held(spec.target), torch.float32)
-            if spec.target
-            else torch.empty(0)
-            for node, spec in self._specs.items()
-            if spec.kind != InputKind.USER_INPUT
-        }
+        state = self._state(lambda tensor, _: tensor.clone())
         indices: dict[Node, list[int]] = {}
         for index, (node, _) in enumerate(self._places):
             indices.setdefault(node, []).append(index)
@@ -260,17 +266,13 @@ class Source:
 
     def _weights(self, layout: _C.Layout) -> tuple[dict[str, Any], dict[str, Any]]:
         state, constants = dict(self.program.state_dict), dict(self.program.constants)
-        tied: dict[Any, torch.Tensor] = {}
-        for node, spec in self._specs.items():
-            if spec.kind == InputKind.USER_INPUT or node not in self._values:
-                continue
-            old, value = self._held(spec.target), self._values[node]
-            key = (old.data_ptr(), old.shape, old.stride(), old.dtype, spec.kind)
-            if key not in tied:
-                tied[key] = layout.stored(old.detach(), value)
-                if isinstance(old, torch.nn.Parameter):
-                    tied[key] = torch.nn.Parameter(tied[key], requires_grad=False)
-            (state if spec.target in state else constants)[spec.target or ""] = tied[key]
+        parameters: dict[torch.Tensor, torch.Tensor] = {}
+        for node, value in self._state(layout.stored).items():
+            spec = self._specs[node]
+            if spec.kind == InputKind.PARAMETER:
+                value = parameters.setdefault(value, torch.nn.Parameter(value, requires_grad=False))
+            if spec.target:
+                (state if spec.target in state else constants)[spec.target] = value
         return state, constants
 
 

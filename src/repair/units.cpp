@@ -211,6 +211,11 @@ std::vector<bool> Units::complete(const Reasons& chosen) const {
     if (!units[i].weight || !units[i].writers.empty() || units[i].external) continue;
     for (const size_t reader : units[i].readers)
       wide[i] = wide[i] || (facts.nodes[reader].calls > 0 && wide[nodes[reader].unit]);
+    // Cast the few rows that are picked from a wide table, and not the table.
+    for (const size_t reader : units[i].readers) {
+      if (wide[i] && graph.nodes[reader].op.is(kPicks) && is_free(nodes[reader].unit))
+        wide[nodes[reader].unit] = true;
+    }
   }
   return wide;
 }

@@ -133,6 +133,7 @@ def under_reference(case, model):
 def kept_in_fp32(model):
     """The nodes other than casts whose result is fp32, and the share of the weights in fp16."""
     wide, narrow = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+    model.graph.ClearField("value_info")  # the converter leaves it wrong for wide weights
     graph = onnx.shape_inference.infer_shapes(model).graph
     types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.output)}
     nodes = [node for node in graph.node if node.op_type not in ("Cast", "Constant")]

@@ -178,6 +178,17 @@ def with_feature(feature):
     return (x,)
 
 
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(16, 8), nn.Linear(8, 16, bias=False)
+        self.embed.weight.data *= 200
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.head(self.embed(ids)) / 1000
+
+
 class Rotary(nn.Module):
     def __init__(self):
         super().__init__()

@@ -107,6 +107,15 @@ def test_only_a_wide_ops_weights_stay_wide_and_they_are_the_originals(kind):
         assert weight.dtype == (torch.float32 if wide else torch.float16)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_tied_weights_stay_tied(kind):
+    model, call = built(models.Tied), (torch.arange(16),)
+    fixed, plan = repaired(kind, model, [call])
+    assert ops(plan) == {"embedding", "linear", "div"}
+    assert fixed.embed.weight.data_ptr() == fixed.head.weight.data_ptr()
+    assert error(fixed, model, call) < 0.01
+
+
 def test_the_readers_of_a_value_share_its_cast():
     class Shared(torch.nn.Module):
         def forward(self, x):

@@ -470,6 +470,7 @@ def repaired(m, x, variant):
     ref = model(*args)
     if variant == "traced":
         program = torch.jit.trace(model, args, check_trace=False)
+        torch.jit.save(program, io.BytesIO())  # some hold Python code
     else:
         program = torch.export.export(model, args)
     try:
