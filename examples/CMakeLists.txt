@@ -18,10 +18,11 @@ target_link_libraries(decode PRIVATE example_decoder)
 add_executable(decode_watched decode_watched.cpp)
 target_link_libraries(decode_watched PRIVATE halfwatch::halfwatch example_decoder)
 
+# No test runs these two, so only the make targets that do build them.
 add_executable(shipped EXCLUDE_FROM_ALL shipped.cpp)
 target_link_libraries(shipped PRIVATE halfwatch::torch)
 
-add_executable(package_test package_test.cpp)
+add_executable(package_test EXCLUDE_FROM_ALL package_test.cpp)
 target_link_libraries(package_test PRIVATE halfwatch::gtest)
 
 foreach(example demo repair)

@@ -1,4 +1,4 @@
-// From zeros to a repaired model, with no change to its code. docs/remedy.md walks through this.
+// From zeros to the right result under a plan, with no change to the model's code.
 
 #include <halfwatch/halfwatch.h>
 

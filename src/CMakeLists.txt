@@ -32,7 +32,7 @@ add_library(halfwatch_core OBJECT
   core/cause.cpp core/filters.cpp core/op.cpp
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
-  naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp
+  naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp naming/script_stack.cpp
   trace/estimate.cpp trace/record.cpp trace/step.cpp trace/storage.cpp
   shadow/dense.cpp shadow/elements.cpp shadow/evaluator.cpp shadow/indirect.cpp shadow/layout.cpp
   shadow/move_map.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp

@@ -97,7 +97,7 @@ def _namespace(node: Any) -> str:
 
 
 def _origin(node: Any) -> tuple[str, str] | None:
-    """The module and the op, from "/block: Block/block.norm: Norm/pow_1: aten.pow.Tensor_Scalar"."""
+    """The module and the op, from ": Model/norm: Norm/pow_1: aten.pow.Tensor_Scalar"."""
     if not (namespace := _namespace(node)):
         return None
     *modules, (_, op) = re.findall(r"(?:^|/)([^/]*?): ([^/]*)", namespace) or [("", "")]
@@ -170,7 +170,8 @@ def node_block_list(report: _C.Report, model: Any, *, margin_bits: float = 1) ->
     blocked: set[str] = set()
     for finding in report.findings:
         # What is too large shows in the sites. What is too small is followed until it does harm.
-        for op in (finding, *([] if finding.kind == "overflow" else finding.trail)):
+        trail: list[_C.Finding | _C.OpRecord] = [finding, *finding.trail]
+        for op in trail[:1] if finding.kind == "overflow" else trail:
             blocked.update(node.name for node in nodes_at(op.scope, op.op))
             if any(_is_non_finite(output.stats) for output in op.outputs):
                 break

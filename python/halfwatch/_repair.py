@@ -102,8 +102,8 @@ def repair(
         found = ScriptRepair(program, _calls(inputs), dtype, options, unfused=False)
     else:
         raise TypeError(
-            f"repair takes a TorchScript module or an ExportedProgram, not {type(program).__name__}; "
-            "use torch.export.export(model, args) first"
+            "repair takes a TorchScript module or an ExportedProgram, not "
+            f"{type(program).__name__}; use torch.export.export(model, args) first"
         )
     found.search.check()
     return cast(Program, found.write()), found.search.plan

@@ -3,88 +3,24 @@
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from . import _C
+from . import _C, _fx
 from ._nodes import lines_of, module_of
 from ._options import tensors_in
 
 aten = torch.ops.aten
 Kind = _C.Graph.Kind
 Runner = Callable[[int], list[torch.Tensor]]
-
-
-def _wrapped_body(node: Node) -> int | None:
-    """The place of the body among the arguments, for a wrapper that means nothing to inference."""
-    if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
-        return 1
-    if node.target is torch.ops.higher_order.wrap_with_autocast and not node.args[2]:
-        return 4
-    return None
-
-
-def _flattened(root: torch.fx.GraphModule) -> torch.fx.Graph:
-    """The graph with those wrappers inlined, and without its assertions of fp32."""
-    graph = torch.fx.Graph()
-
-    def inline(prefix: str, given: Iterator[Any] | None) -> Any:
-        copies: dict[Node, Any] = {}
-        for node in root.get_submodule(prefix).graph.nodes:  # type: ignore[union-attr]
-            args: Any = torch.fx.map_arg(node.args, copies.__getitem__)
-            if node.op == "placeholder" and given is not None:
-                copies[node] = next(given)
-            elif node.op == "output" and given is not None:
-                return args[0]
-            elif (body := _wrapped_body(node)) is not None:
-                copies[node] = inline(args[body].target, iter(args[body + 1 :]))
-                graph.erase_node(args[body])
-            elif node.target is operator.getitem and not isinstance(args[0], Node):
-                copies[node] = args[0][args[1]]
-            elif node.target is not aten._assert_tensor_metadata.default:
-                copies[node] = graph.node_copy(node, copies.__getitem__)
-                if node.op == "get_attr" and prefix:
-                    copies[node].target = f"{prefix}.{node.target}"
-        return None
-
-    inline("", None)
-    return graph
-
-
-def _keys(node: Node) -> list[int | str]:
-    """Where each argument is, or would be: in `args` or in `kwargs`."""
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return [*range(len(node.args)), *node.kwargs]
-    parameters = node.target._schema.arguments
-    return [i if i < len(node.args) else parameter.name for i, parameter in enumerate(parameters)]
-
-
-def _argument(node: Node, key: int | str) -> Any:
-    return node.args[key] if isinstance(key, int) else node.kwargs.get(key)
-
-
-def _set_argument(node: Node, key: int | str, value: Any) -> None:
-    if isinstance(key, int):
-        node.update_arg(key, value)
-    else:
-        node.update_kwarg(key, value)
-
-
-def _retyped(value: Any, dtype: torch.dtype) -> Any:
-    """Of the fake tensors in a node's metadata, whose sizes may be symbols."""
-
-    def retype(fake: torch.Tensor) -> torch.Tensor:
-        if not fake.is_floating_point():
-            return fake
-        return fake.new_empty_strided(fake.shape, fake.stride(), dtype=dtype)
-
-    return pytree.tree_map_only(torch.Tensor, retype, value)
+# The metadata that says where in the model a node is.
+_PLACE = ("nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack")
 
 
 def narrowed(values: Any, dtype: torch.dtype) -> Any:
@@ -101,7 +37,7 @@ class Source:
 
     def __init__(self, program: ExportedProgram, calls: list[list[Any]]) -> None:
         self.program, self.calls = program, calls
-        self.code = _flattened(program.graph_module)
+        self.code = _fx.flattened(program.graph_module)
         self.graph = _C.Graph()
         self._values: dict[Node, int] = {}
         # For each node of `graph`: the node, and for the output which of its values.
@@ -147,12 +83,12 @@ class Source:
             kind = Kind.op
         else:
             kind = Kind.view if node.target is operator.getitem else Kind.opaque
-        args = [] if spec else [_argument(node, key) for key in _keys(node)]
+        args = [] if spec else [_fx.argument(node, key) for key in _fx.keys_of(node)]
         self._add(node, kind, args, [self._values[node]] if node in self._values else [])
         self._places.append((node, None))
 
     def _read_output(self, node: Node) -> None:
-        for position, value in enumerate(_argument(node, 0)):
+        for position, value in enumerate(_fx.argument(node, 0)):
             if isinstance(value, Node) and value in self._values:
                 target = self._written.get(position)
                 into = self._values[target] if target else self.graph.add_value(False, True)
@@ -160,7 +96,7 @@ class Source:
                 self._places.append((node, position))
 
     def _state(self, convert: Callable[[torch.Tensor, int], torch.Tensor]) -> dict[Node, Any]:
-        """What the program holds, with `convert(tensor, value)` for each. Tied weights stay tied."""
+        """What the program holds, as `convert(tensor, value)` gives it. Tied weights stay tied."""
         held = {**self.program.constants, **self.program.state_dict}
         state, tied = {}, {}
         for node, spec in self._specs.items():
@@ -189,7 +125,11 @@ class Source:
                     if (position := places[index][1]) is not None:
                         observer.saw(index, [result[position]], [])
                         continue
-                    args = [] if n.op == "placeholder" else [_argument(n, key) for key in _keys(n)]
+                    args = (
+                        []
+                        if n.op == "placeholder"
+                        else [_fx.argument(n, key) for key in _fx.keys_of(n)]
+                    )
                     observer.saw(index, list(self.map_nodes_to_values(args, n)), [result])  # type: ignore[arg-type]
                 return result
 
@@ -228,27 +168,22 @@ class Source:
         code = torch.fx.Graph()
         copies: dict[Node, Node] = {}
         for node in self.code.nodes:
-            twin = copies[node] = code.node_copy(node, copies.__getitem__)
+            twin = copies[node] = _fx.copy_node(node, code, copies)
             if node in self._values and layout.is_narrow(self._values[node]):
-                twin.meta["val"] = _retyped(node.meta["val"], layout.narrow)
+                twin.meta["val"] = _fx.retyped(node.meta["val"], layout.narrow)
                 twin.meta.pop("tensor_meta", None)
         writer = _Writer(
             code, layout, {value: copies[node] for node, value in self._values.items()}
         )
         for (node, position), edit in zip(self._places, layout.edits, strict=True):
             writer.edit(copies[node], position, edit)
-        outputs = _argument(code.output_node(), 0)
+        outputs = _fx.argument(code.output_node(), 0)
         code.output_node().meta.pop("val", None)
 
         signature = copy.deepcopy(program.graph_signature)
-        signature.output_specs = [
-            dataclasses.replace(spec, arg=TensorArgument(value.name))
-            if isinstance(spec.arg, TensorArgument)
-            else dataclasses.replace(spec, arg=type(spec.arg)(value.name))  # type: ignore[call-arg]
-            if isinstance(value, Node) and value.name != spec.arg.name
-            else spec
-            for spec, value in zip(signature.output_specs, outputs, strict=True)
-        ]
+        for spec, value in zip(signature.output_specs, outputs, strict=True):
+            if isinstance(value, Node):
+                spec.arg = dataclasses.replace(spec.arg, name=value.name)
         state, constants = self._weights(layout)
         written = ExportedProgram(
             program.graph_module,
@@ -283,22 +218,22 @@ class _Writer:
 
     def edit(self, node: Node, output: int | None, edit: "_C.Layout.Edit") -> None:
         """`output` says which of its values, if the node is the graph's output."""
-        keys = _keys(node)
+        keys = _fx.keys_of(node)
         for how in edit.casts:
             old = self._values[how.value]
             new = self._cast(old, how, node)
-            given = _argument(node, keys[how.position])
+            given = _fx.argument(node, keys[how.position])
             if output is None:
                 given = torch.fx.map_arg(given, lambda x, old=old, new=new: new if x is old else x)  # type: ignore[misc]
             else:
                 given = (*given[:output], new, *given[output + 1 :])
-            _set_argument(node, keys[how.position], given)
+            _fx.set_argument(node, keys[how.position], given)
         for position in edit.masks:
-            _set_argument(node, keys[position], self._lowest)
+            _fx.set_argument(node, keys[position], self._lowest)
         if edit.borrows_type:
             node.target, node.args, node.kwargs = aten.to.dtype, (node.args[0], edit.dtype), {}
         elif edit.dtype_position is not None:
-            _set_argument(node, keys[edit.dtype_position], edit.dtype)
+            _fx.set_argument(node, keys[edit.dtype_position], edit.dtype)
 
     def _cast(self, value: Node, how: "_C.Layout.Cast", reader: Node) -> Node:
         if value in self._casts:
@@ -318,8 +253,5 @@ class _Writer:
             node = self._code.call_function(op, args, {"dtype": dtype} if dtype else {})
         place = args[0] if reader.op == "output" else reader
         node.meta = {key: place.meta[key] for key in _PLACE if key in place.meta}
-        node.meta["val"] = _retyped(args[0].meta["val"], dtype or torch.float32)
+        node.meta["val"] = _fx.retyped(args[0].meta["val"], dtype or torch.float32)
         return node
-
-
-_PLACE = ("nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack")

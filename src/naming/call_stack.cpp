@@ -1,12 +1,12 @@
 #include "naming/call_stack.h"
 
 #include <fmt/format.h>
-#include <torch/csrc/jit/runtime/interpreter.h>
 
 #include "naming/frame.h"
 #include "naming/host.h"
 #include "naming/native_lines.h"
 #include "naming/python_lines.h"
+#include "naming/script_stack.h"
 
 namespace halfwatch::detail {
 
@@ -49,7 +49,7 @@ std::string line_of(const torch::jit::SourceRange& range) {
 CallStackPtr take_call_stack(const Frame& frame) {
   auto stack = std::make_shared<CallStack>();
   if (frame.compiled) stack->compiled = &frame.compiled->place->lines;
-  stack->script = torch::jit::currentCallstack();
+  stack->script = script_stack();
   if (host() != nullptr) {
     stack->hosted = host()->lines(kMostLines);
   } else {

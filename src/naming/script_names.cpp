@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "naming/script_stack.h"
+
 namespace halfwatch::detail {
 namespace {
 
@@ -93,7 +95,7 @@ void add_places(const c10::ClassType& type, const std::string& module, CallSites
 const NamePtr& by_call_site(const ModuleIndex& index, const std::vector<NamePtr>& candidates) {
   std::optional<CallSites>& sites = index.script_paths.call_sites;
   if (!sites) add_places(*index.script_class(), "", sites.emplace());
-  const std::vector<jit::StackEntry> stack = jit::currentCallstack();
+  const std::vector<jit::StackEntry> stack = script_stack();
   return *std::ranges::max_element(candidates, {}, [&](const NamePtr& candidate) {
     const std::string path = "." + text_of(candidate) + ".";
     return std::ranges::count_if(stack, [&](const jit::StackEntry& call) {

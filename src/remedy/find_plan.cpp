@@ -202,8 +202,11 @@ class Search {
 
   bool grow_from_findings() {
     bool grown = false;
+    const auto planned = whys_;
     for (const Finding& finding : current_.report.findings()) {
-      const std::string why = cause_in(finding);
+      // A planned op, such as a widened clamp, passes on the fault that it was planned for.
+      const auto earlier = planned.find({finding.scope, finding.op});
+      const std::string why = earlier == planned.end() ? cause_in(finding) : earlier->second;
       const auto take = [&](int64_t index) {
         const auto node = current_.flow->nodes.find(index);
         if (node == current_.flow->nodes.end()) return;

@@ -86,7 +86,7 @@ class Needs {
       for (const Units::Operand& operand : node.operands) {
         const size_t from = units_.unit_of(operand.value);
         counts |= operand.read && counting.contains(from);
-        reads_data |= operand.read && !counting.contains(from) && !units_.units[from].weight;
+        reads_data |= operand.read && !counting.contains(from) && !units_.units[from].only_weight();
       }
       const bool simple =
           node.operands.empty() || op.is(kPointwise | kMoves) || facts(i).outer_product;
@@ -157,7 +157,7 @@ class Needs {
       const bool mask = units_.units[from].mask;
       if (const std::string why = misfit(range, mask); !why.empty()) {
         need(index, fmt::format("{} reads {} that {}", code(index).op.short_name(),
-                                units_.units[from].weight ? "a weight" : "a value", why));
+                                units_.units[from].only_weight() ? "a weight" : "a value", why));
         found = true;
       } else if (const double largest = range.peak();
                  node.carries_mask && !mask && largest * kMaskOutweighs > room_.most) {

@@ -352,6 +352,7 @@ Repair::Repair(const Program& program, at::ScalarType dtype, RepairOptions optio
   const Room room(dtype, options_.margin_bits);
   plan.dtype = room.format->name;
   layout.lowest = room.lowest;
+  const c10::impl::ExcludeDispatchKeyGuard as_written(c10::autocast_dispatch_keyset);
   Narrowing(program, *this, room).run(unfused);
 }
 

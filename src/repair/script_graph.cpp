@@ -49,11 +49,20 @@ jit::GraphFunction* callee_of(jit::Node* node) {
   return type ? jit::tryToGraphFunction(type->getMethod(node->s(c10::attr::name))) : nullptr;
 }
 
+/// A frozen module's nodes point to functions that are gone, which an exception would read.
+void mend_call_stack(jit::Node* node) {
+  static auto* const stand_in =
+      new jit::GraphFunction("frozen", std::make_shared<jit::Graph>(), nullptr);
+  if (node->callstack())
+    node->setCallStack(c10::make_intrusive<jit::InlinedCallStack>(stand_in, node->sourceRange()));
+}
+
 /// LibTorch's inliner does not say which instance of a class a call was to.
 void inline_calls(const jit::Module& top, jit::Node* after, jit::Node* before,
                   const std::string& path, const std::string& callers_line) {
   for (jit::Node* next = after->next(); next != before;) {
     jit::Node* node = std::exchange(next, next->next());
+    mend_call_stack(node);
     std::string line = line_of(node->sourceRange());
     if (line.empty()) line = callers_line;
     for (jit::Block* block : node->blocks())

@@ -70,7 +70,7 @@ Units::Units(const Graph& graph, const Facts& facts) : graph(graph), facts(facts
     for (const Operand& operand : node.operands) {
       if (!operand.read && node.role != Role::fixed) continue;
       Unit& from = units[unit_of(operand.value)];
-      node.reads_weights |= from.weight;
+      node.reads_weights |= &from == &unit ? from.weight : from.only_weight();
       if (&from != &unit) from.readers.push_back(i);
     }
   }
@@ -208,7 +208,7 @@ std::vector<bool> Units::complete(const Reasons& chosen) const {
   }
   close_gaps(wide);
   for (size_t i = 0; i < units.size(); ++i) {
-    if (!units[i].weight || !units[i].writers.empty() || units[i].external) continue;
+    if (!units[i].only_weight() || units[i].external) continue;
     for (const size_t reader : units[i].readers)
       wide[i] = wide[i] || (facts.nodes[reader].calls > 0 && wide[nodes[reader].unit]);
     // Cast the few rows that are picked from a wide table, and not the table.

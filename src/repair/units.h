@@ -50,6 +50,9 @@ class Units {
     bool mask = false;
     bool seen = false;
     std::optional<size_t> last_write;  // in place
+
+    /// An op shares a unit with the weights that it gets in a list or as an Optional.
+    [[nodiscard]] bool only_weight() const { return weight && writers.empty(); }
   };
 
   Units(const Graph& graph, const Facts& facts);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "naming/host.h"
+#include "naming/script_stack.h"
 #include "sources/hook.h"
 
 namespace halfwatch::detail {
@@ -104,6 +105,7 @@ void check_hook() {
 std::shared_ptr<Frame> enter_listener(const std::shared_ptr<Listener>& listener,
                                       std::source_location where) {
   install_hook();
+  note_script_calls();
   return enter(listener, /*guard=*/true, where);
 }
 

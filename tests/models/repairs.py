@@ -220,9 +220,7 @@ def conversions(case, modelopt):
         add("ModelOpt AutoCast", onnx.load(output), float(seconds))
     else:
         print("SKIPPED: ModelOpt AutoCast; give MODELOPT=<a python that has it>")
-    print(
-        f"({case.name}: the command, with the export and its verification, took {with_export:.0f} s)"
-    )
+    print(f"({case.name}: the command took {with_export:.0f} s for ONNX, export included)")
     return results
 
 

@@ -2,12 +2,15 @@
 
 import inspect
 import io
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import halfwatch
+from commands import execute
 from models import Layer, Norm, Stack, big
 
 
@@ -72,3 +75,17 @@ def test_a_backward_op_has_the_module_of_its_forward_op(scope, checkpointed, mod
             y.backward(torch.full_like(y, 1000))
     first = watch.report.first
     assert (first.op, first.scope, first.module) == ("aten::mm", scope or "1", "1")
+
+
+def test_a_module_that_was_frozen_in_this_process_has_no_lines_and_does_not_crash():
+    script = (
+        "import torch, halfwatch, models\n"
+        "plain = torch.jit.script(models.Stack().half().eval())\n"
+        "for model in (torch.jit.freeze(plain), plain):\n"
+        "    print(halfwatch.run(lambda: model(models.big()))[1].first.source)"
+    )
+    # glibc overwrites what is freed.
+    perturbed = ("env", "MALLOC_PERTURB_=165", "GLIBC_TUNABLES=glibc.malloc.tcache_count=0")
+    code, out, err = execute(Path(__file__).parent, *perturbed, sys.executable, "-B", "-c", script)
+    assert code == 0, err
+    assert [line.endswith("models.py:10") for line in out.splitlines()] == [False, True]

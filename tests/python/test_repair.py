@@ -116,6 +116,12 @@ def test_tied_weights_stay_tied(kind):
     assert error(fixed, model, call) < 0.01
 
 
+def test_a_frozen_model_may_throw_in_fp16():
+    model, calls = torch.nn.Sequential(built(models.NoHalfKernel)).eval(), rows(1)
+    _, plan = halfwatch.repair(torch.jit.freeze(torch.jit.script(model)), calls)
+    assert ops(plan) == {"linalg_inv"}
+
+
 def test_the_readers_of_a_value_share_its_cast():
     class Shared(torch.nn.Module):
         def forward(self, x):
@@ -214,6 +220,26 @@ def test_bf16_and_arguments_by_name():
         fixed, plan = halfwatch.repair(program, [{"x": x}, (x + 1,)], torch.bfloat16)
         assert (plan.dtype, ops(plan)) == ("bf16", {"add", "sub"})
         assert reloaded(fixed)(x=x.bfloat16()).dtype == torch.bfloat16
+
+
+def test_an_argument_named_input_and_a_callers_autocast():
+    model, calls = built(torch.nn.Linear, 8, 8), rows(1)
+    program = as_kind("exported", model, calls[0])
+    with torch.autocast("cpu"):
+        fixed, plan = halfwatch.repair(program, calls)
+    assert plan.narrow_weights == 1
+    assert error(reloaded(fixed), model, calls[0]) < 0.01
+
+
+def test_what_is_not_in_the_graph_runs_as_in_the_original():
+    class Choice(torch.nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * x / 1000, (x * 2,)) + 1
+
+    x = -noise(3, 8, scale=300).abs()
+    fixed, plan = repaired("exported", Choice(), [(noise(3, 8).abs(),)])
+    assert "does not know what cond does" in str(plan)
+    assert error(fixed, Choice(), (x,)) < 0.01
 
 
 def test_the_plan_leads_with_advice_and_survives_json():

@@ -464,7 +464,7 @@ class Flat(torch.nn.Module):
 
 
 def repaired(m, x, variant):
-    """For a heated model, traced or exported: what repair writes, saved and loaded, against fp32."""
+    """For a heated model, traced or exported: the file that repair writes, against fp32."""
     model = Flat(copy.deepcopy(m).requires_grad_(False), x).eval()
     args, file = tuple(x[k] for k in model.names), io.BytesIO()
     ref = model(*args)
