@@ -25,11 +25,11 @@ target_link_libraries(halfwatch_plain PRIVATE halfwatch_backtrace)
 set_source_files_properties(scan/simd.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # includes itself
 # The command and the binding use these too.
 add_library(halfwatch_files OBJECT
-  core/files.cpp core/formula.cpp core/json_reader.cpp render/words.cpp)
+  core/cause.cpp core/files.cpp core/formula.cpp core/json_reader.cpp render/words.cpp)
 target_include_directories(halfwatch_files INTERFACE .)
 
 add_library(halfwatch_core OBJECT
-  core/cause.cpp core/filters.cpp core/op.cpp
+  core/filters.cpp core/op.cpp
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
   naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp naming/script_stack.cpp
@@ -46,7 +46,7 @@ add_library(halfwatch_core OBJECT
   exec/process.cpp
   remedy/advice.cpp remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp
   remedy/find_plan.cpp remedy/forecast.cpp remedy/plan.cpp remedy/search.cpp remedy/wide_limits.cpp
-  repair/account.cpp repair/graph.cpp repair/needs.cpp repair/observer.cpp repair/outliers.cpp
+  repair/account.cpp repair/needs.cpp repair/observer.cpp repair/outliers.cpp repair/program.cpp
   repair/repair.cpp repair/script.cpp repair/script_graph.cpp repair/units.cpp)
 target_precompile_headers(halfwatch_core PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <ATen/record_function.h>

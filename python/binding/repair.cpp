@@ -1,13 +1,12 @@
 #include "repair.h"
 
+#include <halfwatch/detail/repair.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "cli/inputs.h"
 #include "core/cause.h"
-#include "repair/observer.h"
-#include "repair/script.h"
 
 namespace py = pybind11;
 
@@ -18,6 +17,10 @@ using detail::Graph;
 using detail::Layout;
 using detail::Repair;
 using detail::ScriptRepair;
+
+struct Observer {
+  detail::Observe observe;
+};
 
 /// Tensors, numbers and sequences of those. Of anything else, it matters only that it was given.
 c10::IValue as_observed(const py::handle& value) {
@@ -59,14 +62,14 @@ void bind_graph(py::module_& module) {
         if (kind == Kind::op) {
           node.set_schema(op.cast<const c10::FunctionSchema&>());
         } else {
-          node.op.name = op.cast<std::string>();
+          node.set_name(op.cast<std::string>());
         }
       });
-  py::class_<detail::Observer>(module, "Observer")
-      .def("saw", [](detail::Observer& observer, size_t index, const py::list& args,
+  py::class_<Observer>(module, "Observer")
+      .def("saw", [](const Observer& observer, size_t index, const py::list& args,
                      const py::list& results) {
-        observer.saw(index, as_observed(args).toTupleRef().elements().asArrayRef(),
-                     as_observed(results).toTupleRef().elements().asArrayRef());
+        observer.observe(index, as_observed(args).toTupleRef().elements().asArrayRef(),
+                         as_observed(results).toTupleRef().elements().asArrayRef());
       });
 }
 
@@ -137,11 +140,11 @@ void bind_repair(py::module_& module) {
       .def(py::init<double, double, decltype(RepairOptions::progress)>());
   py::class_<Repair>(module, "Repair")
       .def(py::init([](const Graph& graph, size_t inputs,
-                       decltype(detail::Program::observed) observed,
+                       const std::function<detail::Runner(Observer)>& observed,
                        decltype(detail::Program::written) written, at::ScalarType dtype,
                        const RepairOptions& options, bool unfused) {
-        return Repair({graph, inputs, std::move(observed), std::move(written)}, dtype, options,
-                      unfused);
+        const auto wrapped = [&](const detail::Observe& observe) { return observed({observe}); };
+        return Repair({graph, inputs, wrapped, std::move(written)}, dtype, options, unfused);
       }))
       .def_property_readonly("plan", [](const Repair& repair) { return repair.plan; })
       .def_readonly("layout", &Repair::layout)

@@ -1,6 +1,7 @@
 #include "cli/commands.h"
 
 #include <fmt/format.h>
+#include <halfwatch/detail/repair.h>
 #include <halfwatch/halfwatch.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <unistd.h>
@@ -17,7 +18,6 @@
 #include "core/files.h"
 #include "inputs/dtypes.h"
 #include "render/words.h"
-#include "repair/script.h"
 
 namespace halfwatch::cli {
 namespace {

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <halfwatch/error.h>
-
 #include <exception>
 #include <string>
 
 namespace halfwatch::detail {
 
 /// The cause on one line, from a message that may come with a TorchScript traceback.
-HALFWATCH_API std::string cause_of(const std::exception& error);
+std::string cause_of(const std::exception& error);
 
 }  // namespace halfwatch::detail

@@ -1,7 +1,6 @@
 #include "naming/script_names.h"
 
 #include <torch/csrc/jit/api/function_impl.h>
-#include <torch/csrc/jit/runtime/interpreter.h>
 
 #include <algorithm>
 
@@ -110,7 +109,7 @@ const NamePtr& by_call_site(const ModuleIndex& index, const std::vector<NamePtr>
 }  // namespace
 
 NamePtr script_name(const ModuleIndex& index) {
-  const std::vector<std::string> hierarchy = torch::jit::currentModuleHierarchy();
+  const std::vector<std::string> hierarchy = script_hierarchy();
   std::string key;
   key.reserve(512);
   for (const std::string& level : hierarchy) key += level;

@@ -1,18 +1,20 @@
 #include "naming/script_stack.h"
 
 #include <ATen/record_function.h>
+#include <torch/csrc/jit/api/compilation_unit.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
 
 #include <algorithm>
 #include <optional>
+#include <unordered_set>
 
 namespace halfwatch::detail {
 namespace {
 
 struct Entered {
   std::weak_ptr<c10::ClassType> type;
-  std::optional<bool> frozen;  // worked out when it is first needed
+  std::optional<bool> sound;  // worked out when it is first needed
 };
 
 Entered& entered() {
@@ -20,22 +22,42 @@ Entered& entered() {
   return last;
 }
 
-/// Code as it was written has no inlined calls.
-bool has_inlined_calls(const torch::jit::Block* block) {
-  return std::any_of(block->nodes().begin(), block->nodes().end(), [](const auto* node) {
-    return node->callstack() || std::ranges::any_of(node->blocks(), has_inlined_calls);
-  });
+using Functions = std::unordered_set<const torch::jit::Function*>;
+
+void add_inlined(const torch::jit::Block* block, Functions& inlined) {
+  for (const torch::jit::Node* node : block->nodes()) {
+    for (auto call = node->callstack(); call; call = (*call)->callee())
+      inlined.insert((*call)->function());
+    for (const torch::jit::Block* inner : node->blocks()) add_inlined(inner, inlined);
+  }
 }
 
-bool is_frozen(const c10::ClassType& type) {
-  if (!type.compilation_unit()) return true;  // its methods have gone with that
+bool has_inlined_a_dead_function(const c10::ClassType& type) {
+  const auto code = type.compilation_unit();
+  if (!code) return true;  // its methods have gone with that
+  Functions inlined;
   for (torch::jit::Function* method : type.methods()) {
-    const auto* function = torch::jit::tryToGraphFunction(*method);
-    if (function != nullptr && has_inlined_calls(function->graph()->block())) return true;
+    if (const auto* function = torch::jit::tryToGraphFunction(*method))
+      add_inlined(function->graph()->block(), inlined);
   }
-  return std::ranges::any_of(type.containedTypes(), [](const c10::TypePtr& attribute) {
-    return attribute->is_module() && is_frozen(attribute->expectRef<c10::ClassType>());
-  });
+  if (!inlined.empty()) {
+    for (const torch::jit::Function* alive : code->get_functions()) inlined.erase(alive);
+  }
+  return !inlined.empty() ||
+         std::ranges::any_of(type.containedTypes(), [](const c10::TypePtr& attribute) {
+           return attribute->is_module() &&
+                  has_inlined_a_dead_function(attribute->expectRef<c10::ClassType>());
+         });
+}
+
+bool can_be_read() {
+  if (!torch::jit::in_torchscript_runtime()) return false;
+  Entered& last = entered();
+  if (!last.sound) {
+    const c10::ClassTypePtr type = last.type.lock();
+    last.sound = !type || !has_inlined_a_dead_function(*type);
+  }
+  return *last.sound || last.type.expired();
 }
 
 std::unique_ptr<at::ObserverContext> note_call(const at::RecordFunction& call) {
@@ -54,13 +76,11 @@ void note_script_calls() {
 }
 
 std::vector<torch::jit::StackEntry> script_stack() {
-  if (!torch::jit::in_torchscript_runtime()) return {};
-  Entered& last = entered();
-  if (const c10::ClassTypePtr type = last.type.lock()) {
-    if (!last.frozen) last.frozen = is_frozen(*type);
-    if (*last.frozen) return {};
-  }
-  return torch::jit::currentCallstack();
+  return can_be_read() ? torch::jit::currentCallstack() : std::vector<torch::jit::StackEntry>();
+}
+
+std::vector<std::string> script_hierarchy() {
+  return can_be_read() ? torch::jit::currentModuleHierarchy() : std::vector<std::string>();
 }
 
 }  // namespace halfwatch::detail

@@ -1,10 +1,12 @@
 #pragma once
 
-// Freezing a module destroys the functions that it has inlined, and leaves their addresses in its
-// nodes. LibTorch's currentCallstack() then reads freed memory. A saved and loaded copy is sound.
+// Freezing a module destroys its other methods, and leaves their addresses in the nodes that it has
+// inlined from them. LibTorch's currentCallstack() and currentModuleHierarchy() then read freed
+// memory. A saved and loaded copy is sound.
 
 #include <torch/csrc/jit/frontend/source_range.h>
 
+#include <string>
 #include <vector>
 
 namespace halfwatch::detail {
@@ -12,7 +14,8 @@ namespace halfwatch::detail {
 /// From now on, each thread notes which TorchScript module it has entered last.
 void note_script_calls();
 
-/// Of the TorchScript op that this thread is running. Empty if its module was frozen here.
+/// Of the TorchScript op that this thread is running. Both are empty if they cannot be read safely.
 std::vector<torch::jit::StackEntry> script_stack();
+std::vector<std::string> script_hierarchy();
 
 }  // namespace halfwatch::detail

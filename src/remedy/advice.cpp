@@ -40,7 +40,7 @@ std::string pattern_of(const std::set<std::string>& paths) {
     const auto differs = std::mismatch(end.rbegin(), end.rend(), parts.rbegin(), parts.rend());
     end.erase(end.begin(), differs.first.base());
   }
-  const std::string shared = fmt::format("*.{}", fmt::join(end, "."));
+  std::string shared = fmt::format("*.{}", fmt::join(end, "."));
   const auto matches = [&](const std::string& path) { return glob(shared, path); };
   if (!std::ranges::all_of(end, is_index) && std::ranges::all_of(paths, matches)) return shared;
   // Such as the elements of one list, or a module and its namesakes below it.

@@ -10,9 +10,9 @@ namespace halfwatch::detail {
 namespace {
 
 std::string why_fixed(const Graph::Node& code, const Facts::Node& seen) {
-  if (seen.other_floats || (code.returns_view && !code.op.is(kCustom)))
-    return fmt::format("{} mixes fp32 with another number format", code.op.short_name());
-  return fmt::format("halfwatch does not know what {} does inside", code.op.short_name());
+  if (seen.other_floats || (code.returns_view && !code.op->is(kCustom)))
+    return fmt::format("{} mixes fp32 with another number format", code.op->short_name());
+  return fmt::format("halfwatch does not know what {} does inside", code.op->short_name());
 }
 
 /// Absent if no node has any of that amount.
@@ -65,13 +65,13 @@ void account_for(Plan& plan, const Units& units, const Reasons& chosen,
     const bool computes = fixed || node.role == Units::Role::compute ||
                           (node.role == Units::Role::compare && reason != chosen.end());
     if (!computes || !wide[node.unit] || seen.calls == 0) continue;
-    kept.push_back({code.module, code.op.name, code.source,
+    kept.push_back({code.module, code.op->name, code.source,
                     fixed                    ? why_fixed(code, seen)
                     : reason == chosen.end() ? ""
                                              : reason->second,
                     precautions.contains(node.unit)});
-    if (code.op.handle && listed.emplace(code.module, code.op.name).second)
-      plan.entries.push_back({code.module, code.op.name});
+    if (code.op->handle && listed.emplace(code.module, code.op->name).second)
+      plan.entries.push_back({code.module, code.op->name});
   }
   plan.advice = advise(kept, modules);
   plan.narrow_weights = narrow_share(units, wide, &Facts::Node::weights);

@@ -40,21 +40,21 @@ class Needs {
         spared = verdict->second;
       }
       excused.try_emplace(node.unit, true).first->second &= spared;
-      if (!spared) need(i, fmt::format("{} {}", code(i).op.short_name(), why));
+      if (!spared) need(i, fmt::format("{} {}", code(i).op->short_name(), why));
     }
   }
 
   void from_insides() {
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
       if (facts(i).inner <= room_.most) continue;
-      need(i, fmt::format("unfused, {} may reach {} inside", code(i).op.short_name(),
+      need(i, fmt::format("unfused, {} may reach {} inside", code(i).op->short_name(),
                           number(facts(i).inner)));
     }
   }
 
   void from_numbers() {
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
-      const Op& op = code(i).op;
+      const Op& op = *code(i).op;
       const Units::Node& node = units_.nodes[i];
       if (node.role != Units::Role::compute && node.role != Units::Role::compare) continue;
       for (size_t position = 0; position < facts(i).args.size(); ++position) {
@@ -79,7 +79,7 @@ class Needs {
     std::set<size_t> counting;  // units
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
       const Units::Node& node = units_.nodes[i];
-      const Op& op = code(i).op;
+      const Op& op = *code(i).op;
       bool counts = std::ranges::any_of(facts(i).args, &Facts::Argument::indices) ||
                     std::ranges::none_of(facts(i).args, &Facts::Argument::tensor);
       bool reads_data = false;
@@ -119,7 +119,7 @@ class Needs {
   [[nodiscard]] const Graph::Node& code(size_t node) const { return units_.graph.nodes[node]; }
   [[nodiscard]] const Facts::Node& facts(size_t node) const { return units_.facts.nodes[node]; }
   [[nodiscard]] bool applies_mask(size_t node) const {
-    return units_.nodes[node].carries_mask || code(node).op.is(kAttention);
+    return units_.nodes[node].carries_mask || code(node).op->is(kAttention);
   }
 
   void need(size_t node, const std::string& why) {
@@ -156,7 +156,7 @@ class Needs {
       const Range& range = facts(index).args[operand.position].range;
       const bool mask = units_.units[from].mask;
       if (const std::string why = misfit(range, mask); !why.empty()) {
-        need(index, fmt::format("{} reads {} that {}", code(index).op.short_name(),
+        need(index, fmt::format("{} reads {} that {}", code(index).op->short_name(),
                                 units_.units[from].only_weight() ? "a weight" : "a value", why));
         found = true;
       } else if (const double largest = range.peak();
@@ -179,7 +179,7 @@ class Needs {
       for (const size_t reader : from.readers) {
         need(reader, "");
         const Units::Node& node = units_.nodes[reader];
-        const Op& op = code(reader).op;
+        const Op& op = *code(reader).op;
         if (node.operands.size() == 1 && op.is(kProduct | kPole) && done.insert(node.unit).second)
           pending.push_back(node.unit);
       }
@@ -209,7 +209,7 @@ class Needs {
 }  // namespace
 
 std::string key_of(const Graph::Node& node) {
-  return fmt::format("{} {} {}", node.op.name, without_numbers(node.module), node.source);
+  return fmt::format("{} {} {}", node.op->name, without_numbers(node.module), node.source);
 }
 
 Reasons find_needs(const Units& units, const Room& room, bool unfused, Harmless harmless) {

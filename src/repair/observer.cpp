@@ -168,31 +168,32 @@ void Observer::saw(size_t index, Arguments args, Arguments results) {
   }
 
   for (size_t i = 0; i < seen.args.size(); ++i) {
-    const bool known = i < node.op.parameters.size();
-    if (known && !node.op.parameters[i].read) {
+    const bool known = i < node.op->parameters.size();
+    if (known && !node.op->parameters[i].read) {
       seen.args[i].given |= !args.at(i).isNone();
       continue;
     }
     // An exported program may give a number where the schema has a tensor.
-    const bool may_be_number = known && (node.op.parameters[i].number ||
-                                         (i < 3 && node.op.is(kPointwise) && !node.op.is(kCasts)));
+    const bool may_be_number =
+        known && (node.op->parameters[i].number ||
+                  (i < 3 && node.op->is(kPointwise) && !node.op->is(kCasts)));
     note_argument(seen, seen.args[i], args.at(i), may_be_number);
   }
   seen.aliases &= !made.empty();
   for (const at::Tensor& tensor : made) {
-    const bool aliases = is_view(node.op, args, tensor);
+    const bool aliases = is_view(*node.op, args, tensor);
     seen.aliases &= aliases;
     seen.other_floats |= is_other_float(tensor);
     if (is_fp32(tensor) && !aliases) seen.result.add(tensor);
-    if (node.op.is(kAuxiliary)) break;
+    if (node.op->is(kAuxiliary)) break;
   }
   if (made.empty() || !is_fp32(made[0])) return;
-  if (node.op.is(kMixes | kAttention)) note_work(seen, node.op, args, made[0]);
-  if (node.op.name == "aten::mean") {  // its sum
+  if (node.op->is(kMixes | kAttention)) note_work(seen, *node.op, args, made[0]);
+  if (node.op->name == "aten::mean") {  // its sum
     const double sum = peak(stats(made[0])) * count(given[0]) / std::max(count(made[0]), 1.0);
     seen.inner = std::max(seen.inner, sum);
   }
-  if (node.op.is(kNormalizes) && !node.op.is(kKeepsAverages))
+  if (node.op->is(kNormalizes) && !node.op->is(kKeepsAverages))
     seen.inner = std::pow(seen.args[0].range.peak(), 2);
 }
 

@@ -2,13 +2,15 @@
 
 // What a run in fp32 shows of each node, and what it gives when their results are changed.
 
+#include <halfwatch/detail/program.h>
+
 #include <algorithm>
 #include <limits>
 #include <map>
 #include <set>
 
 #include "core/format.h"
-#include "repair/graph.h"
+#include "core/op.h"
 
 namespace halfwatch::detail {
 
@@ -82,8 +84,11 @@ class Observer {
   /// It gathers no facts while any node is squeezed.
   Observer(const Graph& graph, const Room& room, Experiment experiment = {});
 
-  /// `args` has a value for each of the node's, and `results` too unless it is a store.
-  HALFWATCH_API void saw(size_t index, Arguments args, Arguments results);
+  void saw(size_t index, Arguments args, Arguments results);
+  /// The program in fp32, under this observer.
+  Runner watch(const Program& program) {
+    return program.observed(std::bind_front(&Observer::saw, this));
+  }
 
   Facts facts;
 

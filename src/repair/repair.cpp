@@ -1,10 +1,9 @@
 // Ranges, constants and positions say what must be wide. If the program that is written from that
 // throws, has a finding or is too far off, everything is made wide and then pruned.
 
-#include "repair/repair.h"
-
 #include <ATen/TensorOperators.h>
 #include <fmt/format.h>
+#include <halfwatch/detail/repair.h>
 
 #include <algorithm>
 #include <span>
@@ -89,7 +88,7 @@ class Narrowing {
 
   Facts observe() {
     Observer observer(program_.graph, room_);
-    const Runner call = program_.observed(&observer);
+    const Runner call = observer.watch(program_);
     for (size_t i = 0; i < program_.inputs; ++i) {
       try {
         repair_.truth_.push_back(copied(call(i)));
@@ -130,7 +129,7 @@ class Narrowing {
   std::vector<Tensors> outputs_under(Observer& observer) {
     std::vector<Tensors> outputs;
     try {
-      const Runner call = program_.observed(&observer);
+      const Runner call = observer.watch(program_);
       for (size_t i = 0; i < program_.inputs; ++i) outputs.push_back(copied(call(i)));
     } catch (const std::exception& error) {
       if (interrupts(error)) throw;
@@ -159,7 +158,7 @@ class Narrowing {
       experiment.squeezed.insert(nodes.begin(), nodes.end());
       const bool harmless = gives(truth, experiment);
       report(fmt::format("in fp32, with {} {} short of range: {}", nodes.size(),
-                         program_.graph.nodes[*nodes.begin()].op.short_name(),
+                         program_.graph.nodes[*nodes.begin()].op->short_name(),
                          harmless ? "harmless" : "harmful"));
       if (harmless) spared = std::move(experiment.squeezed);
       return harmless;

@@ -1,9 +1,10 @@
-#include "repair/script.h"
+// repair for TorchScript.
 
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <halfwatch/detail/repair.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/passes/dead_code_elimination.h>
@@ -13,7 +14,6 @@
 
 #include "core/cause.h"
 #include "core/quiet.h"
-#include "repair/observer.h"
 #include "repair/script_graph.h"
 
 namespace halfwatch::detail {
@@ -55,14 +55,15 @@ void replace_constants(ScriptGraph& script, Memo& memo) {
   }
 }
 
-thread_local Observer* current_observer = nullptr;  // NOLINT(*-avoid-non-const-global-variables)
+thread_local const Observe* current_observer =
+    nullptr;  // NOLINT(*-avoid-non-const-global-variables)
 
 void show_to_observer(jit::Stack& stack) {
   const auto results = jit::pop(stack).toTuple();
   const auto args = jit::pop(stack).toTuple();
   const int64_t index = jit::pop(stack).toInt();
   if (current_observer != nullptr)
-    current_observer->saw(index, args->elements().asArrayRef(), results->elements().asArrayRef());
+    (*current_observer)(index, args->elements().asArrayRef(), results->elements().asArrayRef());
 }
 
 void add_observation(ScriptGraph& script) {
@@ -222,7 +223,7 @@ struct ScriptRepair::Source {
     });
   }
 
-  [[nodiscard]] Runner observed(Observer* observer) const {
+  [[nodiscard]] Runner observed(const Observe& observer) const {
     ScriptGraph script(model, flat);
     Memo memo;
     const c10::IValue self = copy_in(model._ivalue(), at::kFloat, memo);
@@ -230,7 +231,7 @@ struct ScriptRepair::Source {
     add_observation(script);
     return runner(self, at::kFloat,
                   [observer, code = jit::Code(script.code, method.name())](jit::Stack& stack) {
-                    Observer* const outer = std::exchange(current_observer, observer);
+                    const Observe* const outer = std::exchange(current_observer, &observer);
                     const auto restore = c10::make_scope_exit([&] { current_observer = outer; });
                     jit::InterpreterState(code).run(stack);
                   });
@@ -255,7 +256,7 @@ struct ScriptRepair::Source {
     return {
         .graph = ScriptGraph(model, flat).graph,
         .inputs = inputs.size(),
-        .observed = [this](Observer* observer) { return observed(observer); },
+        .observed = [this](const Observe& observer) { return observed(observer); },
         .written = [this](const Layout& layout) { return runner(write(layout), layout.narrow); }};
   }
 

@@ -168,7 +168,8 @@ class Reader {
 
   Graph::Node& add(Kind kind, jit::Node* at, const std::vector<size_t>& inputs,
                    const std::vector<jit::Value*>& outputs) {
-    Graph::Node node{.kind = kind, .op = {.name = at->kind().toQualString()}};
+    Graph::Node node{.kind = kind};
+    node.set_name(at->kind().toQualString());
     ScriptGraph::Place place{at, inputs};
     if (at->hasAttribute(module_key())) {
       node.module = at->s(module_key());

@@ -2,11 +2,12 @@
 
 // Reads a TorchScript method into a Graph.
 
+#include <halfwatch/detail/program.h>
 #include <torch/csrc/jit/api/module.h>
 
 #include <unordered_map>
 
-#include "repair/graph.h"
+#include "core/op.h"
 
 namespace halfwatch::detail {
 

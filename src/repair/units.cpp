@@ -27,7 +27,7 @@ class Partition {
 };
 
 bool is_written(const Graph::Node& node, size_t position) {
-  return position < node.op.parameters.size() && node.op.parameters[position].written;
+  return position < node.op->parameters.size() && node.op->parameters[position].written;
 }
 
 bool only_zeros_or(const Range& range, double huge) {
@@ -41,7 +41,8 @@ Units::Units(const Graph& graph, const Facts& facts) : graph(graph), facts(facts
     const Graph::Node& code = graph.nodes[i];
     Node& node = nodes.emplace_back();
     for (size_t position = 0; position < code.args.size(); ++position) {
-      const bool read = position >= code.op.parameters.size() || code.op.parameters[position].read;
+      const bool read =
+          position >= code.op->parameters.size() || code.op->parameters[position].read;
       for (const size_t value : code.args[position]) {
         if (is_real(value)) node.operands.push_back({position, value, read});
       }
@@ -103,18 +104,18 @@ Role Units::role_of(size_t index) const {
   }
   if (seen.calls == 0) return code.returns_view ? Role::store : Role::fixed;
   const bool reads_real = std::ranges::any_of(operands, &Operand::read);
-  if (seen.other_floats || code.op.is(kCollective) ||
-      (code.op.is(kCustom) && !code.op.name.starts_with("prim::"))) {
+  if (seen.other_floats || code.op->is(kCollective) ||
+      (code.op->is(kCustom) && !code.op->name.starts_with("prim::"))) {
     return Role::fixed;
   }
-  if (code.returns_view || (seen.aliases && !code.op.is(kMutates))) {
+  if (code.returns_view || (seen.aliases && !code.op->is(kMutates))) {
     if (makes_real && reads_real) return Role::view;
     // It reads the bits of one dtype as another.
-    if (!code.op.is(kCasts) && (makes_real || reads_real)) return Role::fixed;
+    if (!code.op->is(kCasts) && (makes_real || reads_real)) return Role::fixed;
   }
-  if (code.op.is(kMutates)) return Role::compute;
+  if (code.op->is(kMutates)) return Role::compute;
   if (!makes_real) return reads_real ? Role::compare : Role::none;
-  const bool told_dtype = std::ranges::any_of(code.op.parameters, &Parameter::dtype);
+  const bool told_dtype = std::ranges::any_of(code.op->parameters, &Parameter::dtype);
   return !operands.empty() || told_dtype ? Role::compute : Role::native;
 }
 
@@ -144,7 +145,7 @@ void Units::join() {
   }
   std::map<size_t, size_t> last_writes;
   for (size_t i = 0; i < nodes.size(); ++i) {
-    if (nodes[i].role == Role::none || !graph.nodes[i].op.is(kMutates)) continue;
+    if (nodes[i].role == Role::none || !graph.nodes[i].op->is(kMutates)) continue;
     size_t& last = last_writes[reachable.find(own(i))];
     last = std::max({last, i, graph.nodes[i].loop_end});
   }
@@ -165,7 +166,7 @@ void Units::join() {
 
 /// As a watch knows masks (see Lineage), but from the code too: the inputs may have masked nothing.
 void Units::find_masks(size_t index) {
-  const Op& op = graph.nodes[index].op;
+  const Op& op = *graph.nodes[index].op;
   const Facts::Node& seen = facts.nodes[index];
   Node& node = nodes[index];
   if (node.role == Role::leaf) {
@@ -213,7 +214,7 @@ std::vector<bool> Units::complete(const Reasons& chosen) const {
       wide[i] = wide[i] || (facts.nodes[reader].calls > 0 && wide[nodes[reader].unit]);
     // Cast the few rows that are picked from a wide table, and not the table.
     for (const size_t reader : units[i].readers) {
-      if (wide[i] && graph.nodes[reader].op.is(kPicks) && is_free(nodes[reader].unit))
+      if (wide[i] && graph.nodes[reader].op->is(kPicks) && is_free(nodes[reader].unit))
         wide[nodes[reader].unit] = true;
     }
   }
@@ -290,12 +291,12 @@ Layout::Edit Units::edit(size_t index, const std::vector<bool>& wide, const Layo
   if (std::ranges::none_of(code.results, [&](size_t value) { return is_real(value); })) return edit;
 
   const bool reads_real = std::ranges::any_of(node.operands, &Operand::read);
-  for (size_t position = 0; position < std::min(code.op.parameters.size(), seen.args.size());
+  for (size_t position = 0; position < std::min(code.op->parameters.size(), seen.args.size());
        ++position) {
-    if (code.op.parameters[position].dtype && (seen.args[position].given || !reads_real))
+    if (code.op->parameters[position].dtype && (seen.args[position].given || !reads_real))
       edit.dtype_position = position;
   }
-  edit.borrows_type = code.op.is(kBorrowsType) && code.op.is(kCasts) && code.args.size() > 1 &&
+  edit.borrows_type = code.op->is(kBorrowsType) && code.op->is(kCasts) && code.args.size() > 1 &&
                       !code.args[1].empty();
   return edit;
 }

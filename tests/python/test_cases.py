@@ -9,8 +9,8 @@ from field_cases import FIELD
 from neighbours import NEIGHBOURS
 
 ALL = CASES + NEIGHBOURS
-# Out of fp32's range too, or clamped by the model itself.
-BEYOND_PLANS = {"rmsnorm_bf16", "log_of_exp_bf16", "guard_clamps_both_sides"}
+# Out of fp32's range too.
+BEYOND_PLANS = {"rmsnorm_bf16", "log_of_exp_bf16"}
 REPAIRABLE = [c for c in ALL if c.kind in ("overflow", "underflow") and c.name not in BEYOND_PLANS]
 
 

@@ -77,15 +77,28 @@ def test_a_backward_op_has_the_module_of_its_forward_op(scope, checkpointed, mod
     assert (first.op, first.scope, first.module) == ("aten::mm", scope or "1", "1")
 
 
-def test_a_module_that_was_frozen_in_this_process_has_no_lines_and_does_not_crash():
+class CallsItsMethod(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stack = Stack()
+
+    def encode(self, x):
+        return self.stack(x)
+
+    def forward(self, x):
+        return self.encode(x)
+
+
+def test_a_method_that_freezing_has_destroyed_is_not_read():
     script = (
-        "import torch, halfwatch, models\n"
-        "plain = torch.jit.script(models.Stack().half().eval())\n"
-        "for model in (torch.jit.freeze(plain), plain):\n"
-        "    print(halfwatch.run(lambda: model(models.big()))[1].first.source)"
+        "import torch, halfwatch, test_lines as t\n"
+        "plain = torch.jit.script(t.CallsItsMethod().half().eval())\n"
+        "sound = torch.jit.freeze(torch.jit.script(t.Stack().half().eval()))\n"
+        "for model in (torch.jit.freeze(plain), plain, sound):\n"
+        "    print(halfwatch.run(lambda: model(t.big()), model)[1].first.source)"
     )
     # glibc overwrites what is freed.
     perturbed = ("env", "MALLOC_PERTURB_=165", "GLIBC_TUNABLES=glibc.malloc.tcache_count=0")
     code, out, err = execute(Path(__file__).parent, *perturbed, sys.executable, "-B", "-c", script)
     assert code == 0, err
-    assert [line.endswith("models.py:10") for line in out.splitlines()] == [False, True]
+    assert [line.endswith("models.py:10") for line in out.splitlines()] == [False, True, True]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import halfwatch
-from models import Stack, big
+from models import Norm, Stack, big
 
 
 def test_a_plan_carries_an_overflow_into_an_integer_result():
@@ -92,6 +92,23 @@ def test_masks_and_clamps_at_the_limit_widen_with_a_plan(fn):
     with halfwatch.apply(plan):
         output = fn(x)
     torch.testing.assert_close(output.float(), fn(x.float()), rtol=1e-3, atol=1e-3)
+
+
+def test_a_widened_clamp_is_not_given_as_the_cause():
+    class Clamps(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = Norm()
+
+        def forward(self, x):
+            y = x * x
+            top = torch.finfo(y.dtype).max - 1000
+            return self.norm((y + 1).clamp(-top, top))
+
+    model, x = Clamps().half(), big()
+    plan = halfwatch.find_plan(lambda: model(x), model)
+    assert plan.verified and len(plan.advice) > 1, plan
+    assert not any("clamp" in advice.why for advice in plan.advice), plan
 
 
 def test_an_overflow_that_leaves_the_plan_is_not_excused():

@@ -1,10 +1,12 @@
 #pragma once
 
-// The search behind repair, for a program of any kind.
+// The search behind repair, for the Python binding and the command. It may change in any release.
 
+#include <halfwatch/detail/program.h>
 #include <halfwatch/repair.h>
 
-#include "repair/graph.h"
+#include <memory>
+#include <string>
 
 namespace halfwatch::detail {
 
@@ -31,6 +33,26 @@ struct HALFWATCH_API Repair {
   RepairOptions options_;
   std::vector<Tensors> truth_;
   bool returns_mask_ = false;
+};
+
+class HALFWATCH_API ScriptRepair {
+ public:
+  using Inputs = std::vector<std::vector<c10::IValue>>;
+
+  ScriptRepair(const torch::jit::Module& model, const std::string& method, const Inputs& inputs,
+               at::ScalarType dtype, const RepairOptions& options, bool unfused);
+
+  /// The repaired model, in the state of the original. Only if there is a verified plan.
+  [[nodiscard]] torch::jit::Module write() const;
+  /// Calls the method of a repaired model on the narrowed inputs.
+  [[nodiscard]] Runner runner(const torch::jit::Module& written) const;
+
+ private:
+  struct Source;
+  std::shared_ptr<const Source> source_;
+
+ public:
+  Repair search;
 };
 
 }  // namespace halfwatch::detail

@@ -1,23 +1,28 @@
-#include "repair/graph.h"
+#include <halfwatch/detail/program.h>
 
 #include <algorithm>
 
+#include "core/op.h"
 #include "core/quiet.h"
 
 namespace halfwatch::detail {
 
+void Graph::Node::set_name(std::string name) {
+  op = std::make_shared<Op>(Op{.name = std::move(name)});
+}
+
 void Graph::Node::set_schema(const c10::FunctionSchema& schema) {
-  op = describe(schema);
+  op = std::make_shared<Op>(describe(schema));
   returns_view =
-      !op.is(kMutates) && std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
+      !op->is(kMutates) && std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
         return result.alias_info() != nullptr;
       });
 }
 
 bool Graph::Node::only_asks() const {
-  const bool built_in = op.name.starts_with("aten::") || op.name.starts_with("prim::");
+  const bool built_in = op->name.starts_with("aten::") || op->name.starts_with("prim::");
   const auto tensors = std::ranges::count_if(args, [](const auto& arg) { return !arg.empty(); });
-  return kind == Kind::op && built_in && results.empty() && tensors < 2 && !op.is(kMutates);
+  return kind == Kind::op && built_in && results.empty() && tensors < 2 && !op->is(kMutates);
 }
 
 at::Tensor Layout::stored(const at::Tensor& weight, size_t value) const {

@@ -6,13 +6,14 @@
 #include <halfwatch/detail/tensors.h>
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "core/op.h"
-
 namespace halfwatch::detail {
+
+struct Op;
 
 struct Graph {
   /// A tensor, or whatever may hold tensors. Other data is not in the graph.
@@ -32,7 +33,7 @@ struct Graph {
     };
 
     Kind kind = Kind::op;
-    Op op{};  // only a name, unless it is an op
+    std::shared_ptr<const Op> op{};  // only a name, unless it is an op
     bool returns_view = false;
     std::string module{};
     std::string source{};
@@ -40,6 +41,7 @@ struct Graph {
     std::vector<size_t> results{};
     size_t loop_end = 0;  // the last node of the outermost loop that it is in
 
+    HALFWATCH_API void set_name(std::string name);
     HALFWATCH_API void set_schema(const c10::FunctionSchema& schema);
     /// For a size, a dtype or a number, which it takes from a tensor of any dtype.
     [[nodiscard]] bool only_asks() const;
@@ -79,7 +81,10 @@ struct Layout {
   [[nodiscard]] HALFWATCH_API at::Tensor stored(const at::Tensor& weight, size_t value) const;
 };
 
-class Observer;
+/// Gets a node that has run. `args` has a value for each of the node's, and `results` too unless it
+/// is a store.
+using Observe = std::function<void(size_t node, c10::ArrayRef<c10::IValue> args,
+                                   c10::ArrayRef<c10::IValue> results)>;
 
 /// Calls a program on the input with that number. A stateful one gets them in order.
 using Runner = std::function<Tensors(size_t input)>;
@@ -88,8 +93,8 @@ using Runner = std::function<Tensors(size_t input)>;
 struct Program {
   Graph graph;
   size_t inputs = 0;
-  /// In fp32, showing each node to the observer once it has run.
-  std::function<Runner(Observer*)> observed;
+  /// In fp32, showing each node once it has run.
+  std::function<Runner(const Observe&)> observed;
   /// Rewritten, on narrow inputs.
   std::function<Runner(const Layout&)> written;
 };
