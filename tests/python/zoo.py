@@ -440,7 +440,8 @@ def planned(m, x):
     err = error(out, ref, mask)
     if err is None or err <= 0.25 or not rep.first:
         return dict(verdict="not broken by range")
-    if any((t.abs() > 65504).logical_and(t.abs() < 1e30).any() for t in flat(ref)):
+    too_large = any((t.abs() > 65504).logical_and(t.abs() < 1e30).any() for t in flat(ref))
+    if too_large or error([t.half() for t in flat(ref)], ref, mask) > 0.02:
         return dict(verdict="result does not fit")
     plan = halfwatch.find_plan(lambda: call(h, xh), h)
     row = dict(ok=plan.verified, why=plan.reason, passes=plan.passes, entries=len(plan))
