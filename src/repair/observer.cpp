@@ -34,7 +34,8 @@ std::optional<double> number_of(const c10::IValue& value, bool may_be_number) {
   if (!value.isTensor() || !value.toTensor().defined() || value.toTensor().dim() != 0)
     return std::nullopt;
   const at::ScalarType dtype = value.toTensor().scalar_type();
-  if (dtype != at::kDouble && dtype != at::kLong) return std::nullopt;
+  if ((dtype != at::kDouble && dtype != at::kLong) || !is_plain(value.toTensor()))
+    return std::nullopt;
   return value.toTensor().item<double>();
 }
 

@@ -242,6 +242,17 @@ def test_what_is_not_in_the_graph_runs_as_in_the_original():
     assert error(fixed, Choice(), (x,)) < 0.01
 
 
+def test_what_runs_under_vmap_stays_in_fp32():
+    class Mapped(torch.nn.Module):
+        def forward(self, x):
+            later = torch.vmap(lambda i: (i + 1) * 2 > 5)(torch.arange(8))
+            return torch.vmap(lambda row: row * row / 1000)(x) + later
+
+    calls = [(noise(3, 8, scale=300),)]
+    fixed, _ = halfwatch.repair(torch.export.export(Mapped(), calls[0]), calls)
+    assert error(fixed.module(), Mapped(), calls[0]) < 0.01
+
+
 def test_the_plan_leads_with_advice_and_survives_json():
     class Three(torch.nn.Module):
         def __init__(self):

@@ -471,12 +471,13 @@ def repaired(m, x, variant):
     ref = model(*args)
     if variant == "traced":
         program = torch.jit.trace(model, args, check_trace=False)
-        torch.jit.save(program, io.BytesIO())  # some hold Python code
     else:
         program = torch.export.export(model, args)
+    save = (torch.jit if variant == "traced" else torch.export).save
+    save(program, io.BytesIO())  # some hold Python code
     try:
         fixed, plan = halfwatch.repair(program, [args])
-        (torch.jit if variant == "traced" else torch.export).save(fixed, file)
+        save(fixed, file)
         file.seek(0)
         loaded = torch.jit.load(file) if variant == "traced" else torch.export.load(file).module()
         err = error(loaded(*(cast(x, torch.float16)[k] for k in model.names)), ref)
