@@ -1,5 +1,6 @@
 # Finds LibTorch without running its own CMake package, which needs a CUDA toolkit whenever
-# LibTorch was built with CUDA. Defines halfwatch::torch, LibTorch_ROOT and LibTorch_VERSION.
+# LibTorch was built with CUDA. Defines halfwatch::torch, LibTorch_ROOT, LibTorch_VERSION and
+# LibTorch_CUDA_MAJOR, which is empty if LibTorch loads no CUDA runtime.
 #
 # In order: LibTorch_ROOT or LIBTORCH (variables or environment), a Torch package that the project
 # has found or named, CMAKE_PREFIX_PATH, LibTorch_FALLBACK, the torch of a Python interpreter.
@@ -39,6 +40,17 @@ if(_root)
   file(STRINGS "${_root}/share/cmake/Torch/TorchConfigVersion.cmake" _line
        REGEX "^set\\(PACKAGE_VERSION " LIMIT_COUNT 1)
   string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" LibTorch_VERSION "${_line}")
+
+  # No header or CMake file of LibTorch has its CUDA version, but the runtime's soname does. A
+  # runtime that is bundled has a hash in its name.
+  set(LibTorch_CUDA_MAJOR "")
+  if(EXISTS "${_root}/lib/libc10_cuda.so")
+    set(_soname "libcudart(-[0-9a-f]+)?\\.so\\.([0-9]+)")
+    file(STRINGS "${_root}/lib/libc10_cuda.so" _line REGEX "${_soname}" LIMIT_COUNT 1)
+    if(_line MATCHES "${_soname}")
+      set(LibTorch_CUDA_MAJOR "${CMAKE_MATCH_2}")
+    endif()
+  endif()
 endif()
 
 include(FindPackageHandleStandardArgs)

@@ -9,6 +9,25 @@ endif()
 if(HALFWATCH_CUDA AND NOT HALFWATCH_CUDA STREQUAL "AUTO" AND NOT with_cuda)
   message(FATAL_ERROR "HALFWATCH_CUDA needs nvcc on the PATH and a LibTorch built with CUDA")
 endif()
+
+# The scanner compiles c10's CUDA headers against the toolkit's, whose ABI holds only within a
+# major version.
+if(with_cuda)
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner)
+  if(NOT LibTorch_CUDA_MAJOR OR NOT banner MATCHES "release (([0-9]+)\\.[0-9]+)")
+    message(WARNING "Cannot tell whether ${CMAKE_CUDA_COMPILER} and LibTorch are of the same CUDA version")
+  elseif(NOT CMAKE_MATCH_2 EQUAL LibTorch_CUDA_MAJOR)
+    string(CONCAT mismatch
+      "The toolkit is CUDA ${CMAKE_MATCH_1}, but LibTorch was built with CUDA ${LibTorch_CUDA_MAJOR}. "
+      "Set CMAKE_CUDA_COMPILER (now ${CMAKE_CUDA_COMPILER}) to an nvcc ${LibTorch_CUDA_MAJOR}, "
+      "or use a LibTorch for CUDA ${CMAKE_MATCH_2}.")
+    if(NOT HALFWATCH_CUDA STREQUAL "AUTO")
+      message(FATAL_ERROR "${mismatch}")
+    endif()
+    message(WARNING "${mismatch} Building without CUDA.")
+    set(with_cuda OFF)
+  endif()
+endif()
 message(STATUS "halfwatch: CUDA scanner ${with_cuda}")
 set(HALFWATCH_WITH_CUDA ${with_cuda} PARENT_SCOPE)
 
