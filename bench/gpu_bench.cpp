@@ -1,6 +1,9 @@
 #include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/aminmax.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/zeros.h>
 #include <cuda_runtime_api.h>
 #include <halfwatch/halfwatch.h>
 #include <torch/library.h>
@@ -76,6 +79,38 @@ void forward(benchmark::State& state, example::EncoderConfig config, int64_t tok
                         {"isfinite", to_the_end(checked)}});
 }
 
+/// One token at a time through attention over a cache, of which each step writes one row.
+void decode(benchmark::State& state) {
+  if (!has_gpu(state)) return;
+  constexpr int64_t kHeads = 32;
+  constexpr int64_t kHeadWidth = 128;
+  constexpr int64_t kWidth = kHeads * kHeadWidth;
+  constexpr int64_t kPrompt = 256;
+  constexpr int64_t kSteps = 32;
+  const int64_t capacity = state.range(0);
+  const c10::InferenceMode inference;
+  const auto options = at::TensorOptions(at::kHalf).device(at::kCUDA);
+  const at::Tensor weight = at::randn({kWidth, 3 * kWidth}, options) / 64;
+  const at::Tensor first = at::randn({1, kWidth}, options);
+  const at::Tensor cache = at::zeros({2, kHeads, capacity, kHeadWidth}, options);
+  cache.narrow(2, 0, kPrompt).normal_();
+  const at::Tensor positions = at::arange(capacity, options.dtype(at::kLong));
+  const auto call = [&] {
+    at::Tensor x = first;
+    for (int64_t past = kPrompt; past < kPrompt + kSteps; ++past) {
+      const at::Tensor qkv = x.matmul(weight).view({3, kHeads, 1, kHeadWidth});
+      cache.index_copy_(2, positions.narrow(0, past, 1), qkv.narrow(0, 1, 2));
+      const at::Tensor seen = cache.narrow(2, 0, past + 1);
+      const at::Tensor scores = qkv[0].matmul(seen[0].mT()) / 16;
+      x = first + scores.softmax(-1).matmul(seen[1]).view({1, kWidth});
+    }
+    return x;
+  };
+  if (!halfwatch::run(call).report.ok()) return state.SkipWithError("the model is not healthy");
+  bench::ratios(
+      state, {{"plain", to_the_end(call)}, {"watched", to_the_end([&] { halfwatch::run(call); })}});
+}
+
 constexpr example::EncoderConfig kLarge{.width = 4096, .heads = 32, .layers = 2, .outlier = 1};
 constexpr example::EncoderConfig kTiny{.layers = 3, .outlier = 1};
 
@@ -83,5 +118,6 @@ BENCHMARK_CAPTURE(scan, fp16, at::kHalf)->ArgName("MiB")->Arg(256)->Arg(2048)->I
 BENCHMARK_CAPTURE(scan, bf16, at::kBFloat16)->ArgName("MiB")->Arg(256)->Arg(2048)->Iterations(15);
 BENCHMARK_CAPTURE(forward, compute_bound, kLarge, 8192)->Iterations(30);
 BENCHMARK_CAPTURE(forward, launch_bound, kTiny, 8)->Iterations(600);
+BENCHMARK(decode)->ArgName("capacity")->Arg(512)->Arg(32768)->Iterations(50);
 
 }  // namespace

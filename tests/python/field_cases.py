@@ -175,11 +175,11 @@ def grad_scaler_backs_off(s):
 
     def run():
         weight = start.clone().requires_grad_()
-        optimizer, scaler = torch.optim.SGD([weight], lr=0.1), torch.amp.GradScaler("cpu")
+        optimizer, scaler = torch.optim.SGD([weight], lr=0.1), torch.amp.GradScaler(s.device.type)
         while torch.equal(weight, start):
             optimizer.zero_grad()
             with torch.enable_grad():
-                with torch.autocast("cpu", FP16):
+                with torch.autocast(s.device.type, FP16):
                     loss = F.mse_loss(F.linear(x, weight), y)
                 scaler.scale(loss).backward()
             scaler.step(optimizer)

@@ -69,6 +69,37 @@ def test_run_gives_the_right_verdict_and_its_evidence(case, mode):
         assert note.kind == "near_miss" or note.evidence in ("replay", "bound", "mask")
 
 
+# Their labels are true only of the CPU's kernels.
+CPU_ONLY = {
+    "cross_entropy_mean",  # CUDA sums the losses in fp32
+    "half_spectrogram",  # cuFFT has fp16
+    "nearest_unmasked",  # CUDA refuses a scalar that the CPU rounds to Inf
+}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(c, id=c.name, marks=[pytest.mark.only_on("cpu")] * (c.name in CPU_ONLY))
+        for c in WATCHED
+    ],
+)
+def test_the_verdict_holds_on_every_device(case, device):
+    with torch.device(device):
+        run = case.build()
+        try:
+            output, report = halfwatch.run(run)
+        except RuntimeError:
+            if case.kind not in ("scalar_overflow", "dtype_mismatch", "unsupported_dtype"):
+                raise
+            report = halfwatch.last_report()
+        else:
+            assert output.device.type == device
+        assert_verdict(report, case)
+        if case.kind is None:
+            assert torch.equal(output, case.build()())
+
+
 @over([case for case in GUARDED if case.kind is not None])
 def test_with_no_budget_a_fault_is_found_or_unsettled(case):
     report = watched(case, replay_bytes=0)
