@@ -13,8 +13,9 @@ namespace {
 
 bool built() { return false; }
 void require_device(int /*index*/) { refuse(); }
-void* current_stream(c10::Device /*device*/) { refuse(); }
-bool capturing(c10::Device /*device*/) { return false; }
+Stream stream_on(c10::Device /*device*/, std::optional<void*> /*given*/) { refuse(); }
+bool capturing(c10::Device /*device*/, std::optional<void*> /*given*/) { return false; }
+void on_stream(c10::Device /*device*/, void* /*stream*/, c10::function_ref<void()> fn) { fn(); }
 std::shared_ptr<Device> acquire(c10::Device /*device*/) { refuse(); }
 
 }  // namespace halfwatch::detail::cuda

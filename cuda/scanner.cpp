@@ -1,7 +1,9 @@
-// Joins the slots, which know nothing of LibTorch, to LibTorch's streams.
+// Joins the slots to LibTorch's streams.
 
 #include <c10/cuda/CUDAStream.h>
+#include <c10/util/ScopeExit.h>
 
+#include "runtime.h"
 #include "scan/cuda.h"
 #include "slots.h"
 
@@ -9,13 +11,41 @@ namespace halfwatch::detail::cuda {
 
 bool built() { return true; }
 
-void require_device(int index) { check_device(index); }
-
-void* current_stream(c10::Device device) {
-  return c10::cuda::getCurrentCUDAStream(device.index()).stream();
+void require_device(int index) {
+  int count = 0;
+  HALFWATCH_CUDA(cudaGetDeviceCount, &count);
+  if (index >= count) throw Error("there is no CUDA device " + std::to_string(index));
 }
 
-bool capturing(c10::Device device) { return is_capturing(device.index(), current_stream(device)); }
+Stream stream_on(c10::Device device, std::optional<void*> given) {
+  const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(device.index());
+  void* const handle = given.value_or(current.stream());
+  // LibTorch never destroys its own streams. The id of any other is its handle.
+  const bool external = current.id() == reinterpret_cast<c10::StreamId>(current.stream());
+  return {handle, handle != nullptr && (handle != current.stream() || external)};
+}
+
+bool capturing(c10::Device device, std::optional<void*> given) {
+  try {
+    const OnDevice on(device.index());
+    return is_capturing(static_cast<cudaStream_t>(stream_on(device, given).handle));
+  } catch (const std::exception&) {  // the next call that needs the device reports it
+    return false;
+  }
+}
+
+void on_stream(c10::Device device, void* stream, c10::function_ref<void()> fn) {
+  const c10::cuda::CUDAStream previous = c10::cuda::getCurrentCUDAStream(device.index());
+  c10::cuda::setCurrentCUDAStream(
+      c10::cuda::getStreamFromExternal(static_cast<cudaStream_t>(stream), device.index()));
+  const auto restore = c10::make_scope_exit([&] { c10::cuda::setCurrentCUDAStream(previous); });
+  std::optional<OnDevice> on;
+  try {
+    on.emplace(device.index());
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `fn` may not need the device
+  }
+  fn();
+}
 
 std::shared_ptr<Device> acquire(c10::Device device) { return acquire_slots(device.index()); }
 

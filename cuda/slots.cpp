@@ -1,14 +1,14 @@
 #include "slots.h"
 
-#include <cuda_runtime_api.h>
-
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <mutex>
-#include <string>
 #include <vector>
 
 #include "launch.h"
+#include "runtime.h"
+#include "scan/cuda.h"
 
 namespace halfwatch::detail::cuda {
 namespace {
@@ -17,46 +17,11 @@ constexpr int kBatches = 64;
 constexpr int kBatchSize = 32;
 constexpr size_t kBatchBytes = kBatchSize * sizeof(Tally);
 
-void check(cudaError_t status, const char* call) {
-  if (status == cudaSuccess) return;
-  throw Error(std::string(call) + " failed: " + cudaGetErrorString(status));
-}
-
-#define HALFWATCH_CUDA(function, ...) check(function(__VA_ARGS__), #function)
-
-/// Selects a device, and keeps this thread's calls from invalidating any thread's graph capture.
-class OnDevice {
- public:
-  explicit OnDevice(int device) : device_(device) {
-    HALFWATCH_CUDA(cudaGetDevice, &previous_);
-    if (previous_ != device_) HALFWATCH_CUDA(cudaSetDevice, device_);
-    HALFWATCH_CUDA(cudaThreadExchangeStreamCaptureMode, &mode_);
-  }
-  OnDevice(const OnDevice&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
-  // These fail only if the context is lost, which the next checked call reports.
-  ~OnDevice() {
-    static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode_));
-    if (previous_ != device_) static_cast<void>(cudaSetDevice(previous_));
-  }
-
- private:
-  int device_;
-  int previous_ = 0;
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
-bool capturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  HALFWATCH_CUDA(cudaStreamIsCapturing, stream, &status);
-  return status != cudaStreamCaptureStatusNone;
-}
-
 /// Kernels merge into device memory on the ops' own streams. A private stream waits for those,
 /// copies a whole batch to pinned memory and clears it, so the ops' streams never wait.
 class Slots final : public Device {
  public:
-  explicit Slots(int device) : Device(kBatches, kBatchSize), device_(device) {
+  explicit Slots(c10::DeviceIndex device) : Device(kBatches, kBatchSize), device_(device) {
     const OnDevice on(device_);
     HALFWATCH_CUDA(cudaDeviceGetAttribute, &multiprocessors_, cudaDevAttrMultiProcessorCount,
                    device_);
@@ -71,30 +36,37 @@ class Slots final : public Device {
     HALFWATCH_CUDA(cudaStreamSynchronize, copier_);
   }
 
-  void launch(const View& view, void* stream, int batch, int slot) override {
+  void launch(const View& view, Stream stream, int batch, int slot) override {
+    if (failure_) std::rethrow_exception(failure_);
     const OnDevice on(device_);
-    auto* const target = static_cast<cudaStream_t>(stream);
-    if (capturing(target)) throw Error("work captured into a CUDA graph");
+    auto* const target = static_cast<cudaStream_t>(stream.handle);
+    if (is_capturing(target)) throw Error(kCaptured);
+    if (view.count > 0)
+      HALFWATCH_CUDA(launch_scan, view, of(on_device_, batch) + slot, multiprocessors_, target);
     if (slot == 0) ++in_use_;
-    HALFWATCH_CUDA(launch_scan, view, of(on_device_, batch) + slot, multiprocessors_, target);
-    if (std::ranges::find(streams_, target) == streams_.end()) streams_.push_back(target);
+    if (stream.borrowed) {
+      or_give_up([&] { wait_for(target); });
+    } else if (std::ranges::find(streams_, target) == streams_.end()) {
+      streams_.push_back(target);
+    }
   }
 
   void seal(int batch) override {
+    if (failure_) std::rethrow_exception(failure_);
     const OnDevice on(device_);
     // An event recorded on a capturing stream would become part of the graph.
-    if (std::ranges::any_of(streams_, capturing)) {
+    if (std::ranges::any_of(streams_, is_capturing)) {
       throw Error("a stream began capturing a CUDA graph before its scans were collected");
     }
-    for (cudaStream_t stream : streams_) {
-      HALFWATCH_CUDA(cudaEventRecord, scanned_, stream);
-      HALFWATCH_CUDA(cudaStreamWaitEvent, copier_, scanned_, 0);
-    }
-    streams_.clear();
-    HALFWATCH_CUDA(cudaMemcpyAsync, of(on_host_, batch), of(on_device_, batch), kBatchBytes,
-                   cudaMemcpyDeviceToHost, copier_);
-    HALFWATCH_CUDA(cudaMemsetAsync, of(on_device_, batch), 0, kBatchBytes, copier_);
-    HALFWATCH_CUDA(cudaEventRecord, copied_.at(batch), copier_);
+    std::memset(of(on_host_, batch), 0xff, kBatchBytes);
+    or_give_up([&] {
+      for (cudaStream_t stream : streams_) wait_for(stream);
+      streams_.clear();
+      HALFWATCH_CUDA(cudaMemcpyAsync, of(on_host_, batch), of(on_device_, batch), kBatchBytes,
+                     cudaMemcpyDeviceToHost, copier_);
+      HALFWATCH_CUDA(cudaMemsetAsync, of(on_device_, batch), 0, kBatchBytes, copier_);
+      HALFWATCH_CUDA(cudaEventRecord, copied_.at(batch), copier_);
+    });
   }
 
   bool arrived(int batch) override {
@@ -106,19 +78,53 @@ class Slots final : public Device {
   }
 
   std::span<const Tally> read(int batch) override {
-    const OnDevice on(device_);
-    HALFWATCH_CUDA(cudaEventSynchronize, copied_.at(batch));
-    --in_use_;
-    return {of(on_host_, batch), kBatchSize};
+    const std::span<const Tally> tallies(of(on_host_, batch), kBatchSize);
+    try {
+      const OnDevice on(device_);
+      HALFWATCH_CUDA(cudaEventSynchronize, copied_.at(batch));
+      --in_use_;
+    } catch (const std::exception&) {
+      // After a device-side assert every call fails, but pinned memory keeps what it was sent.
+      if (!std::ranges::all_of(tallies, was_copied)) throw;
+    }
+    return tallies;
   }
 
-  [[nodiscard]] int device() const { return device_; }
+  void* own_stream() override { return copier_; }
+
+  void join(void* stream) override {
+    const OnDevice on(device_);
+    wait_for(static_cast<cudaStream_t>(stream));
+  }
+
+  [[nodiscard]] c10::DeviceIndex device() const { return device_; }
   [[nodiscard]] bool idle() const { return in_use_ == 0; }
 
  private:
   static Tally* of(Tally* slots, int batch) { return slots + ptrdiff_t{batch} * kBatchSize; }
 
-  int device_;
+  /// seal() sets every bit, as no field of a real tally has them.
+  static bool was_copied(const Tally& tally) {
+    using Fields = std::array<uint64_t, sizeof(Tally) / sizeof(uint64_t)>;
+    return std::ranges::count(std::bit_cast<Fields>(tally), ~uint64_t{0}) == 0;
+  }
+
+  void wait_for(cudaStream_t stream) {
+    HALFWATCH_CUDA(cudaEventRecord, scanned_, stream);
+    HALFWATCH_CUDA(cudaStreamWaitEvent, copier_, scanned_, 0);
+  }
+
+  /// For calls that leave a batch half done if they fail: to try again could give wrong tallies.
+  void or_give_up(c10::function_ref<void()> calls) {
+    try {
+      calls();
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+      throw;
+    }
+  }
+
+  c10::DeviceIndex device_;
   int multiprocessors_ = 0;
   int in_use_ = 0;  // batches
   Tally* on_device_ = nullptr;
@@ -127,6 +133,7 @@ class Slots final : public Device {
   cudaEvent_t scanned_ = nullptr;
   std::array<cudaEvent_t, kBatches> copied_{};
   std::vector<cudaStream_t> streams_;  // those with a scan in the batch being filled
+  std::exception_ptr failure_;
 };
 
 // CUDA memory is never freed: cudaFree would synchronise the device, and at exit the runtime may be
@@ -149,7 +156,7 @@ void release(Slots* released) {
 
 }  // namespace
 
-std::shared_ptr<Device> acquire_slots(int device) {
+std::shared_ptr<Device> acquire_slots(c10::DeviceIndex device) {
   std::unique_ptr<Slots> slots;
   {
     const std::scoped_lock lock(cache().mutex);
@@ -162,17 +169,6 @@ std::shared_ptr<Device> acquire_slots(int device) {
   }
   if (!slots) slots = std::make_unique<Slots>(device);
   return {slots.release(), release};
-}
-
-bool is_capturing(int device, void* stream) {
-  const OnDevice on(device);
-  return capturing(static_cast<cudaStream_t>(stream));
-}
-
-void check_device(int device) {
-  int count = 0;
-  HALFWATCH_CUDA(cudaGetDeviceCount, &count);
-  if (device >= count) throw Error("there is no CUDA device " + std::to_string(device));
 }
 
 }  // namespace halfwatch::detail::cuda

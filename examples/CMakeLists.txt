@@ -2,7 +2,7 @@ add_library(example_encoder STATIC encoder.cpp)
 target_include_directories(example_encoder PUBLIC .)
 # Only its header: the tests link the library's objects in place of the library.
 target_include_directories(example_encoder PUBLIC ../include)
-target_link_libraries(example_encoder PUBLIC halfwatch::torch)
+target_link_libraries(example_encoder PUBLIC halfwatch::torch_cpu)
 
 foreach(example demo repair server t5)
   add_executable(${example} ${example}.cpp)

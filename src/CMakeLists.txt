@@ -14,7 +14,7 @@ target_link_libraries(halfwatch_internal INTERFACE
 add_library(halfwatch_plain OBJECT
   core/format.cpp core/op_table.cpp core/regressions.cpp core/report.cpp core/sites.cpp
   core/totals.cpp
-  naming/native_lines.cpp naming/python_lines.cpp
+  naming/native_lines.cpp naming/python_lines.cpp naming/return_addresses.cpp
   scan/pool.cpp scan/simd.cpp scan/view.cpp
   shadow/patches.cpp
   verdict/elements.cpp
@@ -33,14 +33,14 @@ add_library(halfwatch_core OBJECT
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
   naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp naming/script_stack.cpp
-  trace/estimate.cpp trace/record.cpp trace/step.cpp trace/storage.cpp
-  shadow/dense.cpp shadow/elements.cpp shadow/evaluator.cpp shadow/indirect.cpp shadow/layout.cpp
-  shadow/move_map.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
+  trace/estimate.cpp trace/keep.cpp trace/record.cpp trace/step.cpp trace/storage.cpp
+  shadow/attention.cpp shadow/dense.cpp shadow/elements.cpp shadow/evaluator.cpp shadow/indirect.cpp
+  shadow/layout.cpp shadow/move_map.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
   verdict/bounds.cpp verdict/carriers.cpp verdict/damage.cpp verdict/detect.cpp verdict/docket.cpp
   verdict/follow.cpp verdict/fused.cpp verdict/judge.cpp verdict/marked.cpp verdict/results.cpp
   verdict/settle.cpp verdict/thrown.cpp
   watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/intake.cpp watch/ledger.cpp
-  watch/monitor.cpp watch/routine.cpp watch/session.cpp
+  watch/monitor.cpp watch/routine.cpp watch/scatter.cpp watch/session.cpp watch/writes.cpp
   sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp
   sources/kernel.cpp sources/probes.cpp
   exec/process.cpp

@@ -1,17 +1,22 @@
-add_executable(halfwatch_tests
+add_library(suite OBJECT
   cpp/capture_test.cpp cpp/gate_test.cpp cpp/hook_test.cpp cpp/late_test.cpp cpp/matchers_test.cpp
   cpp/naming_test.cpp cpp/options_test.cpp cpp/probe_test.cpp cpp/remedy_test.cpp cpp/report_test.cpp
   cpp/rules_test.cpp cpp/scan_test.cpp cpp/script_test.cpp cpp/threads_test.cpp cpp/thrown_test.cpp cpp/verdict_test.cpp)
-target_link_libraries(halfwatch_tests PRIVATE halfwatch_objects halfwatch::torch halfwatch_cuda example_encoder GTest::gmock_main)
-target_compile_options(halfwatch_tests PRIVATE -O0)
-target_compile_definitions(halfwatch_tests PRIVATE HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-target_precompile_headers(halfwatch_tests PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem> <thread>)
+target_link_libraries(suite PUBLIC halfwatch_internal example_encoder GTest::gmock_main)
+target_compile_options(suite PUBLIC -O0)
+target_compile_definitions(suite PUBLIC HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+target_precompile_headers(suite PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem> <thread>)
+halfwatch_unite(suite)
+
+set(gpu_tests cuda/kernel_ops_test.cpp cuda/streams_test.cpp)
+add_executable(halfwatch_tests)
+target_link_libraries(halfwatch_tests PRIVATE suite halfwatch_objects halfwatch::torch halfwatch_cuda)
 if(HALFWATCH_WITH_CUDA)
   find_package(CUDAToolkit REQUIRED)
-  target_sources(halfwatch_tests PRIVATE cuda/device_test.cpp)
+  target_sources(halfwatch_tests PRIVATE ${gpu_tests})
   target_link_libraries(halfwatch_tests PRIVATE CUDA::cudart_static "${LibTorch_ROOT}/lib/libc10_cuda.so")
 endif()
-add_custom_target(cpp_tests DEPENDS halfwatch_tests lines_tests demo repair server)
+add_custom_target(cpp_tests DEPENDS halfwatch_tests emulated_gpu_tests lines_tests demo repair server)
 
 # Programs as users build them.
 add_library(test_plugin MODULE programs/plugin.cpp)
@@ -40,6 +45,8 @@ if(TARGET halfwatch_commands)
   target_link_libraries(halfwatch_tests PRIVATE halfwatch_commands)
 endif()
 halfwatch_unite(halfwatch_tests)
+target_precompile_headers(halfwatch_tests REUSE_FROM suite)
+target_compile_options(halfwatch_tests PRIVATE -fPIC)  # as that header was compiled
 if(HALFWATCH_SANITIZE MATCHES fuzzer)
   add_executable(halfwatch_fuzzer fuzz/main.cpp fuzz/parsers.cpp)
   target_compile_definitions(halfwatch_fuzzer PRIVATE HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
@@ -47,8 +54,8 @@ if(HALFWATCH_SANITIZE MATCHES fuzzer)
     halfwatch_objects halfwatch_commands halfwatch_cuda -fsanitize=fuzzer)
 endif()
 
-add_test(NAME cpu COMMAND halfwatch_tests --gtest_filter=-*/gpu:Gpu.* --gtest_brief=1)
-add_test(NAME gpu COMMAND halfwatch_tests --gtest_filter=*/gpu:Gpu.* --gtest_brief=1)
+add_test(NAME cpu COMMAND halfwatch_tests --gtest_filter=-*/gpu:Gpu* --gtest_brief=1)
+add_test(NAME gpu COMMAND halfwatch_tests --gtest_filter=*/gpu:Gpu* --gtest_brief=1)
 set_tests_properties(gpu PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
 
 # The kernels' own source on the host, and once more with an indexing bug that must be caught.
@@ -56,18 +63,45 @@ file(READ ../cuda/kernels.cuh kernels)
 string(REPLACE "if (tail + me < count)" "if (tail + me <= count)" planted "${kernels}")
 file(CONFIGURE OUTPUT planted/kernels.cuh CONTENT "${planted}" @ONLY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../cuda/kernels.cuh)
-add_library(emulator OBJECT cuda/emulator.cpp ../src/core/format.cpp ../src/scan/view.cpp)
+add_library(emulator OBJECT cuda/emulator.cpp)
 target_include_directories(emulator PUBLIC . ../src ../include)
+# Sanitizers do not follow its stack switches.
+target_compile_options(emulator PUBLIC -O1 -fno-strict-aliasing -Wno-unknown-pragmas -fno-sanitize=all)
+add_library(emulated_views OBJECT ../src/core/format.cpp ../src/scan/view.cpp)
+target_link_libraries(emulated_views PRIVATE emulator)
 foreach(variant kernels planted_bug)
   add_executable(emulated_${variant} cuda/kernels_test.cpp)
-  target_link_libraries(emulated_${variant} PRIVATE emulator GTest::gmock_main)
-  target_compile_options(emulated_${variant} PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+  target_link_libraries(emulated_${variant} PRIVATE emulator emulated_views GTest::gmock_main)
 endforeach()
 target_include_directories(emulated_kernels PRIVATE ../cuda)
 target_include_directories(emulated_planted_bug PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/planted")
 
-if(NOT HALFWATCH_SANITIZE)  # sanitizers do not follow the emulator's stack switches
+if(NOT HALFWATCH_SANITIZE)
   add_test(NAME emulated_kernels COMMAND emulated_kernels --gtest_brief=1)
   add_test(NAME emulated_planted_bug COMMAND emulated_planted_bug --gtest_filter=*Contiguous*/fp16 --gtest_brief=1)
   set_tests_properties(emulated_planted_bug PROPERTIES PASS_REGULAR_EXPRESSION "FAILED  \\].*Contiguous")
 endif()
+
+# The suite once more, with the CUDA back end's host code on two emulated GPUs.
+add_library(emulated_launch OBJECT emulated_gpu/launch.cpp)
+target_include_directories(emulated_launch PUBLIC emulated_gpu/include ../cuda)
+target_link_libraries(emulated_launch PRIVATE emulator)
+add_library(emulated_gpu OBJECT
+  emulated_gpu/memory.cpp emulated_gpu/runtime.cpp
+  emulated_gpu/torch_device.cpp emulated_gpu/torch_differences.cpp emulated_gpu/torch_kernels.cpp
+  emulated_gpu/collectives_test.cpp emulated_gpu/costs_test.cpp emulated_gpu/failures_test.cpp
+  emulated_gpu/machine_test.cpp ${gpu_tests})
+target_link_libraries(emulated_gpu PUBLIC suite emulated_launch)
+target_precompile_headers(emulated_gpu REUSE_FROM suite)
+set_target_properties(emulated_gpu PROPERTIES UNITY_BUILD ${HALFWATCH_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+
+function(add_emulated_gpu_tests name)
+  add_executable(${name}_tests ../cuda/scanner.cpp ../cuda/slots.cpp $<TARGET_OBJECTS:emulator>)
+  target_link_libraries(${name}_tests PRIVATE emulated_gpu emulated_launch suite halfwatch_objects)
+  set_target_properties(${name}_tests PROPERTIES UNITY_BUILD ${HALFWATCH_UNITY})
+  # LibTorch has no stand-in here for sparse tensors or for a GPU's compiler.
+  add_test(NAME ${name} COMMAND ${name}_tests --gtest_brief=1
+    --gtest_filter=*/gpu:Gpu*:Emulat*-*Tensors.MoreThan*:*Tensors.ComplexSparse*:*Fusion*)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT HALFWATCH_REQUIRE_GPU=1)
+endfunction()
+add_emulated_gpu_tests(emulated_gpu)

@@ -1,6 +1,10 @@
 #include "host.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/flat_hash_map.h>
 #include <halfwatch/detail/host.h>
+#include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/api/module.h>
 
@@ -13,7 +17,7 @@ namespace {
 
 using detail::Frame;
 
-thread_local std::vector<std::string> overridden_lines;
+thread_local detail::Host::Lines overridden_lines;
 
 template <class T>
 py::object stolen(T* object) {
@@ -30,29 +34,102 @@ bool generated(const py::object& frame) {
   return name != nullptr && PyUnicode_Check(name) && utf8(name).starts_with("torch._inductor.");
 }
 
-class Python final : public detail::Host {
+/// The lines of the code that has been seen, since a GPU's ops each ask for theirs. Needs the GIL.
+class CodeLines {
  public:
-  explicit Python(std::vector<std::string> library_folders)
+  explicit CodeLines(std::vector<std::string> library_folders)
       : library_folders_(std::move(library_folders)) {}
 
-  [[nodiscard]] std::vector<std::string> lines(size_t most) const override {
-    if (!overridden_lines.empty() || !on_python_thread()) return overridden_lines;
-    const py::gil_scoped_acquire gil;
+  /// Null unless the frame is the user's.
+  std::shared_ptr<const std::string> of(const py::object& frame) {
+    constexpr size_t kMostCode = 4096;
+    auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    const py::object object = stolen(PyFrame_GetCode(raw));
+    auto found = code_.find(object.ptr());
+    if (found == code_.end()) {
+      Code code{object, utf8(reinterpret_cast<PyCodeObject*>(object.ptr())->co_filename)};
+      code.users = !generated(frame) &&
+                   std::ranges::none_of(library_folders_, [&](const std::string& folder) {
+                     return code.file.starts_with(folder);
+                   });
+      if (code_.size() == kMostCode) std::exchange(code_, {}).clear();
+      found = code_.emplace(object.ptr(), std::move(code)).first;
+    }
+    Code& code = found->second;
+    if (!code.users) return nullptr;
+#if PY_VERSION_HEX >= 0x030b0000
+    auto& line = code.lines[PyFrame_GetLasti(raw)];
+#else
+    auto& line = code.lines[PyFrame_GetLineNumber(raw)];
+#endif
+    if (!line) {
+      line = std::make_shared<std::string>(code.file + ":" +
+                                           std::to_string(PyFrame_GetLineNumber(raw)));
+    }
+    return line;
+  }
+
+ private:
+  struct Code {
+    py::object object;  // keeps its address from being used again
+    std::string file;
+    bool users = false;
+    ska::flat_hash_map<int, std::shared_ptr<const std::string>> lines{};  // by instruction
+  };
+
+  std::vector<std::string> library_folders_;
+  ska::flat_hash_map<PyObject*, Code> code_;
+};
+
+/// The attribute that holds the local tensor, if the type is one of torch.distributed's wrappers.
+/// They are known by name, since importing them would take a second.
+const char* local_attribute(const py::handle& type) {
+  const auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());
+  const std::string_view name = raw->tp_name;
+  const char* const attribute = name == "DTensor"                 ? "_local_tensor"
+                                : name == "AsyncCollectiveTensor" ? "elem"
+                                                                  : nullptr;
+  return attribute != nullptr && utf8(type.attr("__module__")).starts_with("torch.distributed.")
+             ? attribute
+             : nullptr;
+}
+
+class Python final : public detail::Host {
+ public:
+  Python(std::vector<std::string> library_folders, const py::object& local_ops)
+      : code_lines_(std::move(library_folders)),
+        local_ops_(std::make_shared<c10::impl::PyObject_TorchDispatchMode>(
+            local_ops.inc_ref().ptr(), getPyInterpreter())) {}
+
+  [[nodiscard]] Lines lines() const override {
+    if (overridden_lines[0] || !on_python_thread()) return overridden_lines;
+    const py::gil_scoped_acquire_simple gil;
     const py::error_scope pending_error;
-    std::vector<std::string> lines;
+    Lines lines;
     py::object frame = stolen(PyThreadState_GetFrame(PyThreadState_Get()));
-    while (frame && lines.size() < most) {
-      auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-      const py::object code = stolen(PyFrame_GetCode(raw));
-      const std::string file = utf8(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
-      if (std::ranges::none_of(
-              library_folders_,
-              [&](const std::string& folder) { return file.starts_with(folder); }) &&
-          !generated(frame))
-        lines.push_back(file + ":" + std::to_string(PyFrame_GetLineNumber(raw)));
-      frame = stolen(PyFrame_GetBack(raw));
+    for (auto* next = lines.begin(); frame && next != lines.end();) {
+      if ((*next = code_lines_.of(frame))) ++next;
+      frame = stolen(PyFrame_GetBack(reinterpret_cast<PyFrameObject*>(frame.ptr())));
     }
     return lines;
+  }
+
+  [[nodiscard]] at::Tensor local_part(const at::Tensor& tensor) const override {
+    if (Py_IsInitialized() == 0) return {};
+    const py::gil_scoped_acquire gil;
+    const py::object object = stolen(THPVariable_Wrap(tensor));
+    if (!object) throw py::error_already_set();
+    const char* attribute = local_attribute(py::type::handle_of(object));
+    const py::object part = attribute != nullptr ? py::getattr(object, attribute, py::none()) : object;
+    return attribute != nullptr && THPVariable_Check(part.ptr()) ? THPVariable_Unpack(part.ptr())
+                                                                 : at::Tensor();
+  }
+
+  void show_local_ops(const std::function<void()>& op) const override {
+    using Modes = c10::impl::TorchDispatchModeTLS;
+    Modes::push_non_infra_mode_onto_stack(local_ops_);
+    const auto pop = c10::make_scope_exit([] { Modes::pop_stack(); });
+    op();
   }
 
   void unlocked(const std::function<void()>& wait) const override {
@@ -86,7 +163,8 @@ class Python final : public detail::Host {
   }
 
  private:
-  std::vector<std::string> library_folders_;
+  mutable CodeLines code_lines_;
+  std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> local_ops_;
   py::object running_loop_ = py::module_::import("asyncio").attr("_get_running_loop");
   py::object variable_ = stolen(PyContextVar_New("halfwatch", nullptr));
 };
@@ -130,11 +208,16 @@ class Weights {
 
 }  // namespace
 
-void become_host(std::vector<std::string> library_folders) {
-  detail::set_host(new Python(std::move(library_folders)));
+void become_host(std::vector<std::string> library_folders, const py::object& local_ops) {
+  detail::set_host(new Python(std::move(library_folders), local_ops));
 }
 
-void override_lines(std::vector<std::string> lines) { overridden_lines = std::move(lines); }
+bool is_distributed(const py::type& type) { return local_attribute(type) != nullptr; }
+
+void override_lines(const std::vector<std::string>& lines) {
+  for (size_t i = 0; i < overridden_lines.size(); ++i)
+    overridden_lines[i] = i < lines.size() ? std::make_shared<std::string>(lines[i]) : nullptr;
+}
 
 std::string utf8(const py::handle& text) {
   const py::object bytes =

@@ -112,6 +112,8 @@ void bind_watching(py::module_& module) {
   module.def("declare_warning", detail::declare_warning);
   module.def("override_lines", override_lines);
   module.def("become_host", become_host);
+  module.def("is_distributed", is_distributed);
+  module.def("before_resize", detail::before_resize);
   module.def("hook_key", detail::hook_key);
   module.def("hook_active", detail::hook_active);
   module.def("check_hook", detail::check_hook);

@@ -12,11 +12,12 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from . import _C, _version
+from ._distributed import LocalOps
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_C.become_host([f"{folder}/" for folder in (_version.HERE, *torch.__path__)])
+_C.become_host([f"{folder}/" for folder in (_version.HERE, *torch.__path__)], LocalOps())
 _KEY: Any = torch._C._parse_dispatch_key(_C.hook_key())
 HOOK_KEYS = torch.DispatchKeySet(_KEY)
 _FRAMES: Any = torch._C._dynamo.eval_frame
@@ -181,9 +182,20 @@ def _checked_exit(original: Callable[..., Any]) -> Callable[..., Any]:
     return exit_
 
 
+def _announced_resize(original: Callable[..., Any]) -> Callable[..., Any]:
+    """FSDP frees each weight so after its layer, and the dispatcher never hears of it."""
+
+    def resize_(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        _C.before_resize(storage)
+        return original(storage, *args, **kwargs)
+
+    return resize_
+
+
 def _install(patch: Patch) -> None:
     patch.wrap(torch.inference_mode, "__exit__", _checked_exit)
     patch.wrap(torch.cuda.CUDAGraph, "replay", _declared_replay)
+    patch.wrap(torch.UntypedStorage, "resize_", _announced_resize)
     patch.wrap(torch._tensor_str, "_str", _unwatched_text)
     if "torch._dynamo" not in sys.modules:
         patch.wrap(torch, "compile", _reaching_compile)

@@ -87,6 +87,12 @@ struct Outcome {
   double result_error = 0;
 };
 
+/// LibTorch's switches that let cuBLAS sum an fp16 matmul in fp16.
+struct Fp16Sums {
+  bool reduction = false;
+  bool accumulation = false;
+};
+
 struct Diagnosis {
   Cause cause = Cause::overflow;
   double value = std::numeric_limits<double>::quiet_NaN();
@@ -103,6 +109,7 @@ struct Diagnosis {
   /// The place in the trail of the first op whose true result fits its format.
   std::optional<size_t> back_in_range{};
   std::string_view fused{};  // the ops of the kernel that it arose in, as in "add+pow+mean"
+  Fp16Sums fp16_sums{};      // those that were on, for such a matmul
   Outcome outcome{};
 };
 

@@ -31,6 +31,12 @@ uint64_t aten_traits(const Op& op) {
   return traits;
 }
 
+/// What fused attention hands on to its backward op, which can be worked out from the operands.
+bool from_attention_itself(std::string_view parameter) {
+  return parameter == "out" || parameter == "logsumexp" || parameter == "rng_state" ||
+         parameter == "unused" || parameter.starts_with("philox_");
+}
+
 Op describe(const c10::FunctionSchema& schema, const std::optional<c10::OperatorHandle>& handle) {
   Op op{.name = schema.name(), .returns = schema.returns().size(), .handle = handle};
   const std::string_view space = std::string_view(op.name).substr(0, op.name.find("::"));
@@ -47,7 +53,8 @@ Op describe(const c10::FunctionSchema& schema, const std::optional<c10::Operator
     parameter.written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
     parameter.read = !argument.is_out() && !(position == 0 && op.is(kShapeOnly)) &&
                      !(position == 0 && op.is(kOverwrites) && parameter.written) &&
-                     !(position == 1 && op.is(kBorrowsType));
+                     !(position == 1 && op.is(kBorrowsType)) &&
+                     !(op.is(kPadsStatistics) && from_attention_itself(parameter.name));
     parameter.number =
         type->kind() == c10::NumberType::Kind || type->kind() == c10::FloatType::Kind;
     parameter.dtype = type->kind() == c10::ScalarTypeType::Kind;

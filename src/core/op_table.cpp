@@ -51,9 +51,7 @@ constexpr std::array kRows = std::to_array<Row>({
     {kSoftmax | kLimits,
      "softmax _softmax _safe_softmax _masked_softmax log_softmax _log_softmax logsumexp "
      "cross_entropy_loss scaled_dot_product_attention _scaled_dot_product_attention_math "
-     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
-     "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
-     "_native_multi_head_attention _transformer_encoder_layer_fwd"},
+     "_scaled_dot_product_flash_attention_for_cpu _native_multi_head_attention _transformer_encoder_layer_fwd"},
     {kLimits,
      "tanh sigmoid hardsigmoid erf erfc atan exp exp2 expm1 relu relu6 elu selu celu softplus "
      "log_sigmoid sign sgn reciprocal logaddexp threshold"},
@@ -70,9 +68,20 @@ constexpr std::array kRows = std::to_array<Row>({
      "native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit "
      "_native_batch_norm_legit_no_training _batch_norm_impl_index cudnn_batch_norm _fused_rms_norm "
      "_weight_norm_interface nll_loss_forward nll_loss2d_forward log_sigmoid_forward _ctc_loss "
-     "_scaled_dot_product_attention_math _scaled_dot_product_flash_attention "
-     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention "
-     "_scaled_dot_product_cudnn_attention"},
+     "_scaled_dot_product_attention_math _scaled_dot_product_flash_attention_for_cpu"},
+    {kPadsStatistics | kAuxiliary | kSoftmax | kLimits,
+     "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
+     "_scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable"},
+    {kPadsStatistics | kRandom,
+     "_scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward "
+     "_scaled_dot_product_cudnn_attention_backward "
+     "_scaled_dot_product_fused_attention_overrideable_backward"},
+    // The kernels below those, whose sequences may be packed or paged.
+    {kPadsStatistics | kUnrepeatable | kAuxiliary | kSoftmax | kLimits,
+     "_flash_attention_forward _flash_attention_forward_no_dropout_inplace "
+     "_efficient_attention_forward _cudnn_attention_forward"},
+    {kPadsStatistics | kUnrepeatable,
+     "_flash_attention_backward _efficient_attention_backward _cudnn_attention_backward"},
     {kKeepsAverages,
      "batch_norm native_batch_norm _batch_norm_impl_index cudnn_batch_norm instance_norm"},
     {kNeverFlushes,
@@ -112,6 +121,8 @@ constexpr std::array kRows = std::to_array<Row>({
     {kFolds, "sum nansum mean prod amax amin max min any all norm linalg_vector_norm logsumexp"},
     {kByValue,
      "nonzero topk sort amax amin max_pool1d max_pool2d max_pool3d max_pool2d_with_indices"},
+    {kAsserts, "multinomial bernoulli poisson binary_cross_entropy normal _assert_async"},
+    {kScatters, "index_copy index_put _index_put_impl scatter"},
     {kAdopts, "lift_fresh"},
     {kUnrepeatable, "from_file set record_stream pin_memory _pin_memory _print _assert_async"},
     {kTransparent, "_backward"},

@@ -13,14 +13,14 @@ namespace halfwatch::detail {
 struct CallStack {
   const std::vector<std::string>* compiled = nullptr;
   std::vector<torch::jit::StackEntry> script;
-  std::vector<std::string> hosted;
-  ReturnAddresses native;
+  Host::Lines hosted;
+  std::shared_ptr<const ReturnAddresses> native;
   std::source_location guard;
 };
 
 namespace {
 
-constexpr size_t kMostLines = 5;
+constexpr size_t kMostLines = std::tuple_size_v<Host::Lines>;
 
 std::vector<std::string> script_lines(const std::vector<torch::jit::StackEntry>& stack) {
   std::vector<std::string> lines;
@@ -51,10 +51,10 @@ CallStackPtr take_call_stack(const Frame& frame) {
   if (frame.compiled) stack->compiled = &frame.compiled->place->lines;
   stack->script = script_stack();
   if (host() != nullptr) {
-    stack->hosted = host()->lines(kMostLines);
+    stack->hosted = host()->lines();
   } else {
     // A package has no debug information, and a walk through its frames finds nothing better.
-    if (stack->compiled == nullptr) stack->native.take();
+    if (stack->compiled == nullptr) stack->native = return_addresses();
     stack->guard = frame.where;
   }
   return stack;
@@ -70,12 +70,14 @@ std::vector<std::string> lines_of(const CallStack& stack, bool read_debug_info) 
   std::vector<std::string> lines = script_lines(stack.script);
   if (stack.compiled != nullptr)
     lines.insert(lines.begin(), stack.compiled->begin(), stack.compiled->end());
-  lines.insert(lines.end(), stack.hosted.begin(), stack.hosted.end());
+  for (const auto& line : stack.hosted) {
+    if (line) lines.push_back(*line);
+  }
   const std::string guard = stack.guard.line() == 0
                                 ? ""
                                 : fmt::format("{}:{}", stack.guard.file_name(), stack.guard.line());
-  if (read_debug_info && lines.size() < kMostLines) {
-    for (NativeLine& line : native_lines(stack.native, kMostLines - lines.size())) {
+  if (read_debug_info && stack.native && lines.size() < kMostLines) {
+    for (NativeLine& line : native_lines(*stack.native, kMostLines - lines.size())) {
       if (lines.empty() && !line.exact && !guard.empty()) line.text += ", under " + guard;
       lines.push_back(std::move(line.text));
     }

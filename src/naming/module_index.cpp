@@ -29,14 +29,14 @@ const std::vector<ModuleIndex::Weight>& ModuleIndex::weights() const {
   return weights_;
 }
 
-const ModuleIndex::Weight* ModuleIndex::find(const at::Tensor& tensor) const {
+const ModuleIndex::Weight* ModuleIndex::find(const c10::StorageImpl* storage, int64_t offset) const {
   const std::vector<Weight>& all = weights();
-  const auto found = by_storage_.find(storage_of(tensor));
+  const auto found = by_storage_.find(storage);
   if (found == by_storage_.end()) return nullptr;
   const Weight* best = nullptr;
   for (const size_t i : found->second) {
     const bool closer = best == nullptr || all[i].offset > best->offset;
-    if (closer && all[i].offset <= tensor.storage_offset()) best = &all[i];
+    if (closer && all[i].offset <= offset) best = &all[i];
   }
   return best;
 }

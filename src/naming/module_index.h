@@ -48,7 +48,10 @@ class ModuleIndex {
   mutable ScriptPaths script_paths;
 
   /// The weight that the tensor is a view of, or null.
-  [[nodiscard]] const Weight* find(const at::Tensor& tensor) const;
+  [[nodiscard]] const Weight* find(const at::Tensor& tensor) const {
+    return storage_of(tensor) != nullptr ? find(storage_of(tensor), tensor.storage_offset()) : nullptr;
+  }
+  [[nodiscard]] const Weight* find(const c10::StorageImpl* storage, int64_t offset) const;
 
  private:
   // Python's weights are listed only if a finding needs their names.

@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 #include <link.h>
 #include <pthread.h>
-#include <unwind.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -141,16 +140,6 @@ std::string function_name(const std::string& symbol) {
 
 }  // namespace
 
-void ReturnAddresses::take() {
-  _Unwind_Backtrace(
-      [](_Unwind_Context* context, void* data) {
-        auto& self = *static_cast<ReturnAddresses*>(data);
-        self.addresses[self.count++] = _Unwind_GetIP(context);
-        return self.count < self.addresses.size() ? _URC_NO_REASON : _URC_END_OF_STACK;
-      },
-      this);
-}
-
 std::vector<NativeLine> native_lines(const ReturnAddresses& stack, size_t most) {
   static std::mutex mutex;
   static auto* const binaries = [] {
@@ -159,8 +148,8 @@ std::vector<NativeLine> native_lines(const ReturnAddresses& stack, size_t most) 
   }();
   const std::scoped_lock lock(mutex);
   std::vector<NativeLine> lines;
-  for (size_t i = 0; i < stack.count && lines.size() < most; ++i) {
-    const uintptr_t call = stack.addresses[i] - 1;  // what follows it may be on the next line
+  for (size_t i = 0; i < stack.size() && lines.size() < most; ++i) {
+    const uintptr_t call = stack[i] - 1;  // what follows it may be on the next line
     const std::optional<Binary> binary = binary_at(call);
     if (!binary || !is_users(*binary)) continue;
     DebugInfo& info = binaries->try_emplace(*binary, *binary).first->second;

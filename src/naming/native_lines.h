@@ -2,20 +2,12 @@
 
 // The lines of a C++ program, from its stack and its debug information.
 
-#include <array>
-#include <cstdint>
 #include <string>
 #include <vector>
 
+#include "naming/return_addresses.h"
+
 namespace halfwatch::detail {
-
-struct ReturnAddresses {
-  /// Takes this thread's innermost ones, in a few microseconds.
-  void take();
-
-  std::array<uintptr_t, 40> addresses{};
-  size_t count = 0;
-};
 
 struct NativeLine {
   std::string text;  // "file:line", or else "function (binary+0x1a2b)"

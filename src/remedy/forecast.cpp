@@ -206,7 +206,7 @@ class Forecast final : public Analysis {
     twin.serial = ++serial_;
     twin.kept = std::make_shared<Step::Kept>();
     twin.kept->scalars = step.scalars();
-    twin.kept->args =
+    const std::vector<c10::IValue> args =
         arguments_with(step, [&](const Value* input, const at::Tensor& operand, size_t) {
           if (input == nullptr || step.opaque) return operand;
           const bool kept = !input->floating() || twins_[operand]->wide ||
@@ -217,6 +217,7 @@ class Forecast final : public Analysis {
           twin.inputs.push_back(twin_value(narrow, *input));
           return narrow;
         });
+    twin.kept->args.assign(args.begin(), args.end());
     twin.args = twin.kept->args;
     return twin;
   }
@@ -230,7 +231,7 @@ class Forecast final : public Analysis {
     const bool differs = std::ranges::any_of(
         step.inputs, [&](const Value& input) { return twins_.has(input.tensor); });
     std::vector<at::Tensor> results;
-    if (!wide && needs_kernel(step)) results = try_op(*step.op, twin.kept->args);
+    if (!wide && needs_kernel(step)) results = try_op(*step.op, twin.args.vec());
     if (results.empty() && differs) results = in_fp64(*step.op, twin.args);
     for (const Value& output : step.outputs) {
       Twin& state = *twins_[output.tensor];

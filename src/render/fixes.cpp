@@ -1,6 +1,7 @@
 // The line that says what to change.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -34,7 +35,28 @@ std::string how_much(const Finding& finding, const Diagnosis& d) {
                      number(std::exp2(std::max(std::ceil(std::log2(factor)), 0.0) + 1)));
 }
 
+/// Empty unless the true result of a matmul fits, and cuBLAS was allowed to sum it in fp16.
+std::string fix_for_fp16_sums(const Diagnosis& d) {
+  if (d.cause != Cause::overflow || !(d.value <= d.format->max)) return {};
+  std::vector<std::string_view> in_python;
+  std::vector<std::string_view> in_cpp;
+  if (d.fp16_sums.accumulation) {
+    in_python.emplace_back("allow_fp16_accumulation");
+    in_cpp.emplace_back("setAllowFP16AccumulationCuBLAS(false)");
+  }
+  if (d.fp16_sums.reduction) {
+    in_python.emplace_back("allow_fp16_reduced_precision_reduction");
+    in_cpp.emplace_back("setAllowFP16ReductionCuBLAS(false)");
+  }
+  if (in_python.empty()) return {};
+  return fmt::format(
+      "keep cuBLAS from summing in fp16: set torch.backends.cuda.matmul.{} to False, or in C++ call "
+      "at::globalContext().{}",
+      fmt::join(in_python, " and "), fmt::join(in_cpp, " and "));
+}
+
 std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
+  if (std::string fix = fix_for_fp16_sums(d); !fix.empty()) return fix;
   const std::string_view op = without_namespace(finding.op);
   const std::string_view format = d.format->name;
   const bool small = finding.kind == Kind::underflow;

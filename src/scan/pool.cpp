@@ -10,7 +10,7 @@ class DelayingDevice final : public Device {
   DelayingDevice(int batches, int batch_size)
       : Device(batches, batch_size), slots_(batches, std::vector<Tally>(batch_size)) {}
 
-  void launch(const View& view, void* /*stream*/, int batch, int slot) override {
+  void launch(const View& view, Stream /*stream*/, int batch, int slot) override {
     slots_.at(batch).at(slot) = scan_cpu(view);
   }
   void seal(int /*batch*/) override {}
@@ -31,7 +31,7 @@ int SlotPool::batch_after(size_t sealed) const {
   return (oldest_ + static_cast<int>(sealed)) % device_->batches;
 }
 
-uint64_t SlotPool::submit(const View& view, void* stream) {
+uint64_t SlotPool::submit(const View& view, Stream stream) {
   if (filling_ == device_->batch_size) {
     seal();
     while (!sealed_.empty() && device_->arrived(oldest_)) collect();

@@ -14,6 +14,12 @@
 
 namespace halfwatch::detail {
 
+/// A device's queue of work.
+struct Stream {
+  void* handle = nullptr;
+  bool borrowed = false;  // it is not LibTorch's, so it may be destroyed once the call has returned
+};
+
 /// Hardware that scans in the background, into `batches` x `batch_size` slots. A batch is filled by
 /// launch, sealed, and read once; after that it is empty again. Failures throw Error.
 class Device {
@@ -23,12 +29,18 @@ class Device {
   Device& operator=(const Device&) = delete;
   virtual ~Device() = default;
 
-  virtual void launch(const View& view, void* stream, int batch, int slot) = 0;
+  /// The batch arrives after all that is on the stream now, even if the view is empty.
+  virtual void launch(const View& view, Stream stream, int batch, int slot) = 0;
   /// Starts bringing the batch's results to the host.
   virtual void seal(int batch) = 0;
   virtual bool arrived(int batch) = 0;
-  /// Waits for the batch.
+  /// Waits for the batch. One that arrived before the device failed can still be read.
   virtual std::span<const Tally> read(int batch) = 0;
+
+  /// The stream that brings the results, on which the program queues nothing.
+  virtual void* own_stream() { return nullptr; }
+  /// Has that stream wait for all that is on `stream` now.
+  virtual void join(void* /*stream*/) {}
 
   const int batches;
   const int batch_size;
@@ -40,11 +52,13 @@ class SlotPool {
   explicit SlotPool(std::shared_ptr<Device> device) : device_(std::move(device)) {}
 
   /// Returns a number for ready and take. If all slots are in use, waits for the oldest batch.
-  uint64_t submit(const View& view, void* stream);
+  uint64_t submit(const View& view, Stream stream);
   /// Never waits, and asks the device only when a batch is sealed.
   [[nodiscard]] bool ready(uint64_t number) const { return number < collected_; }
   /// Waits if need be. Each number is taken once, in any order.
   Stats take(uint64_t number);
+
+  [[nodiscard]] Device& device() const { return *device_; }
 
  private:
   struct Scan {

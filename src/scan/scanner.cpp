@@ -16,36 +16,63 @@ Stats scan_now(const View& view) {
 
 }  // namespace
 
-SlotPool& Scanner::pool_for(c10::Device device) {
-  const int key = device.is_cpu() ? -1 : device.index();
-  const auto found = pools_.find(key);
-  if (found != pools_.end()) return found->second;
-  auto slots = device.is_cpu() ? make_delaying_device(2, delay_) : cuda::acquire(device);
-  return pools_.try_emplace(key, std::move(slots)).first->second;
+Scanner::Scanner(int delay) {
+  if (delay > 0) delayed_.emplace(make_delaying_device(2, delay));
+}
+
+Scanner::Gpu& Scanner::pools_of(c10::Device gpu) {
+  const auto found = gpus_.find(gpu.index());
+  if (found != gpus_.end()) return found->second;
+  return gpus_.try_emplace(gpu.index(), SlotPool(cuda::acquire(gpu)), SlotPool(cuda::acquire(gpu)))
+      .first->second;
 }
 
 void Scanner::submit(const at::Tensor& tensor, Ticket& ticket, std::optional<void*> stream) {
   const View view = view_of(tensor);
   const bool on_cpu = tensor.is_cpu();
-  if (view.count == 0 || (on_cpu && delay_ == 0)) {
+  if (view.count == 0 || (on_cpu && !delayed_)) {
     ticket.stats = scan_now(view);
     return;
   }
-  if (!on_cpu && !stream) stream = cuda::current_stream(tensor.device());
-  SlotPool& pool = pool_for(tensor.device());
-  ticket.number = pool.submit(view, stream.value_or(nullptr));
+  SlotPool& pool = on_cpu ? *delayed_ : pools_of(tensor.device()).late;
+  ticket.number = pool.submit(view, on_cpu ? Stream() : cuda::stream_on(tensor.device(), stream));
   ticket.pool = &pool;
 }
 
 Stats Scanner::scan(const at::Tensor& tensor, std::optional<void*> stream) {
-  if (tensor.is_cpu()) return scan_now(view_of(tensor));
-  if (!stream && cuda::capturing(tensor.device())) {
+  const View view = view_of(tensor);
+  if (tensor.is_cpu() || view.count == 0) return scan_now(view);
+  if (cuda::capturing(tensor.device(), stream))
     throw Error("cannot read a tensor while its stream is capturing a CUDA graph");
+  SlotPool& pool = pools_of(tensor.device()).at_once;
+  return pool.take(pool.submit(view, cuda::stream_on(tensor.device(), stream)));
+}
+
+std::optional<Stats> Scanner::try_scan(const at::Tensor& tensor) {
+  try {
+    return scan(tensor);
+  } catch (const std::exception&) {
+    if (tensor.is_cpu()) throw;
+    return std::nullopt;
   }
-  Ticket ticket;
-  submit(tensor, ticket, stream);
-  ticket.redeem();
-  return ticket.stats.value();
+}
+
+void Scanner::fence(c10::Device gpu, Ticket& ticket, std::optional<void*> stream) {
+  View nothing{};
+  set_contiguous(nothing, 0);
+  SlotPool& pool = pools_of(gpu).late;
+  ticket.number = pool.submit(nothing, cuda::stream_on(gpu, stream));
+  ticket.pool = &pool;
+}
+
+void Scanner::reading(Gpus::iterator next, c10::function_ref<void()> fn) {
+  if (next == gpus_.end()) return fn();
+  cuda::on_stream({at::kCUDA, next->first}, next->second.at_once.device().own_stream(),
+                  [&] { reading(std::next(next), fn); });
+}
+
+void Scanner::order_reads_after(c10::Device gpu, std::optional<void*> stream) {
+  pools_of(gpu).at_once.device().join(cuda::stream_on(gpu, stream).handle);
 }
 
 }  // namespace detail

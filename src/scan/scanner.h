@@ -26,18 +26,35 @@ struct Ticket {
 class Scanner {
  public:
   /// With `delay`, CPU results are held back in batches of that size.
-  explicit Scanner(int delay = 0) : delay_(delay) {}
+  explicit Scanner(int delay = 0);
 
-  /// On a GPU, uses `stream` if given and the current stream otherwise.
+  // On a GPU, these use `stream` if given and the current stream otherwise.
   void submit(const at::Tensor& tensor, Ticket& ticket, std::optional<void*> stream = {});
-  /// Waits for the result.
+  /// Waits for the result, but not for the scans that were submitted.
   Stats scan(const at::Tensor& tensor, std::optional<void*> stream = {});
+  /// Absent if the device cannot be read any more.
+  std::optional<Stats> try_scan(const at::Tensor& tensor);
+  /// A ticket that is ready once the GPU has done all that is on the stream now.
+  void fence(c10::Device gpu, Ticket& ticket, std::optional<void*> stream = {});
+
+  /// Calls `fn` with a private stream as each GPU's current one, to read what ready tickets and
+  /// order_reads_after() vouch for. The program's streams may be far behind, or gone.
+  void reading(c10::function_ref<void()> fn) { reading(gpus_.begin(), fn); }
+  /// Later reading() sees all that is on the stream now.
+  void order_reads_after(c10::Device gpu, std::optional<void*> stream = {});
 
  private:
-  SlotPool& pool_for(c10::Device device);
+  struct Gpu {
+    SlotPool late;
+    SlotPool at_once;  // its own stream is the one for reading()
+  };
+  using Gpus = std::map<c10::DeviceIndex, Gpu>;
 
-  int delay_;
-  std::map<int, SlotPool> pools_;  // by CUDA device index, and -1 for the CPU
+  Gpu& pools_of(c10::Device gpu);
+  void reading(Gpus::iterator next, c10::function_ref<void()> fn);
+
+  std::optional<SlotPool> delayed_;
+  Gpus gpus_;
 };
 
 }  // namespace halfwatch::detail

@@ -1,5 +1,6 @@
 #include "shadow/elements.h"
 
+#include <ATen/ops/linalg_vector_norm.h>
 #include <c10/core/DynamicCast.h>
 
 #include <algorithm>
@@ -53,6 +54,14 @@ void find_bits(const at::Tensor& tensor, const Layout& layout, Magnitudes wanted
 
 }  // namespace
 
+at::Tensor on_host(const at::Tensor& tensor) {
+  try {
+    return !tensor.defined() || tensor.is_cpu() ? tensor : tensor.cpu();
+  } catch (const c10::Error&) {
+    return {};
+  }
+}
+
 void find(const at::Tensor& tensor, const Cut& cut, Magnitudes wanted, Parts& parts) {
   const Layout layout(cut, tensor.strides(), tensor.storage_offset());
   const size_t bytes = tensor.is_floating_point() ? tensor.itemsize() : 0;
@@ -95,7 +104,16 @@ double row_peak(const at::Tensor& tensor, int64_t offset) {
 
 bool every_row_reaches(const at::Tensor& tensor, double least) {
   if (tensor.is_cpu() && tensor.dim() > 0) return rows_below(tensor, least) == 0;
-  return tensor.to(at::kFloat).abs().amax(-1).min().item<double>() >= least;
+  try {
+    return row_peaks(tensor).min().item<double>() >= least;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+at::Tensor row_peaks(const at::Tensor& tensor) {
+  // Nothing reduces fp8. Any other dtype needs no temporary of the tensor's size.
+  return at::linalg_vector_norm(tensor.itemsize() == 1 ? tensor.to(at::kHalf) : tensor, HUGE_VAL, {{-1}});
 }
 
 int64_t rows_below(const at::Tensor& tensor, double least) {

@@ -24,6 +24,9 @@ inline std::span<double> elements_of(const at::Tensor& tensor) {
   return {tensor.mutable_data_ptr<double>(), static_cast<size_t>(tensor.numel())};
 }
 
+/// The tensor, or a copy from its GPU. Undefined if it is, or if the GPU has failed.
+at::Tensor on_host(const at::Tensor& tensor);
+
 /// Adds the parts in which the tensor has such an element.
 void find(const at::Tensor& tensor, const Cut& cut, Magnitudes wanted, Parts& parts);
 
@@ -33,10 +36,14 @@ void gather(const at::Tensor& tensor, std::span<const int64_t> offsets, double* 
 /// The largest finite magnitude in the row, along the last dimension, that starts at that offset.
 double row_peak(const at::Tensor& tensor, int64_t offset);
 
-/// Whether every row holds a magnitude of at least `least`. The tensor may be on any device.
+/// Whether every row holds a magnitude of at least `least`. The tensor may be on a GPU: false
+/// if that has failed.
 bool every_row_reaches(const at::Tensor& tensor, double least);
 
-/// How many do not. The tensor must have a dimension.
+/// The largest magnitude in each, on the tensor's device.
+at::Tensor row_peaks(const at::Tensor& tensor);
+
+/// How many rows hold none of at least `least`. The tensor must have a dimension.
 int64_t rows_below(const at::Tensor& tensor, double least);
 
 }  // namespace halfwatch::detail

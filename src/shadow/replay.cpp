@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "scan/tensor.h"
+#include "shadow/attention.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -92,6 +93,7 @@ std::optional<std::vector<c10::IValue>> widen(const Op& op, Arguments args, at::
 }
 
 std::vector<at::Tensor> call_op(const Op& op, const std::vector<c10::IValue>& args) {
+  if (op.is(kPadsStatistics) && !op.is(kUnrepeatable)) return attend(op, args);
   torch::jit::Stack stack = args;
   op.handle.value().callBoxed(stack);
   std::vector<at::Tensor> outputs;

@@ -7,6 +7,7 @@
 
 #include "scan/tensor.h"
 #include "shadow/replay.h"
+#include "trace/keep.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -50,9 +51,8 @@ Replayer::Replayer(const Step& step, const Value& output, int64_t budget, bool w
 
 const at::Tensor& Replayer::host(const Value& value) {
   at::Tensor& tensor = on_host_[&value];
-  if (!tensor.defined()) tensor = intact(step_, value);
+  if (!tensor.defined()) tensor = on_host(intact(step_, value));
   if (!tensor.defined()) throw NoReplay(Obstacle::operand_lost, step_.op);
-  if (!tensor.is_cpu()) tensor = tensor.cpu();
   return tensor;
 }
 

@@ -12,8 +12,10 @@
 
 #include "core/quiet.h"
 #include "core/torch_version.h"
+#include "naming/host.h"
 #include "sources/common_ops.h"
 #include "sources/frames.h"
+#include "trace/step.h"
 #include "watch/packages.h"
 
 namespace halfwatch::detail {
@@ -45,6 +47,15 @@ void pass_through(const Listeners& listeners, size_t next, Call& call, Listener:
   while (next < listeners.size() && listeners[next]->closed.load(std::memory_order_relaxed)) ++next;
   if (next == listeners.size()) return run_op();
   listeners[next]->handle(call, [&] { pass_through(listeners, next + 1, call, run_op); });
+}
+
+bool is_distributed(Arguments args) {
+  bool found = false;
+  for (const c10::IValue& arg : args) {
+    for_each_tensor(
+        arg, [&](const at::Tensor& tensor) { found = found || !local_part(tensor).is_same(tensor); });
+  }
+  return found;
 }
 
 bool has_news(const Listeners& listeners) {
@@ -108,6 +119,10 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
   }
   const Listeners& listeners = *frame->listeners;
   const c10::impl::ExcludeDispatchKeyGuard hidden(kHookKey);
+  if (keys.has(c10::DispatchKey::Python) && is_distributed(args)) {
+    host()->show_local_ops([&] { run(keys & kBelow); });
+    return;
+  }
   Call call{op, *frame, args, inside_custom_op, replacement};
   const auto run_op = [&] {
     std::optional<LookInside> look;
@@ -142,6 +157,17 @@ void react_in_kernel(const Listeners& listeners) {
 
 void deliver_findings() {
   if (hook_active()) react(*current_frame()->listeners);
+}
+
+void before_resize(const c10::Storage& memory) {
+  static const auto* const op = new Op{.name = "resize_", .traits = kMetadata};
+  if (!hook_active() || (memory.device_type() != at::kCPU && memory.device_type() != at::kCUDA))
+    return;
+  const Frame& frame = *current_frame();
+  const c10::IValue tensor = over(memory, at::kByte, {0}, {1}, 0);
+  std::vector<c10::IValue> replacement;
+  Call call{*op, frame, tensor, inside_custom_op, replacement};
+  for (const auto& listener : *frame.listeners) listener->begin(call);
 }
 
 bool in_custom_op() { return inside_custom_op; }

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
+
 #include <cstdint>
-#include <unordered_map>
 #include <utility>
 
 namespace halfwatch::detail {
@@ -14,8 +15,9 @@ class Budget {
    public:
     /// Charges for the same `memory` count once.
     Charge(Budget& budget, const void* memory, int64_t bytes) : budget_(&budget), memory_(memory) {
-      ++budget.held_[memory].charges;
-      set(bytes);
+      Held& held = budget.held_[memory];
+      ++held.charges;
+      budget.used_ += bytes - std::exchange(held.bytes, bytes);
     }
     Charge(Charge&& other) noexcept
         : budget_(std::exchange(other.budget_, nullptr)), memory_(other.memory_) {}
@@ -51,7 +53,7 @@ class Budget {
 
   int64_t limit_;
   int64_t used_ = 0;
-  std::unordered_map<const void*, Held> held_;
+  ska::flat_hash_map<const void*, Held> held_;
 };
 
 }  // namespace halfwatch::detail

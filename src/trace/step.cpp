@@ -1,8 +1,5 @@
 #include "trace/step.h"
 
-#include <ATen/EmptyTensor.h>
-
-#include "core/quiet.h"
 #include "scan/tensor.h"
 #include "trace/estimate.h"
 
@@ -19,39 +16,17 @@ at::Tensor over(c10::Storage memory, at::ScalarType dtype, at::IntArrayRef shape
 
 namespace {
 
-at::Tensor over(c10::Storage memory, const Value& value) {
-  return detail::over(std::move(memory), value.dtype, value.shape, value.strides, value.offset);
-}
-
-at::Tensor shape_only(const at::Tensor& tensor) {
+at::Tensor shape_only(at::ScalarType dtype, at::IntArrayRef shape) {
   static const auto* const nothing = new c10::Storage(
       c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, at::kCPU), nullptr, false);
-  const at::IntArrayRef shape = is_plain(tensor) ? tensor.sizes() : at::IntArrayRef();
-  return detail::over(*nothing, tensor.scalar_type(), shape, Shape(shape.size(), 0), 0);
-}
-
-void charge(Step& step, const at::Tensor& held) {
-  const c10::StorageImpl* memory = storage_of(held);
-  step.kept->charges.emplace_back(*step.kept->budget, memory,
-                                  static_cast<int64_t>(memory->nbytes()));
-}
-
-template <class Fn>
-void for_each_value(Step& step, const Fn& fn) {
-  for (Value& input : step.inputs) fn(input);
-  for (Value& output : step.outputs) fn(output);
-}
-
-void enlist(const std::shared_ptr<Step>& step, Storage& storage) {
-  auto& keepers = storage.keepers;
-  if (keepers.size() == keepers.capacity()) {
-    std::erase_if(keepers, [](const auto& keeper) { return keeper.expired(); });
-    keepers.reserve(2 * keepers.size());
-  }
-  keepers.push_back(step);
+  return detail::over(*nothing, dtype, shape, Shape(shape.size(), 0), 0);
 }
 
 }  // namespace
+
+at::Tensor shape_only(const at::Tensor& tensor) {
+  return shape_only(tensor.scalar_type(), is_plain(tensor) ? tensor.sizes() : at::IntArrayRef());
+}
 
 Value::Value(at::Tensor readable, std::shared_ptr<Storage> storage, size_t position, size_t item)
     : Extent{readable.scalar_type(), covers_storage(readable), readable.storage_offset(),
@@ -61,100 +36,38 @@ Value::Value(at::Tensor readable, std::shared_ptr<Storage> storage, size_t posit
       shape(tensor.sizes().begin(), tensor.sizes().end()),
       strides(tensor.strides().begin(), tensor.strides().end()),
       position(static_cast<uint32_t>(position)),
-      item(static_cast<uint32_t>(item)) {}
+      item(static_cast<uint32_t>(item)),
+ device(tensor.device()), resizable(storage_of(tensor)->resizable()) {}
 
 Scalars Step::scalars() const { return kept ? kept->scalars : scalars_of(*op, args); }
 
-std::shared_ptr<Step> keep(const Step& step, Budget& budget, bool hold_outputs) {
-  auto copy = std::make_shared<Step>(step);
-  copy->kept = std::make_shared<Step::Kept>(
-      arguments_with(step, [](const Value*, const at::Tensor& argument,
-                              size_t) { return shape_only(argument); }),
-      step.scalars(), &budget);
-  copy->args = copy->kept->args;
-  copy->results = {};
-  copy->stack = step.call_stack();
-  copy->frame = nullptr;
-  for_each_value(*copy, [&](Value& value) {
-    const at::Tensor tensor = std::exchange(value.tensor, {});
-    if (value.saved.defined()) charge(*copy, value.saved);
-    if (!tensor.defined() || value.saved.defined()) return;
-    if (!step.kept && !tensor.is_inference()) {
-      value.counter = tensor.unsafeGetTensorImpl()->version_counter();
-      value.version = value.counter.current_version();
-    }
-    enlist(copy, *value.storage);
-    const bool overwritten = !value.output && value.storage->last_write >= step.serial;
-    if (overwritten || (value.output && !hold_outputs) || value.storage->weight != nullptr) return;
-    value.tensor = over(tensor.storage(), value);
-    // Weights and inputs would be alive without us.
-    if (value.storage->last_write >= 0) charge(*copy, tensor);
-  });
-  return copy;
-}
-
-void save_for_keepers(Storage& storage, int64_t most_bytes, const Value* last) {
-  for (const auto& keeper : std::exchange(storage.keepers, {})) {
-    const std::shared_ptr<Step> step = keeper.lock();
-    if (!step) continue;
-    for_each_value(*step, [&](Value& value) {
-      if (value.storage.get() != &storage || value.saved.defined()) return;
-      const at::Tensor tensor = intact(*step, value);
-      value.tensor.reset();
-      if (!tensor.defined() || value.numel * tensor.element_size() > most_bytes) return;
-      const bool same = last != nullptr && last->saved.defined() && last->dtype == value.dtype &&
-                        last->offset == value.offset && last->shape == value.shape &&
-                        last->strides == value.strides;
-      const Quiet quiet;
-      value.saved = same ? last->saved : tensor.clone();
-      last = &value;
-      charge(*step, value.saved);
-    });
-  }
-}
-
-at::Tensor intact(const Step& step, const Value& value) {
-  if (value.saved.defined()) return value.saved;
-  if (value.storage->last_write >= step.serial + (value.output ? 1 : 0)) return {};
-  if (value.counter.enabled() && value.counter.current_version() != value.version) return {};
-  if (!step.kept) return value.tensor;
-  const c10::Storage memory(value.storage->weak.lock());
-  // It may have been shrunk, as FSDP does to a weight after its layer.
-  const size_t needed = at::detail::computeStorageNbytes(
-      value.shape, value.strides, c10::elementSize(value.dtype), value.offset);
-  if (!memory || needed > memory.nbytes()) return {};
-  return value.tensor.defined() ? value.tensor : over(memory, value);
-}
-
-at::Tensor contents(const Storage& storage) {
-  const c10::Storage memory(storage.weak.lock());
-  const at::ScalarType dtype = storage.scanned.dtype;
-  if (!memory || !format_of(dtype)) return {};
-  return over(memory, dtype, {static_cast<int64_t>(memory.nbytes() / c10::elementSize(dtype))}, {1},
-              0);
+c10::IValue with_tensors(const c10::IValue& argument,
+                         c10::function_ref<at::Tensor(const at::Tensor&, size_t)> make) {
+  size_t item = 0;
+  const auto replace = [&](const c10::IValue& value) -> c10::IValue {
+    if (!value.isTensor() || !value.toTensor().defined()) return value;
+    const size_t place = item++;
+    return is_wrapped_number(value.toTensor()) ? value : make(value.toTensor(), place);
+  };
+  if (!argument.isList() || argument.isIntList()) return replace(argument);
+  const c10::impl::GenericList list = argument.toList().copy();
+  for (size_t i = 0; i < list.size(); ++i) list.set(i, replace(argument.toListRef()[i]));
+  return list;
 }
 
 std::vector<c10::IValue> arguments_with(
     const Step& step, c10::function_ref<at::Tensor(const Value*, const at::Tensor&, size_t)> make) {
   std::vector<c10::IValue> args = step.args.vec();
   const Value* next = step.inputs.begin();  // they are in the order of the arguments
-  const auto replace = [&](const c10::IValue& value, size_t position, size_t item) -> c10::IValue {
-    if (!value.isTensor() || !value.toTensor().defined() || is_wrapped_number(value.toTensor()))
-      return value;
-    const bool read = next != step.inputs.end() && next->position == position && next->item == item;
-    return make(read ? next++ : nullptr, value.toTensor(), position);
-  };
   for (size_t i = 0; i < args.size(); ++i) {
-    if (args[i].isList() && !args[i].isIntList()) {
-      c10::impl::GenericList list = args[i].toList().copy();
-      for (size_t j = 0, item = 0; j < list.size(); ++j) {
-        const c10::IValue& entry = args[i].toListRef()[j];
-        if (entry.isTensor() && entry.toTensor().defined()) list.set(j, replace(entry, i, item++));
-      }
-      args[i] = list;
-    } else {
-      args[i] = replace(args[i], i, 0);
-    }
+    const auto is_next = [&](size_t item) {
+      return next != step.inputs.end() && next->position == i && next->item == item;
+    };
+    if (args[i].isTensor() && !args[i].toTensor().defined() && is_next(0))
+      args[i] = shape_only(next->dtype, next->shape);
+    args[i] = with_tensors(args[i], [&](const at::Tensor& given, size_t item) {
+      return make(is_next(item) ? next++ : nullptr, given, i);
+    });
   }
   return args;
 }

@@ -8,6 +8,7 @@
 #include <optional>
 #include <ranges>
 
+#include "core/diagnosis.h"
 #include "naming/call_stack.h"
 #include "naming/frame.h"
 #include "scan/scanner.h"
@@ -29,7 +30,7 @@ struct Value : Extent {
     return ticket.stats ? &*ticket.stats : storage->known(*this);
   }
 
-  at::Tensor tensor;  // undefined where a kept step must not keep the memory alive
+  at::Tensor tensor;  // undefined in a kept step
   at::Tensor saved;   // a copy from before it was overwritten, with a layout of its own
   std::shared_ptr<Storage> storage;
   Ticket ticket;
@@ -37,9 +38,18 @@ struct Value : Extent {
   Shape strides;
   uint32_t position;  // of the argument, or among the op's outputs
   uint32_t item;      // in the argument, if that is a list
-  // In a kept step, to catch writes from threads that are not watched.
+  c10::Device device;
+  bool resizable;  // its memory is LibTorch's own
+  bool arriving = false;  // it is on the host, and a GPU may not have sent it yet
+
+  // In a kept step.
+  bool lost = false;
+  uint32_t version = 0;  // catches writes from threads that are not watched
   c10::VariableVersion counter{c10::VariableVersion::DISABLED};
-  uint32_t version = 0;
+  c10::Storage held;
+  const void* address = nullptr;     // of the storage's memory
+  int64_t missed_by_writes_to = -1;  // the serial of the last write to another part of the storage
+
   Provenance from;  // of an output
   bool output = false;
   bool mask = false;  // it holds a mask, or for an output other infinities that need no headroom
@@ -71,10 +81,11 @@ struct Step {
 
   /// What a step owns once it outlives its call.
   struct Kept {
-    std::vector<c10::IValue> args;  // with only the shapes and dtypes of the tensors
+    // Its inputs are undefined tensors here, and any others have only their shapes and dtypes.
+    c10::SmallVector<c10::IValue, 4> args;
     Scalars scalars;
     Budget* budget = nullptr;
-    std::vector<Budget::Charge> charges{};
+    c10::SmallVector<Budget::Charge, 3> charges;
   };
 
   const Op* op;
@@ -92,6 +103,10 @@ struct Step {
 
   c10::SmallVector<Value, 3> inputs;
   c10::SmallVector<Value, 1> outputs;
+  Ticket done;  // for a GPU's op that no scan follows: only after it can its tensors be read
+  std::optional<size_t> scattered;  // the argument whose scan stands for the output's (scatter.h)
+  Fp16Sums fp16_sums;
+  bool waiting = false;  // in the backlog
   bool opaque = false;  // a tensor of its is complex, sparse or otherwise not plain
   bool reads_out =
       false;  // it returns a number to the program, as item() does, or an empty selection
@@ -104,35 +119,33 @@ struct Step {
   bool compiled = false;
 };
 
+using StepPtr = std::shared_ptr<Step>;
+
 /// Of an output. All zero for one that was not scanned.
 inline Stats stats_of(const Value& output) { return output.ticket.stats.value_or(Stats()); }
 
 inline bool is_auxiliary(const Step& step, const Value& output) {
-  return output.position > 0 && step.op->is(kAuxiliary);
+  // Attention that fills an argument returns only its logsumexp, which is then numbered first.
+  const bool fills = step.op->is(kPadsStatistics) && step.op->is(kMutates);
+  return step.op->is(kAuxiliary) && output.position != (fills ? 1 : 0);
 }
+
+inline bool on_gpu(const Value& value) { return value.device.is_cuda(); }
 
 inline bool has_non_finite(const Value& output) {
   return output.ticket.stats && non_finite(*output.ticket.stats) > 0;
 }
 
-/// A copy of the step that outlives its call. It holds its tensors' memory but not the tensors, so
-/// no autograd graph, and counts what watched ops wrote of that memory against the budget. Without
-/// `hold_outputs`, those last only as long as the program keeps them.
-std::shared_ptr<Step> keep(const Step& step, Budget& budget, bool hold_outputs);
-
-/// Gives every kept step that may yet read the storage a copy of what it views, unless that is
-/// larger than `most_bytes`. Call it before a write. `last` may have such a copy already.
-void save_for_keepers(Storage& storage, int64_t most_bytes, const Value* last = nullptr);
-
 /// A tensor of our own over the memory, made without the dispatcher.
 at::Tensor over(c10::Storage memory, at::ScalarType dtype, at::IntArrayRef shape,
                 at::IntArrayRef strides, int64_t offset);
 
-/// A tensor with the elements that the op saw, or an undefined one if they are lost.
-at::Tensor intact(const Step& step, const Value& value);
+/// A tensor with no memory.
+at::Tensor shape_only(const at::Tensor& tensor);
 
-/// All that the storage holds now, in the dtype that was written last. Undefined if it is gone.
-at::Tensor contents(const Storage& storage);
+/// The argument, with `make(tensor, item)` in place of each tensor in it. Wrapped numbers stay.
+c10::IValue with_tensors(const c10::IValue& argument,
+                         c10::function_ref<at::Tensor(const at::Tensor&, size_t)> make);
 
 /// The op's arguments, with `make(input, argument, position)` in place of each tensor. `input` is
 /// null for one whose elements the op does not read. Wrapped numbers stay.

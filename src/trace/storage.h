@@ -2,6 +2,8 @@
 
 // What the watch knows of each storage. Every write is recorded here, and nowhere else.
 
+#include <c10/util/SmallVector.h>
+
 #include <memory>
 #include <optional>
 #include <vector>
@@ -88,8 +90,9 @@ struct Storage {
   // Kept up to date as ops run.
   int64_t last_write = -1;  // a Step::serial
   int64_t last_use = -1;
+  int64_t made_at = -1;  // by a watched op, unless it has been written in part since, as a cache is
   std::pair<int64_t, int64_t> first_scan{-1, -1};  // the offset and size of the view scanned
-  std::vector<std::weak_ptr<Step>> keepers;        // steps that may yet read what it holds now
+  c10::SmallVector<std::weak_ptr<Step>, 3> keepers;      // steps that may yet read what it holds now
   const std::string* weight =
       nullptr;          // its name, if it is lent memory in which a package keeps one
   bool filled = false;  // a watched op wrote all of it, or it came from `empty`

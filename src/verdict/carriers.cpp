@@ -49,6 +49,9 @@ void Judge::trace(Step& step) {
   }
   for (Value& output : step.float_outputs()) {
     output.from = provenance_of(step, output);
+    // The padding of a logsumexp may be garbage.
+    output.from.unwritten |=
+        op.is(kPadsStatistics) && is_auxiliary(step, output) && stats_of(output).nan > 0;
     output.mask = output.from.mask |= is_auxiliary(step, output) && has_non_finite(output);
   }
 }

@@ -208,7 +208,8 @@ const Place* Damage::singular_place() const {
 
 void Damage::keep_recipe() {
   if (depth > kLongestWait || !replayable(*recipe->step)) return forget_recipe();
-  recipe->kept = keep(*recipe->step, means.operands, /*hold_outputs=*/false);
+  recipe->kept = std::make_shared<Step>(*recipe->step);
+  keep(recipe->kept, means.operands, /*hold_outputs=*/false);
   recipe->step = recipe->kept.get();
 }
 

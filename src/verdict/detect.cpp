@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "scan/tensor.h"
+#include "shadow/elements.h"
 #include "shadow/replayer.h"
 #include "verdict/fused.h"
 
@@ -93,8 +94,8 @@ double least_product(const Step& step, const Value& output) {
 /// is, and where chance has it.
 bool zero_lines_explain(const Step& step, const Value& output, const Stats& stats) {
   if (step.inputs.size() != 2 || step.op->is(kAddsBias) || output.shape.size() < 2) return false;
-  const at::Tensor left = intact(step, step.inputs[0]);
-  if (!left.defined() || !left.is_cpu() || left.dim() < 2) return false;
+  const at::Tensor left = on_host(intact(step, step.inputs[0]));
+  if (!left.defined() || left.dim() < 2) return false;
   const int64_t rows = left.numel() / left.size(-1);
   const int64_t zero_rows = rows_below(left, limits(left.scalar_type()).min_subnormal);
   const int64_t row = output.shape.back();

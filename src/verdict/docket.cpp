@@ -85,6 +85,7 @@ Lead Docket::open(const Step& step, const Value* output, Diagnosis diagnosis, bo
   if (diagnosis.format == nullptr && output != nullptr) diagnosis.format = &limits(output->dtype);
   diagnosis.cast = step.op->is(kCasts);
   diagnosis.backward = step.backward;
+  diagnosis.fp16_sums = step.fp16_sums;
   diagnosis.in_fp32 = step.op->formula != nullptr;
   if (step.op->name.starts_with(kFused)) diagnosis.fused = step.op->short_name();
   origin->diagnosis = std::move(diagnosis);
@@ -102,8 +103,8 @@ Lead Docket::open(const Step& step, const Value* output, Diagnosis diagnosis, bo
     if (is_named) origin->diagnosis.operand = origin->operands.size();
     const Storage& storage = *input.storage;
     const Stats* stats = input.known();
-    const auto* weight = model != nullptr && storage.writer == nullptr && input.tensor.defined()
-                             ? model->find(input.tensor)
+    const auto* weight = model != nullptr && storage.writer == nullptr
+                             ? model->find(storage.weak._unsafe_get_target(), input.offset)
                              : nullptr;
     origin->operands.push_back({stats != nullptr ? std::optional(*stats) : std::nullopt,
                                 input.shape, input.dtype, input.position, storage.writer,

@@ -152,7 +152,7 @@ Lead Judge::open(Step& step, const Value* output, Diagnosis diagnosis) {
     // Masks overflow in every layer of healthy models, and on a GPU each scan here is a wait.
     const bool frequent =
         diagnosis.cause == Cause::mask_overflow || diagnosis.cause == Cause::near_limit;
-    if (!frequent || (input.tensor.defined() && input.tensor.is_cpu())) operands.exactly(input);
+    if (!frequent || input.device.is_cpu()) operands.exactly(input);
   }
   return docket.open(step, output, std::move(diagnosis));
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "trace/step.h"
+#include "trace/keep.h"
 
 namespace halfwatch::detail {
 
@@ -15,8 +15,8 @@ class Operands {
     if (input.ticket.stats || (recorded != nullptr && recorded->numel == input.numel && !afresh))
       return recorded;
     const at::Tensor tensor = intact(step, input);
-    if (!tensor.defined()) return recorded;
-    input.ticket.stats = scanner_.scan(tensor);
+    if (tensor.defined()) input.ticket.stats = scanner_.try_scan(tensor);
+    if (!input.ticket.stats) return recorded;
     input.storage->scanned_outside(input, *input.ticket.stats);
     return &*input.ticket.stats;
   }

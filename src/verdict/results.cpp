@@ -62,7 +62,8 @@ void Judge::retire(Storage& storage, bool alive) {
         !storage.scanned.whole) {
       const Quiet quiet;
       const at::Tensor all = contents(storage);
-      if (all.defined() && non_finite(scanner_.scan(all)) == 0) return;  // it has been overwritten
+      const auto now = all.defined() ? scanner_.try_scan(all) : std::nullopt;
+      if (now && non_finite(*now) == 0) return;  // it has been overwritten
     }
     const bool flushed = &suspect == damage.get() && suspect.lead->kind() == Kind::underflow &&
                          non_finite(suspect.stats) == 0;

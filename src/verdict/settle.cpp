@@ -18,8 +18,7 @@ constexpr int kMostReworked = 4;
 /// last as long as their storages.
 bool holds_its_memory(const Step& step) {
   return std::ranges::all_of(step.inputs, [](const Value& input) {
-    return input.saved.defined() || !input.tensor.defined() || input.storage->weight != nullptr ||
-           storage_of(input.tensor)->resizable();
+    return input.saved.defined() || input.storage->weight != nullptr || input.resizable;
   });
 }
 
@@ -155,7 +154,7 @@ bool Judge::settle_by_bound(Step& step, const Value& output, Damage& damage) {
       carried.zeros_only || !(stats.min_abs <= small) || (signs.mixes && rows_reach(small));
   if (carried.zeros_only && stats.zeros == 0) carried.error = 0;
   if (carried.error > 0 && step.op->is(kAdds | kReplaces) && !signs.flushes && replayable(step) &&
-      output.tensor.defined() && output.tensor.is_cpu()) {
+      intact(step, output).defined()) {
     // Most flushed values end here, added to something larger, and a look at the places shows that.
     Replayer replayer = damage.replayer();
     if (damage.suspect_parts(replayer).empty()) carried.error = 0;

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "trace/step.h"
+#include "trace/keep.h"
 
 namespace halfwatch::detail {
 
@@ -23,15 +23,15 @@ class Backlog {
   }
   [[nodiscard]] const Step& oldest() const { return *steps_.front(); }
 
-  void push(const Step& step) { steps_.push_back(keep(step, budget_, /*hold_outputs=*/true)); }
-  std::shared_ptr<Step> pop();
+  void push(StepPtr step);
+  StepPtr pop();
   void clear() { steps_.clear(); }
 
  private:
   static constexpr size_t kLongest = 4096;
 
   Budget budget_;
-  std::deque<std::shared_ptr<Step>> steps_;
+  std::deque<StepPtr> steps_;
 };
 
 }  // namespace halfwatch::detail

@@ -20,7 +20,9 @@
 #include "core/summary.h"
 #include "render/words.h"
 #include "scan/tensor.h"
+#include "shadow/elements.h"
 #include "shadow/replay.h"
+#include "trace/keep.h"
 #include "watch/ledger.h"
 
 namespace halfwatch {
@@ -180,7 +182,9 @@ std::shared_ptr<const Snapshot> take_snapshot(const Step& step, int64_t budget) 
     budget = tensor.defined() ? budget - static_cast<int64_t>(tensor.nbytes()) : -1;
     if (budget < 0) return given;
     if (input == nullptr) return at::zeros(given.sizes(), given.scalar_type());
-    return tensor.to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+    const at::Tensor copy = tensor.is_cpu() ? tensor.clone() : on_host(tensor);
+    if (!copy.defined()) budget = -1;
+    return copy;
   });
   for (c10::IValue& arg : snapshot.args) {
     if (arg.isDevice()) arg = at::Device(at::kCPU);

@@ -21,6 +21,10 @@ c10::intrusive_ptr<torch::CustomClassHolder> holder_of(Arguments values,
   return {};
 }
 
+c10d::Work& work_of(const c10::intrusive_ptr<torch::CustomClassHolder>& holder) {
+  return *static_cast<c10d::Work*>(holder.get());  // NOLINT(*-static-cast-downcast)
+}
+
 bool is_functional(const Op& op) { return !op.name.starts_with("c10d::"); }
 
 }  // namespace
@@ -46,15 +50,21 @@ std::optional<int> Collectives::rank(const Call& call) {
 
 void Collectives::started(const Call& call, const Step& step) {
   prune();
+  // A work holds its buffers. Those that nothing reads, such as a sender's, must not pile up.
+  for (Flight& flight : flights_) {
+    if (!flight.held || std::ranges::none_of(step.outputs, on_gpu)) continue;
+    if (!work_of(flight.held).isCompleted()) break;
+    flight.held.reset();
+  }
   const auto work = holder_of(call.results, "Work");
   for (const Value& output : step.float_outputs()) {
     Flight flight{step.op,
                   WeakTensor(output.tensor.getIntrusivePtr()),
                   output.storage,
                   step.serial,
-                  {},
                   is_functional(call.op) && call.op.short_name() != "wait_tensor"};
     if (work) flight.work.emplace(work);
+    if (on_gpu(output)) flight.held = work;
     flights_.push_back(std::move(flight));
   }
 }
@@ -66,18 +76,29 @@ void Collectives::prune() {
   });
 }
 
+bool Collectives::complete(const Flight& flight) {
+  if (flight.awaited) return false;
+  const auto work = flight.work ? flight.work->lock() : nullptr;
+  if (!work) return true;
+  if (!work_of(work).isCompleted()) return false;
+  // Gloo's work is complete before its copy to the GPU is.
+  if (flight.held) work_of(work).synchronize();
+  return true;
+}
+
+bool Collectives::in_flight(const Storage& storage) {
+  prune();
+  return std::ranges::any_of(flights_, [&](const Flight& flight) {
+    return flight.storage.get() == &storage && !complete(flight);
+  });
+}
+
 std::vector<Collectives::Arrival> Collectives::unread() {
   prune();
   std::vector<Arrival> arrivals;
   for (const Flight& flight : std::exchange(flights_, {})) {
-    // The process group keeps a work alive until it is complete.
-    const auto work = flight.work ? flight.work->lock() : nullptr;
-    const bool complete =
-        !flight.awaited &&
-        (!work ||
-         static_cast<c10d::Work*>(work.get())->isCompleted());  // NOLINT(*-static-cast-downcast)
     at::Tensor tensor(flight.tensor.lock());
-    if (tensor.defined()) arrivals.push_back({flight.op, std::move(tensor), complete});
+    if (tensor.defined()) arrivals.push_back({flight.op, std::move(tensor), complete(flight)});
   }
   return arrivals;
 }

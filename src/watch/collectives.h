@@ -24,6 +24,9 @@ class Collectives {
   static std::optional<int> rank(const Call& call);
 
   void started(const Call& call, const Step& step);
+  [[nodiscard]] bool any() const { return !flights_.empty(); }
+  /// Whether the storage is such a buffer, and may not have been written yet.
+  bool in_flight(const Storage& storage);
   /// The buffers that are still alive and that nothing has used since. Never waits.
   std::vector<Arrival> unread();
 
@@ -34,10 +37,14 @@ class Collectives {
     WeakTensor tensor;
     std::shared_ptr<Storage> storage;
     int64_t serial;
-    std::optional<c10::weak_intrusive_ptr<torch::CustomClassHolder>> work;
     bool awaited;  // a functional collective, which is complete only after wait_tensor
+    // Gloo keeps a work alive until it is complete. NCCL keeps a copy, so a GPU's is held here.
+    std::optional<c10::weak_intrusive_ptr<torch::CustomClassHolder>> work{};
+    c10::intrusive_ptr<torch::CustomClassHolder> held{};
   };
 
+  /// If so, this thread's current stream can read the buffer.
+  static bool complete(const Flight& flight);
   void prune();
 
   std::vector<Flight> flights_;

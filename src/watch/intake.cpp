@@ -1,11 +1,14 @@
 // From a call's tensors to a step's values, and their scans.
 
+#include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "core/quiet.h"
+#include "naming/host.h"
 #include "scan/cuda.h"
 #include "scan/tensor.h"
+#include "watch/scatter.h"
 #include "watch/session.h"
 
 namespace halfwatch::detail {
@@ -19,8 +22,26 @@ Readable followed(const at::Tensor& tensor) {
   return {is_plain(tensor) ? tensor : at::Tensor()};
 }
 
-std::optional<void*> stream_of(const Step& step) {
-  return step.compiled ? step.frame->compiled->stream : std::nullopt;
+/// What an output that is on its way from a GPU to the host is a copy of, if it is one.
+const Value* source_on_gpu(const Step& step, const Value& output) {
+  if (on_gpu(output) || !step.op->is(kCasts)) return nullptr;
+  const auto flag = step.op->find("non_blocking");
+  if (!flag || !step.args[*flag].toBool()) return nullptr;
+  const auto* source = std::ranges::find_if(
+      step.inputs, [&](const Value& input) { return on_gpu(input) && step.feeds(input, output); });
+  return source != step.inputs.end() ? source : nullptr;
+}
+
+Fp16Sums fp16_sums_of(const Step& step) {
+  const Value& output = step.outputs[0];
+  if (!on_gpu(output) || output.dtype != at::kHalf || !step.op->is(kMixes) ||
+      step.op->is(kPerSample | kBackward)) {
+    return {};
+  }
+  const at::Context& context = at::globalContext();
+  return {context.allowFP16ReductionCuBLAS() ==
+              at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK,
+          context.allowFP16AccumulationCuBLAS()};
 }
 
 void name_weight(Storage& storage, const at::Tensor& tensor, const Compiled& kernel) {
@@ -49,10 +70,8 @@ void Session::adopt(const c10::IValue& filled) {
 }
 
 /// Nothing may be launched or waited for while a stream records a graph.
-void Session::throw_if_capturing(const at::Tensor& tensor) {
-  if (!tensor.is_cuda()) return;
-  gpu_ = tensor.device();
-  if (cuda::capturing(*gpu_)) throw Error(cuda::kCaptured);
+void Session::throw_if_capturing(const at::Tensor& tensor, std::optional<void*> stream) {
+  if (tensor.is_cuda() && cuda::capturing(tensor.device(), stream)) throw Error(cuda::kCaptured);
 }
 
 void Session::package_ran() {
@@ -66,6 +85,8 @@ void Session::read_inputs(Step& step) {
   if (step.compiled) step.caller = step.frame->compiled->caller;
   if (op.is(kCollective)) return;
   step.backward = torch::autograd::get_current_graph_task_id() != -1;
+  if (op.is(kScatters) && shortcuts && analysis == nullptr && options.capture_dir.empty())
+    step.scattered = scattered_argument(op, step.args);
   std::pair<size_t, size_t> next{0, 0};  // an argument, and the place in its list
   for_each_input(op, step.args, [&](const at::Tensor& tensor, size_t position) {
     const size_t item = next.first == position ? next.second : 0;
@@ -77,61 +98,18 @@ void Session::read_inputs(Step& step) {
     const std::shared_ptr<Storage>& storage = storages_[values];
     Value& input = step.inputs.emplace_back(std::move(values), storage, position, item);
     if (step.compiled) name_weight(*storage, input.tensor, *step.frame->compiled);
+    if (on_gpu(input)) gpu_ = input.device;
     const bool first_use = std::exchange(storage->last_use, step.serial) < 0;
     if (!input.floating()) return;
     if (first_use && storage->last_write < 0 && packages_.any() &&
         untracked_inputs_.size() < kMostUntracked && storage_of(input.tensor)->resizable())
       untracked_inputs_.push_back(storage->weak);
-    if (!needs_first_scan(op, position, input.tensor, storage.get())) return;
-    throw_if_capturing(input.tensor);
-    storage->first_scan = {input.offset, input.numel};
+    if (step.scattered || !needs_first_scan(op, position, input.tensor, storage.get())) return;
     scanner.submit(input.tensor, input.ticket, stream_of(step));
+    storage->first_scan = {input.offset, input.numel};
   });
   if (!options.capture_dir.empty()) step.autocast = autocast_dtype();
   if (op.is(kMutates)) before_write(step);
-}
-
-/// An in-place op keeps a copy of what it overwrites if it may have to be replayed, and so do the
-/// earlier steps that read it.
-void Session::before_write(Step& step) {
-  c10::SmallVector<Storage*, 2> targets;
-  int64_t bytes = 0;
-  for_each_mutated(*step.op, step.args, [&](const at::Tensor& tensor) {
-    throw_if_capturing(tensor);
-    if (Storage* storage = storages_.find(tensor)) targets.push_back(storage);
-    if (is_plain(tensor)) bytes += static_cast<int64_t>(tensor.nbytes());
-  });
-  std::ranges::sort(targets);
-  catch_up(/*wait=*/false, /*room=*/bytes);
-  const auto damaged = [](const Value& input) {
-    return input.storage->damage && !input.storage->damage->lead->closed();
-  };
-  // While earlier steps wait, the records are not up to date.
-  const bool needed =
-      !options.capture_dir.empty() ||
-      (replayable(step) && (!shortcuts || !backlog_.empty() || !Backlog::ready(step) ||
-                            std::ranges::any_of(step.inputs, damaged) || can_leave_range(step)));
-  const Quiet quiet;
-  int64_t room = needed ? options.replay_bytes : 0;
-  for (Value& input : step.inputs) {
-    if (!std::ranges::binary_search(targets, input.storage.get())) continue;
-    room -= static_cast<int64_t>(input.tensor.nbytes());
-    if (room < 0) break;
-    input.saved = input.tensor.clone();
-    detail::save_for_keepers(*input.storage, options.replay_bytes, &input);
-  }
-  if (analysis != nullptr) analysis->before(step);
-  for (Storage* storage : targets) {
-    detail::save_for_keepers(*storage, options.replay_bytes);
-    storage->last_write = step.serial;
-  }
-}
-
-void Session::save_for_keepers(const at::Tensor& tensor) {
-  Storage* storage = storages_.find(tensor);
-  if (storage == nullptr || storage->keepers.empty()) return;
-  throw_if_capturing(tensor);
-  detail::save_for_keepers(*storage, options.replay_bytes);
 }
 
 void Session::add_output(Step& step, const at::Tensor& tensor, size_t ordinal) {
@@ -149,15 +127,19 @@ void Session::add_output(Step& step, const at::Tensor& tensor, size_t ordinal) {
   Value& output = step.outputs.emplace_back(std::move(values), storage, ordinal);
   output.output = true;
   if (step.compiled) name_weight(*storage, output.tensor, *step.frame->compiled);
-  storage->begin_write(*step.op, step.serial, output.whole);
+  if (on_gpu(output)) gpu_ = output.device;
+  if (!step.op->is(kMutates | kCollective) || (step.compiled && output.whole)) storage->made_at = step.serial;
+  output.arriving = source_on_gpu(step, output) != nullptr;
+  storage->begin_write(*step.op, step.serial, output.whole && !step.scattered);
 }
 
 void Session::read_outputs(Step& step, const Call& call) {
   const Op& op = *step.op;
   if (op.is(kCollective)) {
     for (const at::Tensor& tensor : Collectives::targets(call)) {
-      if (!is_exact(tensor)) add_output(step, tensor, step.outputs.size());
+      if (!is_exact(tensor)) add_output(step, local_part(tensor), step.outputs.size());
     }
+    for (const Value& output : step.outputs) throw_if_capturing(output.tensor);
     if (!ledger.data.rank) ledger.data.rank = Collectives::rank(call);
     return collectives_.started(call, step);
   }
@@ -177,10 +159,34 @@ void Session::scan_outputs(Step& step) {
   // A suspect value is followed even through an op that is left out.
   const auto suspect = [](const Value& input) { return input.storage->suspect(); };
   if (step.excluded && backlog_.empty() && std::ranges::none_of(step.inputs, suspect)) return;
+  step.fp16_sums = fp16_sums_of(step);
   for (Value& output : step.float_outputs()) {
-    throw_if_capturing(output.tensor);
-    scanner.submit(output.tensor, output.ticket, stream_of(step));
+    if (output.arriving) {
+      const Quiet quiet;
+      const at::Tensor& source = source_on_gpu(step, output)->tensor;
+      throw_if_capturing(source, stream_of(step));
+      const at::Tensor sent = source.to(output.dtype);
+      scanner.submit(step.opaque ? sent : sent.expand(output.shape), output.ticket, stream_of(step));
+    } else {
+      scanner.submit(step.scattered ? step.inputs.back().tensor : output.tensor, output.ticket,
+                     stream_of(step));
+    }
   }
+}
+
+/// A step is judged on another stream than its own, so not before the GPU has run it.
+void Session::mark_done(Step& step) {
+  if (!gpu_ || step.outputs.empty() || step.op->is(kAllocates)) return;
+  // It is judged at once, on its own stream, which may never give another answer.
+  if (step.op->is(kAsserts) && backlog_.empty() && Backlog::ready(step)) return;
+  const auto scanned_there = [](const Value& output) {
+    return output.ticket.pool != nullptr && (on_gpu(output) || output.arriving);
+  };
+  if (std::ranges::any_of(step.outputs, scanned_there)) return;
+  const Value* value = std::ranges::find_if(step.outputs, on_gpu);
+  if (value == step.outputs.end()) value = std::ranges::find_if(step.inputs, on_gpu);
+  if (value == step.inputs.end() || (step.excluded && step.outputs[0].floating() && !step.outputs[0].arriving)) return;
+  scanner.fence(value->device, step.done, stream_of(step));
 }
 
 }  // namespace halfwatch::detail

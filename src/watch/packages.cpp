@@ -11,6 +11,7 @@
 #include <string>
 
 #include "naming/native_lines.h"
+#include "naming/return_addresses.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -77,13 +78,11 @@ Packages::Found find_packages() {
 }
 
 bool among_callers(const Packages::Ranges& code) {
-  ReturnAddresses callers;
-  callers.take();
   const auto inside = [&](uintptr_t address) {
     return std::ranges::any_of(
         code, [&](const auto& range) { return address >= range.first && address < range.second; });
   };
-  return std::ranges::any_of(std::span(callers.addresses).first(callers.count), inside);
+  return std::ranges::any_of(*return_addresses(), inside);
 }
 
 /// What the latest search found.

@@ -9,6 +9,7 @@
 #include "naming/host.h"
 #include "scan/cuda.h"
 #include "scan/tensor.h"
+#include "watch/scatter.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -103,7 +104,7 @@ void Session::handle(Call& call, Proceed proceed) {
   }
   if (op.is(kMutates | kAllocates)) Packages::search();
   // Most ops leave their operands as they were, and take the lock only once, after they have run.
-  if (op.is(kMutates) || analysis != nullptr || (nested && op.is(kCustom)))
+  if (op.is(kMutates | kAsserts) || analysis != nullptr || (nested && op.is(kCustom)))
     return surround(call, proceed);
   try {
     proceed();
@@ -123,20 +124,27 @@ void Session::handle(Call& call, Proceed proceed) {
   guarded(op.name, [&] {
     std::optional<Stats> scanned;
     if (routine(call, scanned)) return;
-    Step step(call);
-    read_inputs(step);
+    const auto step = std::make_shared<Step>(call);
+    read_inputs(*step);
     complete(step, call, scanned);
   });
 }
 
 /// For an op whose operands must be looked at before it runs.
 void Session::surround(Call& call, Proceed proceed) {
-  Step step(call);
-  if (!guarded(call.op.name, [&] { read_inputs(step); })) return proceed();
+  const auto step = std::make_shared<Step>(call);
+  const bool begun = guarded(call.op.name, [&] {
+    read_inputs(*step);
+    if (!call.op.is(kAsserts) || std::ranges::none_of(step->inputs, on_gpu)) return;
+    // After a device-side assert, no statistics arrive and no operand can be read.
+    judge_all();
+    Backlog::redeem(*step);
+  });
+  if (!begun) return proceed();
   try {
     proceed();
   } catch (const std::exception& error) {
-    guarded(call.op.name, [&] { failed(step, call, error); });
+    guarded(call.op.name, [&] { failed(*step, call, error); });
     throw;
   }
   guarded(call.op.name, [&] { complete(step, call); });
@@ -144,13 +152,13 @@ void Session::surround(Call& call, Proceed proceed) {
 
 class Session::KernelStep final : public Underway {
  public:
-  KernelStep(Session& session, const Call& call) : step(call), session_(session) {}
+  KernelStep(Session& session, const Call& call) : step(std::make_shared<Step>(call)), session_(session) {}
 
   void end(const Call& call) override {
     session_.guarded(call.op.name, [&] { session_.complete(step, call); });
   }
 
-  Step step;
+  StepPtr step;
 
  private:
   Session& session_;
@@ -158,20 +166,21 @@ class Session::KernelStep final : public Underway {
 
 std::unique_ptr<Listener::Underway> Session::begin(Call& call) {
   if (call.inside_custom_op && !nested) return nullptr;
-  if (analysis != nullptr) {
+  if (analysis != nullptr && call.frame.compiled) {
     unobserved(kPackage,
                "only a watch sees its kernels; give this the model before it is compiled");
     return nullptr;
   }
   if (call.op.is(kMetadata)) {
+    const auto stream = call.frame.compiled ? call.frame.compiled->stream : std::nullopt;
     guarded(call.op.name, [&] {
       for (const c10::IValue& arg : call.args)
-        for_each_tensor(arg, [&](const at::Tensor& tensor) { save_for_keepers(tensor); });
+        for_each_tensor(arg, [&](const at::Tensor& tensor) { save_for_keepers(tensor, stream); });
     });
     return nullptr;
   }
   auto kernel = std::make_unique<KernelStep>(*this, call);
-  Step& step = kernel->step;
+  Step& step = *kernel->step;
   const bool begun = guarded(call.op.name, [&] {
     read_inputs(step);
     // The kernel's other outputs may be made from this one, which must not be scanned before then.
@@ -190,8 +199,8 @@ void Session::ran(Call& call, Proceed make_views) {
     std::optional<Stats> scanned;
     if (routine(call, scanned)) return;
     make_views();
-    Step step(call);
-    read_inputs(step);
+    const auto step = std::make_shared<Step>(call);
+    read_inputs(*step);
     complete(step, call, scanned);
   });
 }
@@ -201,14 +210,15 @@ void Session::released(const at::Tensor& buffer) {
   guarded(op->name, [&] {
     const Storage* storage = storages_.find(buffer);
     if (storage == nullptr || (backlog_.empty() && !storage->suspect() && !storage->mask)) return;
-    Step step(*op);
-    step.serial = ++serial_;
-    step.inputs.emplace_back(buffer, storages_[buffer], 0).tensor.reset();
+    const auto step = std::make_shared<Step>(*op);
+    step->serial = ++serial_;
+    step->inputs.emplace_back(buffer, storages_[buffer], 0).tensor.reset();
     submit(step);
   });
 }
 
-void Session::complete(Step& step, const Call& call, const std::optional<Stats>& scanned) {
+void Session::complete(const StepPtr& ended, const Call& call, const std::optional<Stats>& scanned) {
+  Step& step = *ended;
   const Op& op = *step.op;
   if (op.is(kMutates | kAllocates)) packages_.refresh();
   if (!package_seen_ && !step.compiled && packages_.calling()) package_ran();
@@ -234,15 +244,16 @@ void Session::complete(Step& step, const Call& call, const std::optional<Stats>&
                                  result.toTensor().defined() && result.toTensor().numel() == 0);
   };
   step.reads_out = call.results.size() == 1 && says_something(call.results[0]);
-  if (!step.outputs.empty() || step.reads_out || !Backlog::ready(step) || analysis != nullptr)
-    submit(step);
+  if (step.outputs.empty() && !step.reads_out && Backlog::ready(step) && analysis == nullptr) return;
+  mark_done(step);
+  submit(ended);
 }
 
 void Session::failed(Step& step, const Call& call, const std::exception& error) {
   if (dynamic_cast<const FindingError*>(&error) != nullptr)
     return;  // ours, from inside a custom op
   for (const Value& input : step.inputs) throw_if_capturing(input.tensor);
-  catch_up(/*wait=*/true);
+  judge_all();
   Backlog::redeem(step);
   step.index = ++ledger.data.counts.ops;
   step.scope = namer.name(call, {});
@@ -254,28 +265,40 @@ void Session::failed(Step& step, const Call& call, const std::exception& error) 
   passed_through_ = {step.index, std::move(warning)};
 }
 
-void Session::submit(Step& step) {
-  if (backlog_.empty() && (options.synchronous || Backlog::ready(step))) return conclude(step);
+void Session::submit(const StepPtr& step) {
+  if (backlog_.empty() && (options.synchronous || Backlog::ready(*step))) return conclude(*step);
+  copy_lent_memory(*step);
   backlog_.push(step);
-  catch_up(/*wait=*/false);
+  catch_up();
 }
 
-void Session::catch_up(bool wait, int64_t room) {
-  const auto due = [&] {
-    return !backlog_.empty() && (wait || backlog_.full(room) || Backlog::ready(backlog_.oldest()));
-  };
-  if (!due()) return;
-  if (gpu_ && cuda::capturing(*gpu_)) {
-    if (wait) throw Error(cuda::kCaptured);
-    return;
-  }
-  while (due()) conclude(*backlog_.pop());
+void Session::catch_up(int64_t room) {
+  const auto due = [&] { return backlog_.full(room) || Backlog::ready(backlog_.oldest()); };
+  if (!backlog_.empty() && due() && !(gpu_ && cuda::capturing(*gpu_))) judge_while(due);
+}
+
+void Session::judge_all() {
+  if (backlog_.empty()) return;
+  if (gpu_ && cuda::capturing(*gpu_)) throw Error(cuda::kCaptured);
+  judge_while([] { return true; });
+}
+
+void Session::judge_while(c10::function_ref<bool()> due) {
+  scanner.reading([&] {
+    while (!backlog_.empty() && due()) conclude(*backlog_.pop());
+  });
 }
 
 /// A failure here is the step's alone.
 void Session::conclude(Step& step) {
   try {
     Backlog::redeem(step);
+  } catch (const std::exception& error) {
+    scans_lost_ = true;
+    return ledger.unobserved(step.op->name, first_line(error.what()));
+  }
+  try {
+    if (step.scattered) resolve_scatter(step, scanner, options.replay_bytes);
     if (step.recorded) {
       step.inputs.push_back(step.outputs[0]);
     } else if (analysis != nullptr && !step.op->is(kReleases)) {
@@ -295,8 +318,12 @@ void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*>
   auto [values, why_not] = is_exact(tensor) ? Readable{tensor} : readable(tensor);
   if (why_not != nullptr) throw Error(why_not);
   if (values.numel() == 0) return;
-  if (!stream) throw_if_capturing(values);
-  Step step(op);
+  throw_if_capturing(values, stream);
+  if (values.is_cuda()) gpu_ = values.device();
+  // A copy to the host may still be on its way.
+  if (const Storage* known = storages_.find(values)) judge_keepers(*known, {});
+  const auto checked = std::make_shared<Step>(op);
+  Step& step = *checked;
   step.serial = ++serial_;
   step.index = counted ? ++ledger.data.counts.ops : 0;
   step.recorded = true;
@@ -308,7 +335,8 @@ void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*>
   step.opaque = !value.tensor.is_same(tensor) || tensor.is_complex();
   if (value.floating()) scanner.submit(value.tensor, value.ticket, stream);
   if (stream) value.tensor = at::Tensor();
-  submit(step);
+  mark_done(step);
+  submit(checked);
 }
 
 void Session::require_open(const char* function) const {
@@ -324,7 +352,7 @@ void Session::record(std::string_view name, const at::Tensor& tensor, std::optio
   require_open("record");
   if (!tensor.defined()) throw Error(fmt::format("record('{}'): the tensor is undefined", name));
   if (is_exact(tensor)) return;
-  guarded(name, [&] { check(recorded_op(name), tensor, stream, /*counted=*/true); });
+  guarded(name, [&] { check(recorded_op(name), local_part(tensor), stream, /*counted=*/true); });
 }
 
 void Session::unobserved(std::string_view name, std::string_view reason) {
@@ -339,9 +367,14 @@ void Session::mark_results(const Tensors& results) {
   static const Op& op = recorded_op("result");
   bool any_ours = false;
   bool any_strange = false;
-  for (const at::Tensor& tensor : results) {
+  for (const at::Tensor& result : results) {
     guarded(op.name, [&] {
+      const at::Tensor tensor = local_part(result);
       const Storage* storage = storages_.find(tensor);
+      if (storage != nullptr && collectives_.in_flight(*storage)) {
+        any_ours = true;  // finish() reads it, if it can
+        return;
+      }
       if (is_exact(tensor)) {
         if (storage != nullptr && is_plain(tensor)) check(op, tensor, {}, /*counted=*/false);
         return;
@@ -368,6 +401,8 @@ void Session::mark_results(const Tensors& results) {
 
 Report Session::finish(bool cut_short) {
   guarded("collective", [&] {
+    if (!collectives_.any()) return;
+    judge_all();  // which waits for those that run on the program's own streams
     for (const auto& [op, tensor, complete] : collectives_.unread()) {
       if (complete) {
         check(*op, tensor, {}, /*counted=*/true);
@@ -377,10 +412,10 @@ Report Session::finish(bool cut_short) {
       }
     }
   });
-  guarded("late scans", [&] { catch_up(/*wait=*/true); });
+  guarded("late scans", [&] { judge_all(); });
   guarded("verdict", [&] {
     namer.settle();
-    judge.finish(cut_short);
+    scanner.reading([&] { judge.finish(cut_short || scans_lost_); });
   });
   guarded("analysis", [&] {
     if (analysis != nullptr) analysis->finish();

@@ -94,26 +94,41 @@ class Session final : public Listener {
   // intake.cpp
   static std::optional<at::ScalarType> autocast_dtype();
   void adopt(const c10::IValue& filled);
-  void throw_if_capturing(const at::Tensor& tensor);
+  static std::optional<void*> stream_of(const Step& step) {
+    return step.compiled ? step.frame->compiled->stream : std::nullopt;
+  }
+  static void throw_if_capturing(const at::Tensor& tensor, std::optional<void*> stream = {});
   void package_ran();
   void read_inputs(Step& step);
-  void before_write(Step& step);
-  void save_for_keepers(const at::Tensor& tensor);
   void read_outputs(Step& step, const Call& call);
   void add_output(Step& step, const at::Tensor& tensor, size_t ordinal);
   void scan_outputs(Step& step);
+  void mark_done(Step& step);
+
+  // writes.cpp
+  void before_write(Step& step);
+  /// Before anything may happen to the tensor's storage.
+  void save_for_keepers(const at::Tensor& tensor, std::optional<void*> stream = {});
+  /// Judges the waiting steps that had better not get a copy of what is written.
+  void judge_keepers(const Storage& storage, const Write& write);
+  /// Calls `copy` where its copies come in order: on the stream of the op that is running.
+  void copy_in_order(const at::Tensor& like, std::optional<void*> stream,
+                     c10::function_ref<void()> copy);
+  void copy_lent_memory(Step& step);
 
   class KernelStep;
 
   void surround(Call& call, Proceed proceed);
-  void complete(Step& step, const Call& call, const std::optional<Stats>& scanned = {});
+  void complete(const StepPtr& step, const Call& call, const std::optional<Stats>& scanned = {});
   void failed(Step& step, const Call& call, const std::exception& error);
   void check(const Op& op, const at::Tensor& tensor, std::optional<void*> stream, bool counted);
 
-  void submit(Step& step);
+  void submit(const StepPtr& step);
   void conclude(Step& step);
-  /// Judges what has arrived. Waits for all, or until there is room to hold that many bytes.
-  void catch_up(bool wait, int64_t room = 0);
+  /// Judges what has arrived, and waits until there is room to hold that many bytes.
+  void catch_up(int64_t room = 0);
+  void judge_all();
+  void judge_while(c10::function_ref<bool()> due);
 
   std::mutex mutex_;
   bool may_be_routine_;
@@ -125,6 +140,7 @@ class Session final : public Listener {
   std::vector<WeakStorage>
       untracked_inputs_;            // read while a package is loaded, and written by no op
   std::optional<c10::Device> gpu_;  // the one used last
+  bool scans_lost_ = false;
   int64_t serial_ = 0;
   /// The last op that a foreign exception left, and the warning. Hooks throw those to steer the
   /// program, as checkpointing's do, so it is worth a word only if no op follows.

@@ -12,7 +12,7 @@ namespace {
 struct Spy final : detail::Device {
   Spy() : Device(2, 3) {}
 
-  void launch(const detail::View& view, void* stream, int batch, int slot) override {
+  void launch(const detail::View& view, detail::Stream stream, int batch, int slot) override {
     inner->launch(view, stream, batch, slot);
   }
   void seal(int /*batch*/) override { ++seals; }
@@ -32,7 +32,7 @@ struct Spy final : detail::Device {
 
 uint64_t submit(detail::SlotPool& pool, double value) {
   const at::Tensor x = filled(value);
-  return pool.submit(detail::view_of(x), nullptr);
+  return pool.submit(detail::view_of(x), {});
 }
 
 TEST(SlotPool, WaitsOnlyWhenFullAndLosesNothing) {

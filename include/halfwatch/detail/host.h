@@ -6,6 +6,7 @@
 #include <halfwatch/remedy.h>
 #include <halfwatch/watch.h>
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <string>
@@ -17,8 +18,11 @@ namespace halfwatch::detail {
 /// there is one.
 class Host {
  public:
-  /// "file:line" of the user's frames on this thread, innermost first.
-  [[nodiscard]] virtual std::vector<std::string> lines(size_t /*most*/) const { return {}; }
+  using Lines = std::array<std::shared_ptr<const std::string>, 5>;
+
+  /// "file:line" of the user's frames on this thread, innermost first, and then null. On a GPU it
+  /// is called at every op.
+  [[nodiscard]] virtual Lines lines() const { return {}; }
   /// Calls `wait` with the runtime's global lock released, so that the two locks cannot deadlock.
   virtual void unlocked(const std::function<void()>& wait) const { wait(); }
 
@@ -27,6 +31,11 @@ class Host {
   /// A weak pointer that each task has its own of, and hands on to the tasks that it starts.
   [[nodiscard]] virtual std::shared_ptr<Frame> task_frame() const { return nullptr; }
   virtual void set_task_frame(const std::shared_ptr<Frame>& /*frame*/) const {}
+
+  /// The plain tensor that holds this process's part of a distributed one. Undefined for any other.
+  [[nodiscard]] virtual at::Tensor local_part(const at::Tensor& /*tensor*/) const { return {}; }
+  /// Calls `op`, an op on such tensors, and shows the hook the ops that it runs on their parts.
+  virtual void show_local_ops(const std::function<void()>& op) const { op(); }
 
  protected:
   ~Host() = default;
@@ -53,6 +62,10 @@ HALFWATCH_API void leave(const std::shared_ptr<Frame>& frame) noexcept;
 /// These two go to every watch on this thread.
 HALFWATCH_API void declare_unobserved(std::string_view name, std::string_view reason);
 HALFWATCH_API void declare_warning(const std::string& warning);
+
+/// Call it before memory is resized outside the dispatcher, so that the watches on this thread can
+/// copy what they still need of it.
+HALFWATCH_API void before_resize(const c10::Storage& memory);
 
 /// Throws what a reaction to a finding in a compiled kernel has thrown, if one has.
 HALFWATCH_API void deliver_findings();
