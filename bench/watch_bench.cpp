@@ -1,6 +1,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
+#include <halfwatch/detail/host.h>
 #include <halfwatch/halfwatch.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/serialization/import.h>
@@ -97,6 +98,24 @@ void per_op(benchmark::State& state) {
       (seconds[1] - seconds[0]) * 1e9 / static_cast<double>(state.range(0));
 }
 
+/// The host's share of an op whose statistics come as late as a GPU's, with the CPU's scan in the
+/// place of a launch.
+void late_per_op(benchmark::State& state, bool encoder) {
+  at::set_num_threads(1);
+  const example::Encoder model = tiny();
+  const Forward passes = [&, ids = example::make_ids(8)] {
+    const c10::InferenceMode inference;
+    for (int i = 0; i < 50; ++i) model.forward(ids);
+    return model.forward(ids);
+  };
+  const Forward forward = encoder ? passes : additions(10000);
+  halfwatch::detail::delay_scans(32);
+  const auto seconds = bench::ratios(state, {plain(forward), watched("late", forward)});
+  state.counters["added_ns_per_op"] = (seconds[1] - seconds[0]) * 1e9 /
+                                      static_cast<double>(halfwatch::run(forward).report.counts().ops);
+  halfwatch::detail::delay_scans(0);
+}
+
 void sampling(benchmark::State& state) {
   at::set_num_threads(1);
   const example::Encoder model = tiny();
@@ -146,6 +165,8 @@ BENCHMARK(t5_remedies)
 BENCHMARK(tiny_model)->Iterations(3000)->Unit(benchmark::kMicrosecond);
 BENCHMARK(per_op)->Arg(1000)->Iterations(500)->Unit(benchmark::kMillisecond);
 BENCHMARK(per_op)->Arg(100000)->Arg(1000000)->Iterations(5)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(late_per_op, additions, false)->Iterations(100)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(late_per_op, encoder, true)->Iterations(100)->Unit(benchmark::kMillisecond);
 BENCHMARK(sampling)->Iterations(300)->Unit(benchmark::kMillisecond);
 
 }  // namespace

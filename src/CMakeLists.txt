@@ -38,7 +38,7 @@ add_library(halfwatch_core OBJECT
   shadow/layout.cpp shadow/move_map.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
   verdict/bounds.cpp verdict/carriers.cpp verdict/damage.cpp verdict/detect.cpp verdict/docket.cpp
   verdict/follow.cpp verdict/fused.cpp verdict/judge.cpp verdict/marked.cpp verdict/results.cpp
-  verdict/settle.cpp verdict/thrown.cpp
+  verdict/rows.cpp verdict/settle.cpp verdict/thrown.cpp
   watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/intake.cpp watch/ledger.cpp
   watch/monitor.cpp watch/routine.cpp watch/scatter.cpp watch/session.cpp watch/writes.cpp
   sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp

@@ -122,6 +122,7 @@ constexpr std::array kRows = std::to_array<Row>({
     {kByValue,
      "nonzero topk sort amax amin max_pool1d max_pool2d max_pool3d max_pool2d_with_indices"},
     {kAsserts, "multinomial bernoulli poisson binary_cross_entropy normal _assert_async"},
+    {kTakesFp8, "_scaled_mm"},
     {kScatters, "index_copy index_put _index_put_impl scatter"},
     {kAdopts, "lift_fresh"},
     {kUnrepeatable, "from_file set record_stream pin_memory _pin_memory _print _assert_async"},

@@ -105,15 +105,16 @@ double row_peak(const at::Tensor& tensor, int64_t offset) {
 bool every_row_reaches(const at::Tensor& tensor, double least) {
   if (tensor.is_cpu() && tensor.dim() > 0) return rows_below(tensor, least) == 0;
   try {
-    return row_peaks(tensor).min().item<double>() >= least;
+    return !row_norms(tensor, HUGE_VAL).to(at::kDouble).lt(least).any().item<bool>();
   } catch (const c10::Error&) {
     return false;
   }
 }
 
-at::Tensor row_peaks(const at::Tensor& tensor) {
-  // Nothing reduces fp8. Any other dtype needs no temporary of the tensor's size.
-  return at::linalg_vector_norm(tensor.itemsize() == 1 ? tensor.to(at::kHalf) : tensor, HUGE_VAL, {{-1}});
+at::Tensor row_norms(const at::Tensor& tensor, double order) {
+  if (tensor.itemsize() > 1) return at::linalg_vector_norm(tensor, order, {{-1}});
+  // Nothing reduces fp8.
+  return at::linalg_vector_norm(tensor.to(at::kBFloat16), order, {{-1}});
 }
 
 int64_t rows_below(const at::Tensor& tensor, double least) {

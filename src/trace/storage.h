@@ -95,6 +95,7 @@ struct Storage {
   c10::SmallVector<std::weak_ptr<Step>, 3> keepers;      // steps that may yet read what it holds now
   const std::string* weight =
       nullptr;          // its name, if it is lent memory in which a package keeps one
+  bool probabilities = false;  // on a GPU, it holds a softmax's results
   bool filled = false;  // a watched op wrote all of it, or it came from `empty`
 
   // Kept up to date as ops are judged.

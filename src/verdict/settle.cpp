@@ -4,6 +4,7 @@
 
 #include "scan/tensor.h"
 #include "verdict/judge.h"
+#include "verdict/rows.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -145,10 +146,7 @@ bool Judge::settle_by_bound(Step& step, const Value& output, Damage& damage) {
   if (!recipe.carried) return false;
 
   Bound& carried = *recipe.carried;
-  const auto rows_reach = [&](double least) {
-    const at::Tensor tensor = intact(step, output);
-    return tensor.defined() && every_row_reaches(tensor, least);
-  };
+  const auto rows_reach = [&](double least) { return output_rows_reach(step, output, least); };
   const double small = carried.small();
   carried.zeros_only =
       carried.zeros_only || !(stats.min_abs <= small) || (signs.mixes && rows_reach(small));

@@ -6,13 +6,14 @@ namespace halfwatch::detail {
 
 bool Backlog::ready(const Step& step) {
   const auto arrived = [](const Value& value) { return value.ticket.ready(); };
-  return std::ranges::all_of(step.outputs, arrived) && std::ranges::all_of(step.inputs, arrived) && step.done.ready();
+  return std::ranges::all_of(step.outputs, arrived) && std::ranges::all_of(step.inputs, arrived) && step.done.ready() && step.rows.ready();
 }
 
 void Backlog::redeem(Step& step) {
   for (Value& input : step.inputs) input.ticket.redeem();
   for (Value& output : step.outputs) output.ticket.redeem();
   step.done.redeem();
+  step.rows.redeem();
 }
 
 void Backlog::push(StepPtr step) {

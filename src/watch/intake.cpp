@@ -8,6 +8,7 @@
 #include "naming/host.h"
 #include "scan/cuda.h"
 #include "scan/tensor.h"
+#include "verdict/rows.h"
 #include "watch/scatter.h"
 #include "watch/session.h"
 
@@ -172,6 +173,7 @@ void Session::scan_outputs(Step& step) {
                      stream_of(step));
     }
   }
+  if (on_gpu(step.outputs[0])) scan_rows_ahead(step, scanner);
 }
 
 /// A step is judged on another stream than its own, so not before the GPU has run it.

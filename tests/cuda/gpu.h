@@ -63,7 +63,7 @@ class Roadblock {
 /// Healthy layers that give a watch something to think about.
 class Layers {
  public:
-  static constexpr int64_t kTokens = 24;
+  static constexpr int64_t kTokens = 96;
   static constexpr int64_t kWidth = 32;
 
   /// Attention under a part of a causal mask.
