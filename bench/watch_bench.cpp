@@ -105,10 +105,10 @@ void late_per_op(benchmark::State& state, bool encoder) {
   const example::Encoder model = tiny();
   const Forward passes = [&, ids = example::make_ids(8)] {
     const c10::InferenceMode inference;
-    for (int i = 0; i < 50; ++i) model.forward(ids);
+    for (int i = 0; i < 11; ++i) model.forward(ids);
     return model.forward(ids);
   };
-  const Forward forward = encoder ? passes : additions(10000);
+  const Forward forward = encoder ? passes : additions(1000);
   halfwatch::detail::delay_scans(32);
   const auto seconds = bench::ratios(state, {plain(forward), watched("late", forward)});
   state.counters["added_ns_per_op"] = (seconds[1] - seconds[0]) * 1e9 /
@@ -165,8 +165,8 @@ BENCHMARK(t5_remedies)
 BENCHMARK(tiny_model)->Iterations(3000)->Unit(benchmark::kMicrosecond);
 BENCHMARK(per_op)->Arg(1000)->Iterations(500)->Unit(benchmark::kMillisecond);
 BENCHMARK(per_op)->Arg(100000)->Arg(1000000)->Iterations(5)->Unit(benchmark::kMillisecond);
-BENCHMARK_CAPTURE(late_per_op, additions, false)->Iterations(100)->Unit(benchmark::kMillisecond);
-BENCHMARK_CAPTURE(late_per_op, encoder, true)->Iterations(100)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(late_per_op, additions, false)->Iterations(1000)->Unit(benchmark::kMillisecond);
+BENCHMARK_CAPTURE(late_per_op, encoder, true)->Iterations(200)->Unit(benchmark::kMillisecond);
 BENCHMARK(sampling)->Iterations(300)->Unit(benchmark::kMillisecond);
 
 }  // namespace

@@ -1,5 +1,5 @@
 add_library(suite OBJECT
-  cpp/capture_test.cpp cpp/gate_test.cpp cpp/hook_test.cpp cpp/late_test.cpp cpp/matchers_test.cpp
+  cpp/attention_test.cpp cpp/capture_test.cpp cpp/gate_test.cpp cpp/hook_test.cpp cpp/late_test.cpp cpp/matchers_test.cpp
   cpp/naming_test.cpp cpp/options_test.cpp cpp/probe_test.cpp cpp/remedy_test.cpp cpp/report_test.cpp
   cpp/rules_test.cpp cpp/scan_test.cpp cpp/script_test.cpp cpp/threads_test.cpp cpp/thrown_test.cpp cpp/verdict_test.cpp)
 target_link_libraries(suite PUBLIC halfwatch_internal example_encoder GTest::gmock_main)
@@ -105,3 +105,12 @@ function(add_emulated_gpu_tests name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT HALFWATCH_REQUIRE_GPU=1)
 endfunction()
 add_emulated_gpu_tests(emulated_gpu)
+
+# `make tsan` instruments all of the library, which takes minutes. This has only the back end.
+if(NOT HALFWATCH_SANITIZE)
+  add_emulated_gpu_tests(emulated_gpu_tsan)
+  target_compile_options(emulated_gpu_tsan_tests PRIVATE -fsanitize=thread -g1)
+  target_link_options(emulated_gpu_tsan_tests PRIVATE -fsanitize=thread)
+  set_property(TEST emulated_gpu_tsan APPEND PROPERTY ENVIRONMENT
+    OMP_NUM_THREADS=1 "TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp")
+endif()

@@ -21,6 +21,12 @@ void unwatched(const Fn& fn) {
 /// Hides halfwatch's own tensor ops from the hook, autograd, autocast, tracers, dispatch modes,
 /// the profiler and the warning handler.
 class Quiet {
+ public:
+  Quiet() {
+    if (at::isRecordFunctionEnabled()) profiler_.emplace();
+  }
+
+ private:
   struct Silence final : c10::WarningHandler {
     void process(const c10::Warning& /*warning*/) override {}
   };
@@ -29,7 +35,8 @@ class Quiet {
       c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
       c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
   c10::AutoGradMode grad_{false};
-  at::DisableRecordFunctionGuard profiler_;
+  // Switching it takes long, and it is off already inside another Quiet.
+  std::optional<at::DisableRecordFunctionGuard> profiler_;
   Silence silence_;
   c10::WarningUtils::WarningHandlerGuard warnings_{&silence_};
 };

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "core/recycle.h"
 #include "naming/frame.h"
 #include "naming/host.h"
 #include "naming/native_lines.h"
@@ -47,7 +48,7 @@ std::string line_of(const torch::jit::SourceRange& range) {
 }
 
 CallStackPtr take_call_stack(const Frame& frame) {
-  auto stack = std::make_shared<CallStack>();
+  auto stack = make_recycled<CallStack>();
   if (frame.compiled) stack->compiled = &frame.compiled->place->lines;
   stack->script = script_stack();
   if (host() != nullptr) {

@@ -12,14 +12,17 @@ using Objects = at::impl::ThreadLocalPythonObjects;
 /// Destructors may run ops after LibTorch's thread-local state is gone.
 thread_local bool thread_ending = false;
 
-const std::string& key() {
-  static const auto* const name = new std::string("halfwatch");
-  return *name;
-}
+constexpr std::string_view kKey = "halfwatch";
 
 const std::shared_ptr<c10::SafePyObject>* slot() {
-  const std::string& name = key();
-  return !thread_ending && Objects::contains(name) ? &Objects::get(name) : nullptr;
+  if (thread_ending) return nullptr;
+  // Its own interface would take two lookups at every op.
+  using Map = std::unordered_map<std::string, std::shared_ptr<c10::SafePyObject>>;
+  static_assert(std::is_standard_layout_v<Objects> && sizeof(Objects) == sizeof(Map));
+  for (const auto& [name, object] : reinterpret_cast<const Map&>(Objects::get_state())) {
+    if (name == kKey) return &object;
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -33,7 +36,7 @@ void set_top_frame(std::shared_ptr<Frame> frame) {
   if (thread_ending) return;
   // The old frame may own Python objects, whose destructors must not run inside LibTorch's map.
   const std::shared_ptr<Frame> old = top_frame();
-  Objects::set(key(), std::move(frame));
+  Objects::set(std::string(kKey), std::move(frame));
   // Made after LibTorch's map, and so destroyed before it.
   thread_local const struct End {
     ~End() { thread_ending = true; }

@@ -1,10 +1,10 @@
 #include "naming/return_addresses.h"
 
+#include <c10/util/flat_hash_map.h>
 #include <unwind.h>
 
 #include <algorithm>
 #include <bit>
-#include <unordered_map>
 
 namespace halfwatch::detail {
 namespace {
@@ -50,6 +50,8 @@ class KnownStacks {
       const Node& node = nodes_[i];
       if (!holds(node.slot)) {
         i = node.other;
+      } else if (node.outer == i + 1) {
+        ++i;  // as it mostly is, which the processor can run ahead with
       } else if (node.outer != kNone) {
         i = node.outer;
       } else {
@@ -63,7 +65,7 @@ class KnownStacks {
            std::shared_ptr<const ReturnAddresses> stack) {
     if (nodes_.size() > kMostNodes) *this = {};
     nodes_.reserve(std::bit_ceil(nodes_.size() + slots.size()));  // so that `link` stays valid
-    uint32_t* link = &roots_.try_emplace(base, kNone).first->second;
+    uint32_t* link = &roots_.emplace(base, kNone).first->second;
     uint32_t last = kNone;
     for (const Slot& slot : slots) {
       while (*link != kNone && nodes_[*link].slot != slot) link = &nodes_[*link].other;
@@ -87,9 +89,9 @@ class KnownStacks {
     uint32_t other = kNone;  // another caller of the frame below
   };
 
-  std::unordered_map<uintptr_t, uint32_t> roots_;
+  ska::flat_hash_map<uintptr_t, uint32_t> roots_;
   std::vector<Node> nodes_;
-  std::unordered_map<uint32_t, std::shared_ptr<const ReturnAddresses>> stacks_;  // by last node
+  ska::flat_hash_map<uint32_t, std::shared_ptr<const ReturnAddresses>> stacks_;  // by last node
 };
 
 /// Null once the thread's destructors have run, since later ones may still run ops.

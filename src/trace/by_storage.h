@@ -3,10 +3,11 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
-#include <array>
+#include <deque>
 #include <memory>
 
 #include "core/op.h"
+#include "core/recycle.h"
 
 namespace halfwatch::detail {
 
@@ -19,20 +20,15 @@ class ByStorage {
   const std::shared_ptr<T>& operator[](const at::Tensor& tensor) {
     const c10::StorageImpl* const key = storage_of(tensor);
     if (const auto found = entries_.find(key); found != entries_.end()) return found->second;
-    // Most storages die young, so a new one can usually take over the entry of a recent one.
-    const auto elder = entries_.find(std::exchange(young_[next_++ % young_.size()], key));
-    std::shared_ptr<T> entry;
-    if (elder != entries_.end() && elder->second->weak.expired()) {
-      entry = std::move(elder->second);
-      entries_.erase(elder);
-    }
+    std::shared_ptr<T> entry = take_dead_entry();
+    young_.push_back(key);
     if (entries_.size() >= sweep_at_) sweep();
     WeakStorage weak = tensor.storage().getWeakStorageImpl();
     if (entry.use_count() == 1) {
       std::destroy_at(entry.get());
       std::construct_at(entry.get(), std::move(weak));
     } else {
-      entry = std::make_shared<T>(std::move(weak));
+      entry = make_recycled<T>(std::move(weak));
     }
     return entries_.emplace(key, std::move(entry)).first->second;
   }
@@ -49,15 +45,30 @@ class ByStorage {
     for (auto entry = entries_.begin(); entry != entries_.end();) {
       entry = entry->second->weak.expired() ? entries_.erase(entry) : std::next(entry);
     }
-    sweep_at_ = std::max<size_t>(kLeastSweep, 2 * entries_.size());
+    sweep_at_ = std::max<size_t>(kLeastSweep, 2 * (entries_.size() + most_young));
   }
 
+  /// How many storages may be young at once. More are while steps that wait keep them alive.
+  size_t most_young = 4;
+
  private:
+  /// Most storages die young, so a new one can usually take over the entry of a recent one.
+  std::shared_ptr<T> take_dead_entry() {
+    for (; young_.size() >= most_young; young_.pop_front()) {
+      const auto elder = entries_.find(young_.front());
+      if (elder == entries_.end() || !elder->second->weak.expired()) continue;
+      std::shared_ptr<T> entry = std::move(elder->second);
+      entries_.erase(elder);
+      young_.pop_front();
+      return entry;
+    }
+    return nullptr;
+  }
+
   static constexpr size_t kLeastSweep = 64;
 
   ska::flat_hash_map<const c10::StorageImpl*, std::shared_ptr<T>> entries_{2 * kLeastSweep};
-  std::array<const c10::StorageImpl*, 4> young_{};
-  size_t next_ = 0;
+  std::deque<const c10::StorageImpl*> young_;
   size_t sweep_at_ = kLeastSweep;
 };
 

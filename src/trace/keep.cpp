@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include "core/quiet.h"
+#include "core/recycle.h"
 #include "scan/tensor.h"
 
 namespace halfwatch::detail {
@@ -85,7 +86,7 @@ bool is_lent(const at::Tensor& tensor) {
 
 void keep(const StepPtr& kept_step, Budget& budget, bool hold_outputs) {
   Step& step = *kept_step;
-  auto kept = std::make_shared<Step::Kept>();
+  auto kept = make_recycled<Step::Kept>();
   kept->scalars = step.scalars();
   kept->budget = &budget;
   keep_arguments(step, *kept);

@@ -33,11 +33,13 @@ Value::Value(at::Tensor readable, std::shared_ptr<Storage> storage, size_t posit
              readable.numel()},
       tensor(std::move(readable)),
       storage(std::move(storage)),
-      shape(tensor.sizes().begin(), tensor.sizes().end()),
-      strides(tensor.strides().begin(), tensor.strides().end()),
       position(static_cast<uint32_t>(position)),
       item(static_cast<uint32_t>(item)),
- device(tensor.device()), resizable(storage_of(tensor)->resizable()) {}
+      device(tensor.device()),
+      resizable(storage_of(tensor)->resizable()) {
+  for (const int64_t size : tensor.sizes()) shape.push_back(size);
+  for (const int64_t stride : tensor.strides()) strides.push_back(stride);
+}
 
 Scalars Step::scalars() const { return kept ? kept->scalars : scalars_of(*op, args); }
 

@@ -67,6 +67,7 @@ class Judge {
     Stats blamed;  // of the operand that the mark came from
   };
 
+  [[nodiscard]] bool is_routine(const Step& step) const;
   void record(const Step& step, const Value& output, Found found);
 
   // carriers.cpp

@@ -17,6 +17,7 @@ class Backlog {
   static void redeem(Step& step);
 
   [[nodiscard]] bool empty() const { return steps_.empty(); }
+  [[nodiscard]] size_t size() const { return steps_.size(); }
   /// Whether the oldest step must be judged before `bytes` more are held, even if that is a wait.
   [[nodiscard]] bool full(int64_t bytes) const {
     return steps_.size() > kLongest || budget_.room() < bytes;

@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "core/quiet.h"
+#include "core/recycle.h"
 #include "naming/host.h"
 #include "scan/cuda.h"
 #include "scan/tensor.h"
@@ -124,15 +125,15 @@ void Session::handle(Call& call, Proceed proceed) {
   guarded(op.name, [&] {
     std::optional<Stats> scanned;
     if (routine(call, scanned)) return;
-    const auto step = std::make_shared<Step>(call);
+    StepPtr step = make_recycled<Step>(call);
     read_inputs(*step);
-    complete(step, call, scanned);
+    complete(std::move(step), call, scanned);
   });
 }
 
 /// For an op whose operands must be looked at before it runs.
 void Session::surround(Call& call, Proceed proceed) {
-  const auto step = std::make_shared<Step>(call);
+  StepPtr step = make_recycled<Step>(call);
   const bool begun = guarded(call.op.name, [&] {
     read_inputs(*step);
     if (!call.op.is(kAsserts) || std::ranges::none_of(step->inputs, on_gpu)) return;
@@ -147,15 +148,15 @@ void Session::surround(Call& call, Proceed proceed) {
     guarded(call.op.name, [&] { failed(*step, call, error); });
     throw;
   }
-  guarded(call.op.name, [&] { complete(step, call); });
+  guarded(call.op.name, [&] { complete(std::move(step), call); });
 }
 
 class Session::KernelStep final : public Underway {
  public:
-  KernelStep(Session& session, const Call& call) : step(std::make_shared<Step>(call)), session_(session) {}
+  KernelStep(Session& session, const Call& call) : step(make_recycled<Step>(call)), session_(session) {}
 
   void end(const Call& call) override {
-    session_.guarded(call.op.name, [&] { session_.complete(step, call); });
+    session_.guarded(call.op.name, [&] { session_.complete(std::move(step), call); });
   }
 
   StepPtr step;
@@ -199,9 +200,9 @@ void Session::ran(Call& call, Proceed make_views) {
     std::optional<Stats> scanned;
     if (routine(call, scanned)) return;
     make_views();
-    const auto step = std::make_shared<Step>(call);
+    StepPtr step = make_recycled<Step>(call);
     read_inputs(*step);
-    complete(step, call, scanned);
+    complete(std::move(step), call, scanned);
   });
 }
 
@@ -210,14 +211,14 @@ void Session::released(const at::Tensor& buffer) {
   guarded(op->name, [&] {
     const Storage* storage = storages_.find(buffer);
     if (storage == nullptr || (backlog_.empty() && !storage->suspect() && !storage->mask)) return;
-    const auto step = std::make_shared<Step>(*op);
+    const auto step = make_recycled<Step>(*op);
     step->serial = ++serial_;
     step->inputs.emplace_back(buffer, storages_[buffer], 0).tensor.reset();
     submit(step);
   });
 }
 
-void Session::complete(const StepPtr& ended, const Call& call, const std::optional<Stats>& scanned) {
+void Session::complete(StepPtr ended, const Call& call, const std::optional<Stats>& scanned) {
   Step& step = *ended;
   const Op& op = *step.op;
   if (op.is(kMutates | kAllocates)) packages_.refresh();
@@ -246,7 +247,7 @@ void Session::complete(const StepPtr& ended, const Call& call, const std::option
   step.reads_out = call.results.size() == 1 && says_something(call.results[0]);
   if (step.outputs.empty() && !step.reads_out && Backlog::ready(step) && analysis == nullptr) return;
   mark_done(step);
-  submit(ended);
+  submit(std::move(ended));
 }
 
 void Session::failed(Step& step, const Call& call, const std::exception& error) {
@@ -265,10 +266,11 @@ void Session::failed(Step& step, const Call& call, const std::exception& error) 
   passed_through_ = {step.index, std::move(warning)};
 }
 
-void Session::submit(const StepPtr& step) {
+void Session::submit(StepPtr step) {
   if (backlog_.empty() && (options.synchronous || Backlog::ready(*step))) return conclude(*step);
   copy_lent_memory(*step);
-  backlog_.push(step);
+  backlog_.push(std::move(step));
+  storages_.most_young = std::max(storages_.most_young, backlog_.size() + 4);
   catch_up();
 }
 
@@ -285,6 +287,7 @@ void Session::judge_all() {
 
 void Session::judge_while(c10::function_ref<bool()> due) {
   scanner.reading([&] {
+    const Quiet quiet;
     while (!backlog_.empty() && due()) conclude(*backlog_.pop());
   });
 }
@@ -322,7 +325,7 @@ void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*>
   if (values.is_cuda()) gpu_ = values.device();
   // A copy to the host may still be on its way.
   if (const Storage* known = storages_.find(values)) judge_keepers(*known, {});
-  const auto checked = std::make_shared<Step>(op);
+  const auto checked = make_recycled<Step>(op);
   Step& step = *checked;
   step.serial = ++serial_;
   step.index = counted ? ++ledger.data.counts.ops : 0;

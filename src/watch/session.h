@@ -119,11 +119,12 @@ class Session final : public Listener {
   class KernelStep;
 
   void surround(Call& call, Proceed proceed);
-  void complete(const StepPtr& step, const Call& call, const std::optional<Stats>& scanned = {});
+  /// Takes the step, since one that has been kept must be destroyed under the lock.
+  void complete(StepPtr step, const Call& call, const std::optional<Stats>& scanned = {});
   void failed(Step& step, const Call& call, const std::exception& error);
   void check(const Op& op, const at::Tensor& tensor, std::optional<void*> stream, bool counted);
 
-  void submit(const StepPtr& step);
+  void submit(StepPtr step);
   void conclude(Step& step);
   /// Judges what has arrived, and waits until there is room to hold that many bytes.
   void catch_up(int64_t room = 0);

@@ -100,6 +100,15 @@ TEST_F(Late, AnOverwrittenOperandIsReplayedFromACopyOrNotAtAll) {
   }
 }
 
+TEST_F(Late, LentMemoryIsTheProgramsAgainOnceTheOpHasReturned) {
+  std::vector<at::Half> memory(64, 300);
+  const at::Tensor x = at::from_blob(memory.data(), {64}, at::kHalf);
+  Watch watch;
+  const at::Tensor square = x * x;
+  std::ranges::fill(memory, 400);
+  EXPECT_EQ(watch.finish().first().value().true_max, 90000);
+}
+
 TEST_F(Late, HoldsOperandsOnlyWithinTheBudget) {
   const Watch watch({.replay_bytes = 10000});
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> outputs;

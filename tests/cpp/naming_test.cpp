@@ -1,6 +1,7 @@
 #include <torch/nn/module.h>
 
 #include "encoder.h"
+#include "naming/return_addresses.h"
 #include "support.h"
 
 namespace halfwatch {
@@ -102,6 +103,28 @@ TEST(Naming, ScopesNestAndGiveTheirLineWhereTheStackHasNone) {
   EXPECT_THAT(places(report), ElementsAre("mul@decoder.norm", "add@decoder", "sub@"));
   EXPECT_THAT(report.findings().at(0).source,
               ::testing::EndsWith("naming_test.cpp:" + std::to_string(line)));
+}
+
+[[gnu::noinline]] std::shared_ptr<const detail::ReturnAddresses> addresses_below(int depth) {
+  if (depth == 0) return detail::return_addresses();
+  auto found = addresses_below(depth - 1);
+  return found;
+}
+
+TEST(ReturnAddresses, AStackIsRecognisedOnlyIfAllItsCallersAreTheSame) {
+  std::vector<std::shared_ptr<const detail::ReturnAddresses>> stacks;
+  for (int round = 0; round < 2; ++round) {
+    stacks.push_back(addresses_below(3));
+    stacks.push_back(addresses_below(3));
+    stacks.push_back(addresses_below(4));
+  }
+  for (size_t i = 0; i < 3; ++i) {
+    EXPECT_EQ(*stacks[i], *stacks[i + 3]);
+    EXPECT_NE(*stacks[i], *stacks[(i + 1) % 3]);
+  }
+#ifdef __x86_64__
+  EXPECT_EQ(stacks[0], stacks[3]) << "it was unwound again";
+#endif
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 """Two real Gloo processes on loopback. This file is also their program."""
 
+import functools
+import itertools
 import json
 import math
 import os
@@ -10,8 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional_collectives
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import halfwatch
+from modes import delayed
 
 
 def born_on_rank_1(rank):
@@ -56,6 +62,45 @@ def reduced_between_planned_ops():
     return planned.tolist(), halfwatch.compare(run).ok
 
 
+def functional(_, value):
+    x = torch.full((4,), value).half()
+    return functional_collectives.all_reduce(x * x, "sum", dist.group.WORLD) / 2
+
+
+def tensor_parallel(mesh, value):
+    """Only rank 1's columns are large."""
+    weight = torch.ones(8, 8).half()
+    weight[:, 4:] = value
+    x = distribute_tensor(torch.full((2, 8), 30.0).half(), mesh, [Replicate()])
+    up = distribute_tensor(weight, mesh, [Shard(1)])
+    down = distribute_tensor(torch.full((8, 8), 0.01).half(), mesh, [Shard(0)])
+    return ((x @ up).relu() @ down).full_tensor()
+
+
+def fully_sharded(mesh, value):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3))).half()
+    for layer, fill in zip(model, [3.75, value, 0.001], strict=True):
+        torch.nn.init.constant_(layer.weight, fill)
+        fully_shard(layer, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    result = model(torch.ones(2, 8).half())
+    result.sum().backward()
+    return result.detach()
+
+
+WRAPPED = [functional, tensor_parallel, fully_sharded]
+
+
+def watch_wrapped(rank, folder):
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for scenario, value, batch in itertools.product(WRAPPED, (3.0, 300.0), (0, 32)):
+        plain = scenario(mesh, value)
+        with delayed(batch):
+            result, report = halfwatch.run(functools.partial(scenario, mesh, value))
+        torch.testing.assert_close(result, plain, rtol=0, atol=0, equal_nan=True)
+        report.save(folder / f"{scenario.__name__}.{value}.{batch}.{rank}.json")
+
+
 def main(rank, folder):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
@@ -64,6 +109,7 @@ def main(rank, folder):
             kept = scenario(rank)
         watch.report.save(folder / f"{scenario.__name__}.{rank}.json")
     del kept
+    watch_wrapped(rank, folder)
     (folder / f"plan.{rank}.json").write_text(json.dumps(reduced_between_planned_ops()))
     watch = halfwatch.watch()
     late_peer(rank, watch, store)
@@ -113,6 +159,25 @@ def test_an_unfinished_collective_adds_no_wait_and_no_alarm(reports):
     assert "had not finished" in early.warnings[0]
     assert late.ok, late
     assert late.ops[-1].outputs[0].stats.max == 2
+
+
+@pytest.mark.parametrize("batch", [0, 32])
+@pytest.mark.parametrize(
+    ("name", "op", "ranks"),
+    [
+        ("functional", "aten::mul", {0, 1}),
+        ("tensor_parallel", "aten::mm", {1}),
+        ("fully_sharded", "aten::linear", {0, 1}),
+    ],
+)
+def test_distributed_tensors_are_watched_through_their_local_ones(name, op, ranks, batch, reports):
+    healthy = halfwatch.merge(reports(f"{name}.3.0.{batch}"))
+    assert healthy.ok and not healthy.warnings, healthy
+    broken = halfwatch.merge(reports(f"{name}.300.0.{batch}"))
+    assert not broken.unobserved, broken
+    assert (broken.first.kind, broken.first.op) == ("overflow", op)
+    assert broken.first.rank in ranks
+    assert broken.first.source.startswith(__file__)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
