@@ -111,8 +111,9 @@ void late_per_op(benchmark::State& state, bool encoder) {
   const Forward forward = encoder ? passes : additions(1000);
   halfwatch::detail::delay_scans(32);
   const auto seconds = bench::ratios(state, {plain(forward), watched("late", forward)});
-  state.counters["added_ns_per_op"] = (seconds[1] - seconds[0]) * 1e9 /
-                                      static_cast<double>(halfwatch::run(forward).report.counts().ops);
+  state.counters["added_ns_per_op"] =
+      (seconds[1] - seconds[0]) * 1e9 /
+      static_cast<double>(halfwatch::run(forward).report.counts().ops);
   halfwatch::detail::delay_scans(0);
 }
 

@@ -33,7 +33,7 @@ add_library(halfwatch_core OBJECT
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
   naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp naming/script_stack.cpp
-  trace/estimate.cpp trace/keep.cpp trace/record.cpp trace/step.cpp trace/storage.cpp
+  trace/estimate.cpp trace/keep.cpp trace/record.cpp trace/sketch.cpp trace/step.cpp trace/storage.cpp
   shadow/attention.cpp shadow/dense.cpp shadow/elements.cpp shadow/evaluator.cpp shadow/indirect.cpp
   shadow/layout.cpp shadow/move_map.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
   verdict/bounds.cpp verdict/carriers.cpp verdict/damage.cpp verdict/detect.cpp verdict/docket.cpp

@@ -120,7 +120,8 @@ class Python final : public detail::Host {
     const py::object object = stolen(THPVariable_Wrap(tensor));
     if (!object) throw py::error_already_set();
     const char* attribute = local_attribute(py::type::handle_of(object));
-    const py::object part = attribute != nullptr ? py::getattr(object, attribute, py::none()) : object;
+    const py::object part =
+        attribute != nullptr ? py::getattr(object, attribute, py::none()) : object;
     return attribute != nullptr && THPVariable_Check(part.ptr()) ? THPVariable_Unpack(part.ptr())
                                                                  : at::Tensor();
   }

@@ -51,7 +51,8 @@ constexpr std::array kRows = std::to_array<Row>({
     {kSoftmax | kLimits,
      "softmax _softmax _safe_softmax _masked_softmax log_softmax _log_softmax logsumexp "
      "cross_entropy_loss scaled_dot_product_attention _scaled_dot_product_attention_math "
-     "_scaled_dot_product_flash_attention_for_cpu _native_multi_head_attention _transformer_encoder_layer_fwd"},
+     "_scaled_dot_product_flash_attention_for_cpu _native_multi_head_attention "
+     "_transformer_encoder_layer_fwd"},
     {kLimits,
      "tanh sigmoid hardsigmoid erf erfc atan exp exp2 expm1 relu relu6 elu selu celu softplus "
      "log_sigmoid sign sgn reciprocal logaddexp threshold"},
@@ -73,7 +74,8 @@ constexpr std::array kRows = std::to_array<Row>({
      "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
      "_scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable"},
     {kPadsStatistics | kRandom,
-     "_scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward "
+     "_scaled_dot_product_flash_attention_backward "
+     "_scaled_dot_product_efficient_attention_backward "
      "_scaled_dot_product_cudnn_attention_backward "
      "_scaled_dot_product_fused_attention_overrideable_backward"},
     // The kernels below those, whose sequences may be packed or paged.

@@ -69,10 +69,10 @@ enum Trait : uint64_t {
   kReleases = 1ULL << 51,  // no op: a compiled model is done with a buffer, and may use it again
 
   // On a GPU.
-  kAsserts = 1ULL << 52,   // a NaN in its operand ends in a device-side assert
+  kAsserts = 1ULL << 52,         // a NaN in its operand ends in a device-side assert
   kPadsStatistics = 1ULL << 53,  // fused attention: its logsumexp is padded, or not all written
-  kScatters = 1ULL << 54,  // copies its last tensor to places in `self` that indices choose
-  kTakesFp8 = 1ULL << 55,  // a matmul that has no kernel for wider operands
+  kScatters = 1ULL << 54,        // copies its last tensor to places in `self` that indices choose
+  kTakesFp8 = 1ULL << 55,        // a matmul that has no kernel for wider operands
 
   kSelects = kPicks | kReplaces,
   kCopies = kMoves | kSelects,

@@ -49,7 +49,8 @@ class ModuleIndex {
 
   /// The weight that the tensor is a view of, or null.
   [[nodiscard]] const Weight* find(const at::Tensor& tensor) const {
-    return storage_of(tensor) != nullptr ? find(storage_of(tensor), tensor.storage_offset()) : nullptr;
+    return storage_of(tensor) != nullptr ? find(storage_of(tensor), tensor.storage_offset())
+                                         : nullptr;
   }
   [[nodiscard]] const Weight* find(const c10::StorageImpl* storage, int64_t offset) const;
 

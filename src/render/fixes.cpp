@@ -50,7 +50,8 @@ std::string fix_for_fp16_sums(const Diagnosis& d) {
   }
   if (in_python.empty()) return {};
   return fmt::format(
-      "keep cuBLAS from summing in fp16: set torch.backends.cuda.matmul.{} to False, or in C++ call "
+      "keep cuBLAS from summing in fp16: set torch.backends.cuda.matmul.{} to False, or in C++ "
+      "call "
       "at::globalContext().{}",
       fmt::join(in_python, " and "), fmt::join(in_cpp, " and "));
 }

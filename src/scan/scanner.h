@@ -28,6 +28,11 @@ class Scanner {
   /// With `delay`, CPU results are held back in batches of that size.
   explicit Scanner(int delay = 0);
 
+  /// Whether submit() leaves the tensor's statistics for later.
+  [[nodiscard]] bool is_late(const at::Tensor& tensor) const {
+    return delayed_ || !tensor.is_cpu();
+  }
+
   // On a GPU, these use `stream` if given and the current stream otherwise.
   void submit(const at::Tensor& tensor, Ticket& ticket, std::optional<void*> stream = {});
   /// Waits for the result, but not for the scans that were submitted.

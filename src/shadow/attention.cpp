@@ -51,7 +51,9 @@ std::vector<at::Tensor> attend(const Op& op, Arguments args) {
         return of[sample][head * of.size(1) / query.size(1)];
       };
       for (int64_t first = 0; first < queries; first += rows) {
-        const auto some = [&](const at::Tensor& of) { return all(of).slice(0, first, first + rows); };
+        const auto some = [&](const at::Tensor& of) {
+          return all(of).slice(0, first, first + rows);
+        };
         at::Tensor scores = some(query).mm(all(key).t()) * scale;
         if (bias.defined()) scores += some(bias);
         if (causal) scores += scores.new_full(scores.sizes(), -HUGE_VAL).triu(first + diagonal + 1);

@@ -52,8 +52,9 @@ void pass_through(const Listeners& listeners, size_t next, Call& call, Listener:
 bool is_distributed(Arguments args) {
   bool found = false;
   for (const c10::IValue& arg : args) {
-    for_each_tensor(
-        arg, [&](const at::Tensor& tensor) { found = found || !local_part(tensor).is_same(tensor); });
+    for_each_tensor(arg, [&](const at::Tensor& tensor) {
+      found = found || !local_part(tensor).is_same(tensor);
+    });
   }
   return found;
 }

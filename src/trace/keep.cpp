@@ -9,10 +9,6 @@
 namespace halfwatch::detail {
 namespace {
 
-at::Tensor over(c10::Storage memory, const Value& value) {
-  return detail::over(std::move(memory), value.dtype, value.shape, value.strides, value.offset);
-}
-
 int64_t bytes_of(const Value& value) {
   return value.numel * static_cast<int64_t>(c10::elementSize(value.dtype));
 }
@@ -180,11 +176,12 @@ at::Tensor intact(const Step& step, const Value& value) {
   if (value.tensor.defined() || !step.kept) return value.tensor;
   c10::Storage memory(value.storage->weak.lock());
   // FSDP shrinks a weight to nothing after its layer, and gives it new memory before the next use.
-  if (!memory || memory.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() != value.address ||
+  if (!memory ||
+      memory.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() != value.address ||
       std::cmp_greater(end_of(value), memory.nbytes())) {
     return {};
   }
-  return over(std::move(memory), value);
+  return over(std::move(memory), value.dtype, value.shape, value.strides, value.offset);
 }
 
 at::Tensor contents(const Storage& storage) {

@@ -19,7 +19,7 @@ namespace {
 at::Tensor shape_only(at::ScalarType dtype, at::IntArrayRef shape) {
   static const auto* const nothing = new c10::Storage(
       c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, at::kCPU), nullptr, false);
-  return detail::over(*nothing, dtype, shape, Shape(shape.size(), 0), 0);
+  return over(*nothing, dtype, shape, Shape(shape.size(), 0), 0);
 }
 
 }  // namespace

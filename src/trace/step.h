@@ -39,7 +39,7 @@ struct Value : Extent {
   uint32_t position;  // of the argument, or among the op's outputs
   uint32_t item;      // in the argument, if that is a list
   c10::Device device;
-  bool resizable;  // its memory is LibTorch's own
+  bool resizable;         // its memory is LibTorch's own
   bool arriving = false;  // it is on the host, and a GPU may not have sent it yet
 
   // In a kept step.
@@ -108,7 +108,7 @@ struct Step {
   std::optional<size_t> scattered;  // the argument whose scan stands for the output's (scatter.h)
   Fp16Sums fp16_sums;
   bool waiting = false;  // in the backlog
-  bool opaque = false;  // a tensor of its is complex, sparse or otherwise not plain
+  bool opaque = false;   // a tensor of its is complex, sparse or otherwise not plain
   bool reads_out =
       false;  // it returns a number to the program, as item() does, or an empty selection
   bool backward = false;     // autograd called it

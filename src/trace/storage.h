@@ -91,12 +91,13 @@ struct Storage {
   int64_t last_write = -1;  // a Step::serial
   int64_t last_use = -1;
   int64_t made_at = -1;  // by a watched op, unless it has been written in part since, as a cache is
-  std::pair<int64_t, int64_t> first_scan{-1, -1};  // the offset and size of the view scanned
-  c10::SmallVector<std::weak_ptr<Step>, 3> keepers;      // steps that may yet read what it holds now
+  std::pair<int64_t, int64_t> first_scan{-1, -1};    // the offset and size of the view scanned
+  c10::SmallVector<std::weak_ptr<Step>, 3> keepers;  // steps that may yet read what it holds now
+  std::pair<int64_t, int64_t> sketches{};  // the stretch of the backlog in which more may be
   const std::string* weight =
-      nullptr;          // its name, if it is lent memory in which a package keeps one
+      nullptr;                 // its name, if it is lent memory in which a package keeps one
   bool probabilities = false;  // on a GPU, it holds a softmax's results
-  bool filled = false;  // a watched op wrote all of it, or it came from `empty`
+  bool filled = false;         // a watched op wrote all of it, or it came from `empty`
 
   // Kept up to date as ops are judged.
   bool mask = false;      // its huge values and infinities were put there on purpose

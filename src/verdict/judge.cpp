@@ -30,30 +30,9 @@ Judge::Judge(const Options& options, Verdicts& verdicts, Scanner& scanner, const
   means_.shortcuts = shortcuts;
 }
 
-bool Judge::is_routine(const Step& step) const {
-  const Op& op = *step.op;
-  if (op.is(kAllocates | kCustom | kCollective | kNormalizes | kMutates | kReleases) ||
-      op.formula != nullptr || step.recorded || step.outputs.size() != 1) {
-    return false;
-  }
-  const Value& output = step.outputs[0];
-  const std::optional<Stats>& stats = output.ticket.stats;
-  return stats && c10::elementSize(output.dtype) > 1 && !output.storage->suspect() &&
-         mid_range(*stats, limits(output.dtype)) && peak(*stats) < kMaskMagnitude &&
-         std::ranges::all_of(step.inputs, [](const Value& input) {
-           return !input.ticket.stats && in_the_clear(*input.storage) &&
-                  input.storage->unwritten <= 0;
-         });
-}
-
 void Judge::judge(Step& step) {
   const Op& op = *step.op;
   begin(step.serial);
-  if (means_.shortcuts && is_routine(step)) {
-    Value& output = step.outputs[0];
-    output.from = provenance_of(step, output);
-    return end_write(step, output);
-  }
   if (op.is(kAllocates)) {
     for (const Value& output : step.float_outputs()) output.storage->unwritten = output.numel;
     return;

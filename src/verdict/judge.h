@@ -67,7 +67,6 @@ class Judge {
     Stats blamed;  // of the operand that the mark came from
   };
 
-  [[nodiscard]] bool is_routine(const Step& step) const;
   void record(const Step& step, const Value& output, Found found);
 
   // carriers.cpp

@@ -17,10 +17,11 @@ void scan_rows_ahead(Step& step, Scanner& scanner) {
   if (!(weighs || op.is(kTakesFp8)) || step.compiled || step.inputs.empty()) return;
   const Quiet quiet;
   try {
-    scanner.submit(op.is(kTakesFp8) ? row_norms(step.inputs[0].tensor, 1)
-                                    : row_norms(output.tensor, HUGE_VAL),
-                   step.rows);
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): out of memory; it can be asked later
+    scanner.submit(
+        op.is(kTakesFp8) ? row_norms(step.inputs[0].tensor, 1) : row_norms(output.tensor, HUGE_VAL),
+        step.rows);
+  } catch (
+      const c10::Error&) {  // NOLINT(bugprone-empty-catch): out of memory; it can be asked later
   }
 }
 

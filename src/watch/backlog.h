@@ -3,10 +3,11 @@
 #include <deque>
 
 #include "trace/keep.h"
+#include "trace/sketch.h"
 
 namespace halfwatch::detail {
 
-/// Steps whose statistics have not arrived, or that must wait for such a step. They hold their
+/// Ops whose statistics have not arrived, or that must wait for such an op. They hold their
 /// tensors' memory, in case they have to be replayed.
 class Backlog {
  public:
@@ -16,23 +17,34 @@ class Backlog {
   /// Waits for the step's statistics.
   static void redeem(Step& step);
 
-  [[nodiscard]] bool empty() const { return steps_.empty(); }
-  [[nodiscard]] size_t size() const { return steps_.size(); }
-  /// Whether the oldest step must be judged before `bytes` more are held, even if that is a wait.
-  [[nodiscard]] bool full(int64_t bytes) const {
-    return steps_.size() > kLongest || budget_.room() < bytes;
-  }
-  [[nodiscard]] const Step& oldest() const { return *steps_.front(); }
+  [[nodiscard]] bool empty() const { return entries_.empty(); }
+  [[nodiscard]] size_t size() const { return entries_.size(); }
+  /// Whether the oldest op can be judged, or must be before `bytes` more are held.
+  [[nodiscard]] bool due(int64_t bytes) const;
+  /// Null if the oldest op has a step.
+  [[nodiscard]] Sketch* oldest_sketch() const { return entries_.front().sketch.get(); }
 
   void push(StepPtr step);
+  void push(std::shared_ptr<Sketch> sketch);
+  /// Makes steps of the sketches that view the storage, so that they are among its keepers.
+  void make_steps(Storage& storage);
   StepPtr pop();
-  void clear() { steps_.clear(); }
+  void drop_oldest() { entries_.pop_front(), ++first_; }
+  void clear() { entries_.clear(); }
 
  private:
   static constexpr size_t kLongest = 4096;
 
+  struct Entry {  // one of the two
+    StepPtr step;
+    std::shared_ptr<Sketch> sketch;
+  };
+
+  void make_step(Entry& entry);
+
   Budget budget_;
-  std::deque<StepPtr> steps_;
+  std::deque<Entry> entries_;
+  int64_t first_ = 0;  // the place of the oldest, counted from the watch's first
 };
 
 }  // namespace halfwatch::detail

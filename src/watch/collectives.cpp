@@ -58,10 +58,7 @@ void Collectives::started(const Call& call, const Step& step) {
   }
   const auto work = holder_of(call.results, "Work");
   for (const Value& output : step.float_outputs()) {
-    Flight flight{step.op,
-                  WeakTensor(output.tensor.getIntrusivePtr()),
-                  output.storage,
-                  step.serial,
+    Flight flight{step.op, WeakTensor(output.tensor.getIntrusivePtr()), output.storage, step.serial,
                   is_functional(call.op) && call.op.short_name() != "wait_tensor"};
     if (work) flight.work.emplace(work);
     if (on_gpu(output)) flight.held = work;

@@ -33,18 +33,6 @@ const Value* source_on_gpu(const Step& step, const Value& output) {
   return source != step.inputs.end() ? source : nullptr;
 }
 
-Fp16Sums fp16_sums_of(const Step& step) {
-  const Value& output = step.outputs[0];
-  if (!on_gpu(output) || output.dtype != at::kHalf || !step.op->is(kMixes) ||
-      step.op->is(kPerSample | kBackward)) {
-    return {};
-  }
-  const at::Context& context = at::globalContext();
-  return {context.allowFP16ReductionCuBLAS() ==
-              at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK,
-          context.allowFP16AccumulationCuBLAS()};
-}
-
 void name_weight(Storage& storage, const at::Tensor& tensor, const Compiled& kernel) {
   for (const auto& [memory, name] : kernel.weights) {
     if (memory == storage_of(tensor)) storage.weight = name;
@@ -58,6 +46,15 @@ std::optional<at::ScalarType> Session::autocast_dtype() {
     if (at::autocast::is_autocast_enabled(device)) return at::autocast::get_autocast_dtype(device);
   }
   return std::nullopt;
+}
+
+Fp16Sums Session::fp16_sums_of(const Op& op, at::ScalarType output, c10::Device device) {
+  if (!device.is_cuda() || output != at::kHalf || !op.is(kMixes) || op.is(kPerSample | kBackward))
+    return {};
+  const at::Context& context = at::globalContext();
+  return {context.allowFP16ReductionCuBLAS() ==
+              at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK,
+          context.allowFP16AccumulationCuBLAS()};
 }
 
 /// torch.tensor() has filled memory from empty(), which makes it an input like any other.
@@ -129,7 +126,8 @@ void Session::add_output(Step& step, const at::Tensor& tensor, size_t ordinal) {
   output.output = true;
   if (step.compiled) name_weight(*storage, output.tensor, *step.frame->compiled);
   if (on_gpu(output)) gpu_ = output.device;
-  if (!step.op->is(kMutates | kCollective) || (step.compiled && output.whole)) storage->made_at = step.serial;
+  if (!step.op->is(kMutates | kCollective) || (step.compiled && output.whole))
+    storage->made_at = step.serial;
   output.arriving = source_on_gpu(step, output) != nullptr;
   storage->begin_write(*step.op, step.serial, output.whole && !step.scattered);
 }
@@ -160,14 +158,15 @@ void Session::scan_outputs(Step& step) {
   // A suspect value is followed even through an op that is left out.
   const auto suspect = [](const Value& input) { return input.storage->suspect(); };
   if (step.excluded && backlog_.empty() && std::ranges::none_of(step.inputs, suspect)) return;
-  step.fp16_sums = fp16_sums_of(step);
+  step.fp16_sums = fp16_sums_of(*step.op, step.outputs[0].dtype, step.outputs[0].device);
   for (Value& output : step.float_outputs()) {
     if (output.arriving) {
       const Quiet quiet;
       const at::Tensor& source = source_on_gpu(step, output)->tensor;
       throw_if_capturing(source, stream_of(step));
       const at::Tensor sent = source.to(output.dtype);
-      scanner.submit(step.opaque ? sent : sent.expand(output.shape), output.ticket, stream_of(step));
+      scanner.submit(step.opaque ? sent : sent.expand(output.shape), output.ticket,
+                     stream_of(step));
     } else {
       scanner.submit(step.scattered ? step.inputs.back().tensor : output.tensor, output.ticket,
                      stream_of(step));
@@ -187,7 +186,9 @@ void Session::mark_done(Step& step) {
   if (std::ranges::any_of(step.outputs, scanned_there)) return;
   const Value* value = std::ranges::find_if(step.outputs, on_gpu);
   if (value == step.outputs.end()) value = std::ranges::find_if(step.inputs, on_gpu);
-  if (value == step.inputs.end() || (step.excluded && step.outputs[0].floating() && !step.outputs[0].arriving)) return;
+  if (value == step.inputs.end() ||
+      (step.excluded && step.outputs[0].floating() && !step.outputs[0].arriving))
+    return;
   scanner.fence(value->device, step.done, stream_of(step));
 }
 

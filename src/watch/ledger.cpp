@@ -46,15 +46,15 @@ void Ledger::record(const Step& step) {
   if (options_.require_dtype) count_dtype(record);
 }
 
-void Ledger::record(int64_t index, const Op& op, NamePtr scope, const at::Tensor& output,
-                    const Stats& stats, bool mask) {
+void Ledger::record(int64_t index, const Op& op, NamePtr scope, at::IntArrayRef shape,
+                    at::ScalarType dtype, const Stats& stats, bool mask) {
   ++data.counts.observed;
   Record& record = ring_.next();
   record.index = index;
   record.op = &op;
   record.scope = std::move(scope);
   record.outputs.clear();
-  record.outputs.emplace_back(stats, output.sizes(), output.scalar_type(), mask);
+  record.outputs.emplace_back(stats, shape, dtype, mask);
   if (options_.require_dtype) count_dtype(record);
 }
 

@@ -28,8 +28,8 @@ class Ledger final : public Verdicts {
 
   void record(const Step& step);
   /// Not for a watch that filters.
-  void record(int64_t index, const Op& op, NamePtr scope, const at::Tensor& output,
-              const Stats& stats, bool mask);
+  void record(int64_t index, const Op& op, NamePtr scope, at::IntArrayRef shape,
+              at::ScalarType dtype, const Stats& stats, bool mask);
 
   void convicted(const OriginPtr& origin) override { waiting_.push_back(origin); }
   void closed(const OriginPtr& origin) override { waiting_.push_back(origin); }

@@ -1,19 +1,32 @@
-// Most ops and kernels make one CPU tensor in mid range, from inputs with no tracked NaN, Inf or
+// Most ops and kernels make one tensor in mid range, from inputs with no tracked NaN, Inf or
 // underflow. The judge would have nothing to say about those, so they are recorded without a Step.
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include "core/formula.h"
+#include "core/recycle.h"
 #include "scan/cpu.h"
+#include "scan/cuda.h"
 #include "scan/tensor.h"
 #include "watch/session.h"
 
 namespace halfwatch::detail {
 namespace {
 
+bool is_ordinary(at::ScalarType dtype) {
+  return dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat;
+}
+
 [[gnu::always_inline]] inline bool is_ordinary(const at::Tensor& tensor) {
-  const at::ScalarType dtype = tensor.scalar_type();
-  return (dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat) &&
-         is_plain(tensor) && tensor.is_cpu() && tensor.numel() > 0 &&
-         storage_of(tensor)->data() != nullptr;
+  return is_ordinary(tensor.scalar_type()) && is_plain(tensor) && tensor.is_cpu() &&
+         tensor.numel() > 0 && storage_of(tensor)->data() != nullptr;
+}
+
+/// A tensor without dimensions may stand for a number, which only a Step reads.
+bool fits_a_sketch(const at::Tensor& tensor, c10::Device device) {
+  return is_plain(tensor) && tensor.device() == device && tensor.numel() > 0 &&
+         tensor.dim() <= Sketch::kMostDimensions && (tensor.dim() > 0 || device.is_cuda()) &&
+         storage_of(tensor)->resizable();
 }
 
 /// These two are for a tensor that covers its storage.
@@ -65,7 +78,8 @@ bool Session::routine(const Call& call, std::optional<Stats>& stats) {
     return false;
   }
   const at::Tensor* const only = only_output(call);
-  if (only == nullptr || !only->defined() || !is_ordinary(*only) || !covers_storage(*only))
+  if (only == nullptr || !only->defined() || !is_ordinary(*only) || scanner.is_late(*only) ||
+      !covers_storage(*only))
     return false;
   const at::Tensor& output = *only;
   const at::ScalarType dtype = output.scalar_type();
@@ -107,7 +121,84 @@ bool Session::routine(const Call& call, std::optional<Stats>& stats) {
   Storage& storage = *storages_[output];
   storage.begin_write(op, serial_, /*whole=*/true);
   storage.end_write(op, index, all_of(output), stats, from);
-  ledger.record(index, op, namer.name(call, call.results), output, *stats, from.mask);
+  ledger.record(index, op, namer.name(call, call.results), output.sizes(), dtype, *stats,
+                from.mask);
+  return true;
+}
+
+bool Session::sketch(const Call& call) {
+  const Op& op = call.op;
+  if (!may_be_routine_ || options.synchronous || !options.capture_dir.empty() || packages_.any() ||
+      call.frame.compiled || op.is(kAllocates | kCustom | kCollective | kNormalizes | kSoftmax)) {
+    return false;
+  }
+  const at::Tensor* const output = only_output(call);
+  if (output == nullptr || !output->defined() || !scanner.is_late(*output) ||
+      !is_ordinary(output->scalar_type())) {
+    return false;
+  }
+  const c10::Device device = output->device();
+  if (!fits_a_sketch(*output, device) || (device.is_cuda() && !cuda::built())) return false;
+
+  auto sketch = make_recycled<Sketch>(op);
+  for (size_t i = 0; i < call.args.size(); ++i) {
+    const c10::IValue& arg = call.args[i];
+    if (!arg.isTensor() || !arg.toTensor().defined() || is_wrapped_number(arg.toTensor())) {
+      if (arg.isTuple() || (arg.isList() && !arg.isIntList())) return false;
+      sketch->args.push_back(arg);
+      continue;
+    }
+    const at::Tensor& input = arg.toTensor();
+    const bool exact = is_exact(input);
+    if (!op.parameters[i].read || !fits_a_sketch(input, device) ||
+        !(exact || is_ordinary(input.scalar_type()))) {
+      return false;
+    }
+    const std::shared_ptr<Storage>& storage = storages_[input];
+    if (storage->probabilities || (!exact && needs_first_scan(op, i, input, storage.get())))
+      return false;
+    sketch->operands.emplace_back(input, storage, i);
+    sketch->args.emplace_back(at::Tensor());
+  }
+  const Sketch::Operand& made = sketch->operands.emplace_back(*output, storages_[*output], 0);
+  Storage& storage = *made.storage;
+  if (!made.whole || storage.last_write >= 0 || storage.last_use >= 0) return false;
+
+  storage.made_at = sketch->serial = ++serial_;
+  storage.begin_write(op, serial_, /*whole=*/true);
+  for (const Sketch::Operand& input : sketch->inputs()) input.storage->last_use = serial_;
+  if (device.is_cuda()) gpu_ = device;
+  sketch->index = ++ledger.data.counts.ops;
+  sketch->scope = namer.name(call, call.results);
+  sketch->stack = take_call_stack(call.frame);
+  sketch->backward = torch::autograd::get_current_graph_task_id() != -1;
+  sketch->fp16_sums = fp16_sums_of(op, made.dtype, device);
+  scanner.submit(*output, sketch->ticket);
+  backlog_.push(std::move(sketch));
+  catch_up();
+  return true;
+}
+
+bool Session::conclude_if_routine() {
+  Sketch* const sketch = backlog_.oldest_sketch();
+  if (sketch == nullptr || !sketch->ticket.ready()) return false;
+  sketch->ticket.redeem();
+  const Op& op = *sketch->op;
+  const Stats& stats = sketch->ticket.stats.value();
+  const Sketch::Operand& output = sketch->output();
+  if (!judge.mid_range(stats, limits(output.dtype)) || Lineage::may_be_mask(stats)) return false;
+  Lineage lineage(op, sketch->index, output.dtype);
+  for (const Sketch::Operand& input : sketch->inputs()) {
+    if (!Judge::in_the_clear(*input.storage) || input.storage->unwritten > 0) return false;
+    if (is_ordinary(input.dtype))
+      lineage.add(input.dtype, input.rank, input.position, input.storage.get());
+  }
+  judge.begin(sketch->serial);
+  output.storage->end_write(op, sketch->index, output, stats,
+                            lineage.result(stats, [] { return Scalars(); }));
+  ledger.record(sketch->index, op, std::move(sketch->scope), output.sizes(), output.dtype, stats,
+                /*mask=*/false);
+  backlog_.drop_oldest();
   return true;
 }
 

@@ -63,7 +63,7 @@ Session::Session(Options chosen)
       scanner(scan_delay),
       ledger(validated(options)),
       judge(options, ledger, scanner, namer, shortcuts),
-      may_be_routine_(shortcuts && scan_delay == 0 && !ledger.filters()),
+      may_be_routine_(shortcuts && !ledger.filters()),
       backlog_(options.replay_bytes) {
   nested = options.nested;
   namer.set_model(options.model);
@@ -124,7 +124,7 @@ void Session::handle(Call& call, Proceed proceed) {
   }
   guarded(op.name, [&] {
     std::optional<Stats> scanned;
-    if (routine(call, scanned)) return;
+    if (routine(call, scanned) || sketch(call)) return;
     StepPtr step = make_recycled<Step>(call);
     read_inputs(*step);
     complete(std::move(step), call, scanned);
@@ -153,7 +153,8 @@ void Session::surround(Call& call, Proceed proceed) {
 
 class Session::KernelStep final : public Underway {
  public:
-  KernelStep(Session& session, const Call& call) : step(make_recycled<Step>(call)), session_(session) {}
+  KernelStep(Session& session, const Call& call)
+      : step(make_recycled<Step>(call)), session_(session) {}
 
   void end(const Call& call) override {
     session_.guarded(call.op.name, [&] { session_.complete(std::move(step), call); });
@@ -245,7 +246,8 @@ void Session::complete(StepPtr ended, const Call& call, const std::optional<Stat
                                  result.toTensor().defined() && result.toTensor().numel() == 0);
   };
   step.reads_out = call.results.size() == 1 && says_something(call.results[0]);
-  if (step.outputs.empty() && !step.reads_out && Backlog::ready(step) && analysis == nullptr) return;
+  if (step.outputs.empty() && !step.reads_out && Backlog::ready(step) && analysis == nullptr)
+    return;
   mark_done(step);
   submit(std::move(ended));
 }
@@ -270,13 +272,13 @@ void Session::submit(StepPtr step) {
   if (backlog_.empty() && (options.synchronous || Backlog::ready(*step))) return conclude(*step);
   copy_lent_memory(*step);
   backlog_.push(std::move(step));
-  storages_.most_young = std::max(storages_.most_young, backlog_.size() + 4);
   catch_up();
 }
 
 void Session::catch_up(int64_t room) {
-  const auto due = [&] { return backlog_.full(room) || Backlog::ready(backlog_.oldest()); };
-  if (!backlog_.empty() && due() && !(gpu_ && cuda::capturing(*gpu_))) judge_while(due);
+  storages_.most_young = std::max(storages_.most_young, backlog_.size() + 4);
+  const auto due = [&] { return backlog_.due(room); };
+  if (due() && !(gpu_ && cuda::capturing(*gpu_))) judge_while(due);
 }
 
 void Session::judge_all() {
@@ -288,7 +290,9 @@ void Session::judge_all() {
 void Session::judge_while(c10::function_ref<bool()> due) {
   scanner.reading([&] {
     const Quiet quiet;
-    while (!backlog_.empty() && due()) conclude(*backlog_.pop());
+    while (!backlog_.empty() && due()) {
+      if (!conclude_if_routine()) conclude(*backlog_.pop());
+    }
   });
 }
 

@@ -76,6 +76,10 @@ class Session final : public Listener {
   /// Does all that an op needs if it is a routine one (routine.cpp). Else it records nothing, and
   /// may leave the output's statistics.
   bool routine(const Call& call, std::optional<Stats>& stats);
+  /// The same for an op whose statistics come late: whether it has been put in the backlog as a
+  /// Sketch, and whether the oldest op there was one and has proved routine.
+  bool sketch(const Call& call);
+  bool conclude_if_routine();
   /// An outside tensor is scanned early only if the op is about to overwrite it, or could hide its
   /// Inf.
   static bool needs_first_scan(const Op& op, size_t position, const at::Tensor& input,
@@ -93,6 +97,7 @@ class Session final : public Listener {
 
   // intake.cpp
   static std::optional<at::ScalarType> autocast_dtype();
+  static Fp16Sums fp16_sums_of(const Op& op, at::ScalarType output, c10::Device device);
   void adopt(const c10::IValue& filled);
   static std::optional<void*> stream_of(const Step& step) {
     return step.compiled ? step.frame->compiled->stream : std::nullopt;

@@ -26,6 +26,7 @@ void Session::before_write(Step& step) {
     if (is_plain(tensor)) bytes += std::min(write.bytes, tensor.numel() * tensor.element_size());
     Storage* storage = storages_.find(tensor);
     if (storage == nullptr) return;
+    backlog_.make_steps(*storage);
     if (step.scattered || (is_plain(tensor) && !covers_storage(tensor))) storage->made_at = -1;
     targets.push_back({storage, tensor, write});
   });
@@ -64,6 +65,7 @@ void Session::before_write(Step& step) {
 
 void Session::save_for_keepers(const at::Tensor& tensor, std::optional<void*> stream) {
   Storage* storage = storages_.find(tensor);
+  if (storage != nullptr) backlog_.make_steps(*storage);
   if (storage == nullptr || storage->keepers.empty()) return;
   throw_if_capturing(tensor, stream);
   judge_keepers(*storage, {});

@@ -25,7 +25,8 @@ TEST(Attention, EfficientForwardAndBackwardAreAutograds) {
       const at::Tensor bias = leaf({2, 1, 5, keys});
       const at::Tensor seed = at::randn({2, 1, 5, 3}, at::kDouble);
       const at::Tensor hidden = at::full({5, keys}, causal ? -kInf : 0).triu(1);
-      const at::Tensor output = (query.matmul(key.mT()) * 0.7 + bias + hidden).softmax(-1).matmul(value);
+      const at::Tensor output =
+          (query.matmul(key.mT()) * 0.7 + bias + hidden).softmax(-1).matmul(value);
       output.backward(seed);
 
       const at::NoGradGuard no_grad;

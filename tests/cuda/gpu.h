@@ -1,6 +1,7 @@
 #pragma once
 
-// For what only a GPU, or an emulated one, can show. The suites in tests/cpp run there as ".../gpu".
+// For what only a GPU, or an emulated one, can show. The suites in tests/cpp run there as
+// ".../gpu".
 
 #include <c10/cuda/CUDAGuard.h>
 #include <cuda_runtime_api.h>
@@ -75,8 +76,8 @@ class Layers {
 
   /// A linear layer in fp8, which flushes the smallest inputs.
   [[nodiscard]] at::Tensor in_fp8(const at::Tensor& x) const {
-    const at::Tensor product = at::_scaled_mm(x.to(at::kFloat8_e4m3fn), narrow_weight_.t(), one_,
-                                              one_, {}, {}, at::kHalf);
+    const at::Tensor product =
+        at::_scaled_mm(x.to(at::kFloat8_e4m3fn), narrow_weight_.t(), one_, one_, {}, {}, at::kHalf);
     return at::layer_norm(x + product, {kWidth});
   }
 

@@ -25,7 +25,8 @@ TEST_F(EmulatedCosts, MasksMakeTheHostWaitInNoLayer) {
   const Layers layers;
   for (const double hidden : {-kInf, -65504.0}) {
     const at::Tensor mask = Layers::causal_mask(hidden);
-    EXPECT_LE(waits_of(layers.input, [&](const at::Tensor& x) { return layers.attend(x, mask); }), 2)
+    EXPECT_LE(waits_of(layers.input, [&](const at::Tensor& x) { return layers.attend(x, mask); }),
+              2)
         << hidden;
   }
 }

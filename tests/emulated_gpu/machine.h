@@ -1,7 +1,7 @@
 #pragma once
 
-// Two emulated GPUs: what the stand-ins for CUDA and LibTorch share, and what a test can do to them.
-// A breach of CUDA's rules that a GPU would not report fails the test that is running.
+// Two emulated GPUs: what the stand-ins for CUDA and LibTorch share, and what a test can do to
+// them. A breach of CUDA's rules that a GPU would not report fails the test that is running.
 
 #include <cuda_runtime_api.h>
 

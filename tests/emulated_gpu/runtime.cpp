@@ -1,5 +1,5 @@
-// The CUDA runtime as its documentation has it, and as late as that allows: a stream is a queue whose
-// work is done only when the host waits for it, or asks about it a second time.
+// The CUDA runtime as its documentation has it, and as late as that allows: a stream is a queue
+// whose work is done only when the host waits for it, or asks about it a second time.
 
 #include <gtest/gtest.h>
 
@@ -334,7 +334,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   return call(__func__, [&] {
     CUstream_st& stream = stream_of(handle);
     require(stream.device == event->device, cudaErrorInvalidResourceHandle);
-    *event = {.device = event->device, .mark = end_of(stream), .captured = stream.capture.has_value()};
+    *event = {
+        .device = event->device, .mark = end_of(stream), .captured = stream.capture.has_value()};
   });
 }
 

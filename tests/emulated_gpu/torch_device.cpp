@@ -28,7 +28,8 @@ c10::DeviceIndex index_or_current(c10::DeviceIndex index = -1) {
 }
 
 c10::cuda::CUDAStream with_id(c10::DeviceIndex device, c10::StreamId id) {
-  return c10::cuda::CUDAStream(c10::Stream(c10::Stream::UNSAFE, {c10::kCUDA, index_or_current(device)}, id));
+  return c10::cuda::CUDAStream(
+      c10::Stream(c10::Stream::UNSAFE, {c10::kCUDA, index_or_current(device)}, id));
 }
 
 cudaStream_t handle_of(const c10::Stream& stream) { return c10::cuda::CUDAStream(stream); }
@@ -184,7 +185,8 @@ CUDAStream getStreamFromExternal(cudaStream_t stream, DeviceIndex device) {
 }
 
 CUDAStream getCurrentCUDAStream(DeviceIndex device) {
-  return emulated::with_id(device, emulated::current_streams.at(emulated::index_or_current(device)));
+  return emulated::with_id(device,
+                           emulated::current_streams.at(emulated::index_or_current(device)));
 }
 
 void setCurrentCUDAStream(CUDAStream stream) {

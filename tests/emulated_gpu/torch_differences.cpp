@@ -24,8 +24,9 @@ torch::jit::Stack attention(const torch::jit::Stack& args) {
 torch::jit::Stack attention_backward(const torch::jit::Stack& args) {
   const auto tensor = [&](size_t i) { return args[i].toTensor(); };
   const auto [query, key, value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-      tensor(0), tensor(1), tensor(2), tensor(3), tensor(5), tensor(6).slice(2, 0, tensor(1).size(2)),
-      args[9].toDouble(), args[11].toBool(), bias_in(args[4]), args[12].toOptional<double>());
+      tensor(0), tensor(1), tensor(2), tensor(3), tensor(5),
+      tensor(6).slice(2, 0, tensor(1).size(2)), args[9].toDouble(), args[11].toBool(),
+      bias_in(args[4]), args[12].toOptional<double>());
   return {query, key, value, at::Tensor()};
 }
 

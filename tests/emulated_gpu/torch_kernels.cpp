@@ -81,7 +81,8 @@ const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef shape,
   if (bytes <= memory.nbytes()) return self;
   const c10::DeviceGuard on(self.device());
   c10::DataPtr larger = device_allocator().allocate(bytes);
-  if (memory.nbytes() > 0) device_allocator().copy_data(larger.get(), memory.data(), memory.nbytes());
+  if (memory.nbytes() > 0)
+    device_allocator().copy_data(larger.get(), memory.data(), memory.nbytes());
   memory.set_data_ptr_noswap(std::move(larger));
   memory.set_nbytes(bytes);
   return self;
@@ -113,7 +114,8 @@ class OnTheCpu {
     const auto& parameters = op_.schema().arguments();
     Stack args = torch::jit::pop(stack_, parameters.size());
     for (size_t i = 0; i < args.size(); ++i) {
-      const bool written = parameters[i].alias_info() != nullptr && parameters[i].alias_info()->isWrite();
+      const bool written =
+          parameters[i].alias_info() != nullptr && parameters[i].alias_info()->isWrite();
       const bool index = parameters[i].name() == "indices";
       if (args[i].isDevice()) device_ = std::exchange(args[i], at::Device(at::kCPU)).toDevice();
       args[i] = with_tensors(
@@ -194,7 +196,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
-    if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) ||
+    if (!op || !name.name.starts_with("aten::") ||
+        op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) ||
         !(op->hasKernelForDispatchKey(c10::DispatchKey::CPU) || only_on_cuda(name.name))) {
       continue;
     }

@@ -202,7 +202,9 @@ def test_fp8_layers_are_healthy_unless_the_scale_flushes_much(scale, ok, mode):
         h = x
         for _ in range(4):
             narrow = (h * scale).to(torch.float8_e4m3fn)
-            h = F.layer_norm(h + torch._scaled_mm(narrow, weight.t(), back, one, out_dtype=H), [256])
+            h = F.layer_norm(
+                h + torch._scaled_mm(narrow, weight.t(), back, one, out_dtype=H), [256]
+            )
         return h
 
     report = halfwatch.run(run)[1]
