@@ -106,11 +106,12 @@ function(add_emulated_gpu_tests name)
 endfunction()
 add_emulated_gpu_tests(emulated_gpu)
 
-# `make tsan` instruments all of the library, which takes minutes. This has only the back end.
+# `make tsan` instruments all of the library, which takes minutes. This has only the back end, so
+# what the rest allocates and frees must be ignored: its reference counts are not seen.
 if(NOT HALFWATCH_SANITIZE)
   add_emulated_gpu_tests(emulated_gpu_tsan)
   target_compile_options(emulated_gpu_tsan_tests PRIVATE -fsanitize=thread -g1)
   target_link_options(emulated_gpu_tsan_tests PRIVATE -fsanitize=thread)
   set_property(TEST emulated_gpu_tsan APPEND PROPERTY ENVIRONMENT
-    OMP_NUM_THREADS=1 "TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp")
+    OMP_NUM_THREADS=1 TSAN_OPTIONS=ignore_interceptors_accesses=1)
 endif()
