@@ -142,11 +142,11 @@ TEST_F(Gpu, GraphCaptureWorksAndIsReportedAsUnobserved) {
 
 TEST_F(Gpu, AWatchLeavesAnotherThreadsCaptureAlone) {
   const at::Tensor x = full(300);
-  const auto watched = [&] {
-    const c10::cuda::CUDAStreamGuard on(c10::cuda::getStreamFromPool());
+  const auto watched = [&, own = c10::cuda::getStreamFromPool()] {
+    const c10::cuda::CUDAStreamGuard on(own);
     EXPECT_THAT(run([&] { return rms_norm(x); }).report, Found(Kind::overflow, "aten::pow"));
   };
-  watched();
+  watched();  // the ops themselves must not need cudaMalloc
   const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool();
   ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
   std::thread(watched).join();
