@@ -7,6 +7,8 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS render/page.html 
 # What the library's own sources, and the tests of its parts, compile with.
 add_library(halfwatch_internal INTERFACE)
 target_include_directories(halfwatch_internal INTERFACE . ../include "${CMAKE_CURRENT_BINARY_DIR}/generated")
+# As LibTorch's releases are built. Without it, RecordFunction checks a member that they do not have.
+target_compile_definitions(halfwatch_internal INTERFACE NDEBUG)
 target_link_libraries(halfwatch_internal INTERFACE
   halfwatch::torch_cpu halfwatch_fmt hwy::hwy nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -108,7 +108,8 @@ class Python final : public detail::Host {
     Lines lines;
     py::object frame = stolen(PyThreadState_GetFrame(PyThreadState_Get()));
     for (auto* next = lines.begin(); frame && next != lines.end();) {
-      if ((*next = code_lines_.of(frame))) ++next;
+      *next = code_lines_.of(frame);
+      if (*next) ++next;
       frame = stolen(PyFrame_GetBack(reinterpret_cast<PyFrameObject*>(frame.ptr())));
     }
     return lines;

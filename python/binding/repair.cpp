@@ -13,8 +13,8 @@ namespace py = pybind11;
 namespace halfwatch::python {
 namespace {
 
+using detail::Conversion;
 using detail::Graph;
-using detail::Layout;
 using detail::Repair;
 using detail::ScriptRepair;
 
@@ -74,24 +74,24 @@ void bind_graph(py::module_& module) {
 }
 
 void bind_layout(py::module_& module) {
-  py::class_<Layout> layout(module, "Layout");
-  py::class_<Layout::Cast>(layout, "Cast")
-      .def_readonly("position", &Layout::Cast::position)
-      .def_readonly("value", &Layout::Cast::value)
-      .def_readonly("dtype", &Layout::Cast::dtype)
-      .def_readonly("saturates", &Layout::Cast::saturates)
-      .def_readonly("shared", &Layout::Cast::shared);
-  py::class_<Layout::Edit>(layout, "Edit")
-      .def_readonly("dtype", &Layout::Edit::dtype)
-      .def_readonly("casts", &Layout::Edit::casts)
-      .def_readonly("masks", &Layout::Edit::masks)
-      .def_readonly("dtype_position", &Layout::Edit::dtype_position)
-      .def_readonly("borrows_type", &Layout::Edit::borrows_type);
-  layout.def_readonly("narrow", &Layout::narrow)
-      .def_readonly("lowest", &Layout::lowest)
-      .def_readonly("edits", &Layout::edits)
-      .def("is_narrow", &Layout::is_narrow)
-      .def("stored", &Layout::stored);
+  py::class_<Conversion> conversion(module, "Conversion");
+  py::class_<Conversion::Cast>(conversion, "Cast")
+      .def_readonly("position", &Conversion::Cast::position)
+      .def_readonly("value", &Conversion::Cast::value)
+      .def_readonly("dtype", &Conversion::Cast::dtype)
+      .def_readonly("saturates", &Conversion::Cast::saturates)
+      .def_readonly("shared", &Conversion::Cast::shared);
+  py::class_<Conversion::Edit>(conversion, "Edit")
+      .def_readonly("dtype", &Conversion::Edit::dtype)
+      .def_readonly("casts", &Conversion::Edit::casts)
+      .def_readonly("masks", &Conversion::Edit::masks)
+      .def_readonly("dtype_position", &Conversion::Edit::dtype_position)
+      .def_readonly("borrows_type", &Conversion::Edit::borrows_type);
+  conversion.def_readonly("narrow", &Conversion::narrow)
+      .def_readonly("lowest", &Conversion::lowest)
+      .def_readonly("edits", &Conversion::edits)
+      .def("is_narrow", &Conversion::is_narrow)
+      .def("stored", &Conversion::stored);
 }
 
 c10::ArrayRef<c10::Argument> parameters_of(const torch::jit::Module& model) {
@@ -147,7 +147,7 @@ void bind_repair(py::module_& module) {
         return Repair({graph, inputs, wrapped, std::move(written)}, dtype, options, unfused);
       }))
       .def_property_readonly("plan", [](const Repair& repair) { return repair.plan; })
-      .def_readonly("layout", &Repair::layout)
+      .def_readonly("conversion", &Repair::conversion)
       .def("verify", &Repair::verify)
       .def("check", &Repair::check);
   bind_script(module);

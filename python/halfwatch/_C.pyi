@@ -281,7 +281,7 @@ class Graph:
 class Observer:
     def saw(self, index: int, args: list[Any], results: list[Any], /) -> None: ...
 
-class Layout:
+class Conversion:
     class Cast:
         position: int
         value: int
@@ -291,7 +291,7 @@ class Layout:
 
     class Edit:
         dtype: torch.dtype
-        casts: list[Layout.Cast]
+        casts: list[Conversion.Cast]
         masks: list[int]
         dtype_position: int | None
         borrows_type: bool
@@ -311,13 +311,13 @@ class RepairOptions:
 
 class Repair:
     plan: Plan
-    layout: Layout
+    conversion: Conversion
     def __init__(
         self,
         graph: Graph,
         inputs: int,
         observed: Callable[[Observer], _Runner],
-        written: Callable[[Layout], _Runner],
+        written: Callable[[Conversion], _Runner],
         dtype: torch.dtype,
         options: RepairOptions,
         unfused: bool,

@@ -49,14 +49,14 @@ class ExportedRepair:
             source.graph,
             len(calls),
             source.observed,
-            lambda layout: source.runner(source.write(layout), dtype),
+            lambda conversion: source.runner(source.write(conversion), dtype),
             dtype,
             options,
             unfused,
         )
 
     def write(self) -> ExportedProgram:
-        return self._source.write(self.search.layout)
+        return self._source.write(self.search.conversion)
 
     def runner(self, written: ExportedProgram) -> Runner:
         return self._source.runner(written, self._dtype)

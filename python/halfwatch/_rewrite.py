@@ -1,4 +1,4 @@
-"""Reads an exported program for repair, runs it for the observer, and writes it from a layout."""
+"""Reads an exported program for repair, runs it for the observer, and writes it converted."""
 
 import copy
 import dataclasses
@@ -163,19 +163,19 @@ class Source:
     def arguments(self, number: int, dtype: torch.dtype) -> Any:
         return self.program.call_spec.in_spec.unflatten(narrowed(self.calls[number], dtype))
 
-    def write(self, layout: _C.Layout) -> ExportedProgram:
+    def write(self, conversion: _C.Conversion) -> ExportedProgram:
         program = self.program
         code = torch.fx.Graph()
         copies: dict[Node, Node] = {}
         for node in self.code.nodes:
             twin = copies[node] = _fx.copy_node(node, code, copies)
-            if node in self._values and layout.is_narrow(self._values[node]):
-                twin.meta["val"] = _fx.retyped(node.meta["val"], layout.narrow)
+            if node in self._values and conversion.is_narrow(self._values[node]):
+                twin.meta["val"] = _fx.retyped(node.meta["val"], conversion.narrow)
                 twin.meta.pop("tensor_meta", None)
         writer = _Writer(
-            code, layout, {value: copies[node] for node, value in self._values.items()}
+            code, conversion, {value: copies[node] for node, value in self._values.items()}
         )
-        for (node, position), edit in zip(self._places, layout.edits, strict=True):
+        for (node, position), edit in zip(self._places, conversion.edits, strict=True):
             writer.edit(copies[node], position, edit)
         outputs = _fx.argument(code.output_node(), 0)
         code.output_node().meta.pop("val", None)
@@ -184,7 +184,7 @@ class Source:
         for spec, value in zip(signature.output_specs, outputs, strict=True):
             if isinstance(value, Node):
                 spec.arg = dataclasses.replace(spec.arg, name=value.name)
-        state, constants = self._weights(layout)
+        state, constants = self._weights(conversion)
         written = ExportedProgram(
             program.graph_module,
             code,
@@ -192,17 +192,18 @@ class Source:
             state,
             program.range_constraints,
             copy.copy(program.module_call_graph),
-            narrowed(program.example_inputs, layout.narrow) or self.arguments(0, layout.narrow),
+            narrowed(program.example_inputs, conversion.narrow)
+            or self.arguments(0, conversion.narrow),
             constants,
             verifiers=program.verifiers,
         )
         written._guards_code = program._guards_code
         return written
 
-    def _weights(self, layout: _C.Layout) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _weights(self, conversion: _C.Conversion) -> tuple[dict[str, Any], dict[str, Any]]:
         state, constants = dict(self.program.state_dict), dict(self.program.constants)
         parameters: dict[torch.Tensor, torch.Tensor] = {}
-        for node, value in self._state(layout.stored).items():
+        for node, value in self._state(conversion.stored).items():
             spec = self._specs[node]
             if spec.kind == InputKind.PARAMETER:
                 value = parameters.setdefault(value, torch.nn.Parameter(value, requires_grad=False))
@@ -212,11 +213,13 @@ class Source:
 
 
 class _Writer:
-    def __init__(self, code: torch.fx.Graph, layout: _C.Layout, values: dict[int, Node]) -> None:
-        self._code, self._lowest, self._values = code, layout.lowest, values
+    def __init__(
+        self, code: torch.fx.Graph, conversion: _C.Conversion, values: dict[int, Node]
+    ) -> None:
+        self._code, self._lowest, self._values = code, conversion.lowest, values
         self._casts: dict[Node, Node] = {}
 
-    def edit(self, node: Node, output: int | None, edit: "_C.Layout.Edit") -> None:
+    def edit(self, node: Node, output: int | None, edit: "_C.Conversion.Edit") -> None:
         """`output` says which of its values, if the node is the graph's output."""
         keys = _fx.keys_of(node)
         for how in edit.casts:
@@ -235,7 +238,7 @@ class _Writer:
         elif edit.dtype_position is not None:
             _fx.set_argument(node, keys[edit.dtype_position], edit.dtype)
 
-    def _cast(self, value: Node, how: "_C.Layout.Cast", reader: Node) -> Node:
+    def _cast(self, value: Node, how: "_C.Conversion.Cast", reader: Node) -> Node:
         if value in self._casts:
             return self._casts[value]
         result = value

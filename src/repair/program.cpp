@@ -25,7 +25,7 @@ bool Graph::Node::only_asks() const {
   return kind == Kind::op && built_in && results.empty() && tensors < 2 && !op->is(kMutates);
 }
 
-at::Tensor Layout::stored(const at::Tensor& weight, size_t value) const {
+at::Tensor Conversion::stored(const at::Tensor& weight, size_t value) const {
   const Quiet quiet;
   if (weight.scalar_type() != at::kFloat || !is_narrow(value)) return weight.clone();
   return (types[value] == Type::narrow_mask ? weight.clamp_min(lowest) : weight).to(narrow);

@@ -66,7 +66,7 @@ class Narrowing {
       plan.reason = why_hopeless();
       return;
     }
-    repair_.layout = units_.layout(units_.complete(chosen_), room_);
+    repair_.conversion = units_.conversion(units_.complete(chosen_), room_);
     plan.verified = true;
     plan.error = current_.error;
     account_for(plan, units_, chosen_, precautions_);
@@ -181,7 +181,7 @@ class Narrowing {
   Trial attempt(const Reasons& chosen, std::string_view purpose) {
     Trial trial;
     try {
-      const Runner call = program_.written(units_.layout(units_.complete(chosen), room_));
+      const Runner call = program_.written(units_.conversion(units_.complete(chosen), room_));
       double error = 0;
       for (size_t i = 0; i < program_.inputs; ++i) {
         const auto [outputs, seen] = halfwatch::run([&] { return call(i); });
@@ -350,7 +350,7 @@ Repair::Repair(const Program& program, at::ScalarType dtype, RepairOptions optio
   if (!options_.progress) options_.progress = print_to_terminal;
   const Room room(dtype, options_.margin_bits);
   plan.dtype = room.format->name;
-  layout.lowest = room.lowest;
+  conversion.lowest = room.lowest;
   const c10::impl::ExcludeDispatchKeyGuard as_written(c10::autocast_dispatch_keyset);
   Narrowing(program, *this, room).run(unfused);
 }
@@ -362,7 +362,7 @@ double Repair::error_of(const Tensors& outputs, size_t input) const {
   // Masks agree if both are as low as their formats need.
   for (size_t i = 0; returns_mask_ && i < std::min(got.size(), want.size()); ++i) {
     if (!want[i].is_floating_point() || got[i].sizes() != want[i].sizes()) continue;
-    const at::Tensor masked = (want[i] < layout.lowest) & (got[i] < layout.lowest / 2);
+    const at::Tensor masked = (want[i] < conversion.lowest) & (got[i] < conversion.lowest / 2);
     got[i] = got[i].masked_fill(masked, 0);
     want[i] = want[i].masked_fill(masked, 0);
   }

@@ -90,25 +90,26 @@ void add_observation(ScriptGraph& script) {
 
 class Writer {
  public:
-  Writer(ScriptGraph& script, const Layout& layout)
-      : script_(script), code_(*script.code), layout_(layout) {}
+  Writer(ScriptGraph& script, const Conversion& conversion)
+      : script_(script), code_(*script.code), conversion_(conversion) {}
 
   void write() {
-    for (size_t i = 0; i < script_.places.size(); ++i) edit(script_.places[i], layout_.edits[i]);
+    for (size_t i = 0; i < script_.places.size(); ++i)
+      edit(script_.places[i], conversion_.edits[i]);
     for (const auto& [old, value] : replaced_) old->replaceAllUsesWith(value);
     jit::EliminateDeadCode(script_.code);
   }
 
  private:
-  void edit(const ScriptGraph::Place& place, const Layout::Edit& edit) {
+  void edit(const ScriptGraph::Place& place, const Conversion::Edit& edit) {
     jit::Node* node = place.node;
     const jit::WithInsertPoint here(node);
     // Code that asks for a dtype takes the same branches as in fp32, which are the verified ones.
     if (node->kind() == c10::prim::dtype && script_.ids.contains(node->input()) &&
-        layout_.is_narrow(script_.ids.at(node->input()))) {
+        conversion_.is_narrow(script_.ids.at(node->input()))) {
       replaced_.emplace_back(node->output(), code_.insertConstant(at::kFloat));
     }
-    for (const Layout::Cast& how : edit.casts) {
+    for (const Conversion::Cast& how : edit.casts) {
       const size_t input = place.inputs[how.position];
       node->replaceInput(input, cast(node->input(input), how, node));
     }
@@ -119,8 +120,8 @@ class Writer {
       node->replaceInput(
           input,
           code_.insertConstant(type->kind() == c10::TensorType::Kind
-                                   ? c10::IValue(at::scalar_tensor(layout_.lowest, at::kDouble))
-                                   : c10::IValue(layout_.lowest)));
+                                   ? c10::IValue(at::scalar_tensor(conversion_.lowest, at::kDouble))
+                                   : c10::IValue(conversion_.lowest)));
     }
     if (edit.dtype_position)
       node->replaceInput(place.inputs[*edit.dtype_position], code_.insertConstant(edit.dtype));
@@ -128,7 +129,7 @@ class Writer {
       replaced_.emplace_back(node->output(), code_.insert(aten::to, {node->input(0), edit.dtype}));
   }
 
-  jit::Value* cast(jit::Value* value, const Layout::Cast& how, jit::Node* reader) {
+  jit::Value* cast(jit::Value* value, const Conversion::Cast& how, jit::Node* reader) {
     if (how.unseen) {  // these leave integers alone
       return how.dtype == at::kFloat
                  ? code_.insert(aten::_autocast_to_full_precision, {value, true, true})
@@ -142,7 +143,7 @@ class Writer {
       }
     }
     jit::Value* from =
-        how.saturates ? code_.insert(aten::clamp_min, {value, layout_.lowest}) : value;
+        how.saturates ? code_.insert(aten::clamp_min, {value, conversion_.lowest}) : value;
     jit::Value* result = code_.insert(aten::to, {from, how.dtype});
     result->node()->setSourceRange(reader->sourceRange());
     if (how.shared) casts_[value] = result;
@@ -151,7 +152,7 @@ class Writer {
 
   ScriptGraph& script_;
   jit::Graph& code_;
-  const Layout& layout_;
+  const Conversion& conversion_;
   std::unordered_map<jit::Value*, jit::Value*> casts_;
   std::vector<std::pair<jit::Value*, jit::Value*>> replaced_;
 };
@@ -237,27 +238,29 @@ struct ScriptRepair::Source {
                   });
   }
 
-  [[nodiscard]] jit::Module write(const Layout& layout) const {
+  [[nodiscard]] jit::Module write(const Conversion& conversion) const {
     ScriptGraph script(model, flat);
     Memo memo;
     for (const auto& weight : script.weights) {
       convert_tensors(weight.second, memo, [&](const at::Tensor& tensor) {
-        return layout.stored(tensor, weight.first);
+        return conversion.stored(tensor, weight.first);
       });
     }
-    const at::ScalarType of_unread = script.calls_modules ? at::kFloat : layout.narrow;
+    const at::ScalarType of_unread = script.calls_modules ? at::kFloat : conversion.narrow;
     const jit::Module held = copy_in(model._ivalue(), of_unread, memo).toModule();
     replace_constants(script, memo);
-    Writer(script, layout).write();
+    Writer(script, conversion).write();
     return with_method(held, method.getSchema(), script.code);
   }
 
   [[nodiscard]] Program program() const {
-    return {
-        .graph = ScriptGraph(model, flat).graph,
-        .inputs = inputs.size(),
-        .observed = [this](const Observe& observer) { return observed(observer); },
-        .written = [this](const Layout& layout) { return runner(write(layout), layout.narrow); }};
+    return {.graph = ScriptGraph(model, flat).graph,
+            .inputs = inputs.size(),
+            .observed = [this](const Observe& observer) { return observed(observer); },
+            .written =
+                [this](const Conversion& conversion) {
+                  return runner(write(conversion), conversion.narrow);
+                }};
   }
 
   jit::Module model;
@@ -280,10 +283,10 @@ ScriptRepair::ScriptRepair(const jit::Module& model, const std::string& method,
       "the repaired model has only the method {}, without {}", method, fmt::join(others, ", ")));
 }
 
-jit::Module ScriptRepair::write() const { return source_->write(search.layout); }
+jit::Module ScriptRepair::write() const { return source_->write(search.conversion); }
 
 Runner ScriptRepair::runner(const jit::Module& written) const {
-  return source_->runner(written, search.layout.narrow);
+  return source_->runner(written, search.conversion.narrow);
 }
 
 }  // namespace halfwatch::detail

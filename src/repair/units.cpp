@@ -248,27 +248,28 @@ void Units::close_gaps(std::vector<bool>& wide) const {
   for (size_t i = 0; i < units.size(); ++i) wide[i] = wide[i] || gap[i];
 }
 
-Layout Units::layout(const std::vector<bool>& wide, const Room& room) const {
-  using Type = Layout::Type;
-  Layout layout{.narrow = room.dtype, .lowest = room.lowest, .types = {}, .edits = {}};
+Conversion Units::conversion(const std::vector<bool>& wide, const Room& room) const {
+  using Type = Conversion::Type;
+  Conversion conversion{.narrow = room.dtype, .lowest = room.lowest, .types = {}, .edits = {}};
   for (size_t value = 0; value < graph.values.size(); ++value) {
     const size_t unit = unit_of(value);
-    layout.types.push_back(!is_real(value)    ? Type::other
-                           : wide[unit]       ? Type::wide
-                           : units[unit].mask ? Type::narrow_mask
-                                              : Type::narrow);
+    conversion.types.push_back(!is_real(value)    ? Type::other
+                               : wide[unit]       ? Type::wide
+                               : units[unit].mask ? Type::narrow_mask
+                                                  : Type::narrow);
   }
-  for (size_t i = 0; i < nodes.size(); ++i) layout.edits.push_back(edit(i, wide, layout));
-  return layout;
+  for (size_t i = 0; i < nodes.size(); ++i) conversion.edits.push_back(edit(i, wide, conversion));
+  return conversion;
 }
 
-Layout::Edit Units::edit(size_t index, const std::vector<bool>& wide, const Layout& layout) const {
+Conversion::Edit Units::edit(size_t index, const std::vector<bool>& wide,
+                             const Conversion& conversion) const {
   const Node& node = nodes[index];
   const Graph::Node& code = graph.nodes[index];
   const Facts::Node& seen = facts.nodes[index];
   if (node.role == Role::none || node.role == Role::leaf) return {};
   const bool is_wide = wide[node.unit];
-  Layout::Edit edit{.dtype = is_wide ? at::kFloat : layout.narrow};
+  Conversion::Edit edit{.dtype = is_wide ? at::kFloat : conversion.narrow};
   const bool as_it_was = node.role == Role::fixed || seen.calls == 0;
   for (const Operand& operand : node.operands) {
     const size_t from = unit_of(operand.value);
@@ -285,7 +286,7 @@ Layout::Edit Units::edit(size_t index, const std::vector<bool>& wide, const Layo
   }
   if (as_it_was) return edit;
   for (const size_t position : node.mask_numbers) {
-    if (!is_wide && seen.args[position].number < layout.lowest) edit.masks.push_back(position);
+    if (!is_wide && seen.args[position].number < conversion.lowest) edit.masks.push_back(position);
   }
   if (node.role != Role::compute && node.role != Role::view) return edit;
   if (std::ranges::none_of(code.results, [&](size_t value) { return is_real(value); })) return edit;

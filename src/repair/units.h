@@ -62,7 +62,7 @@ class Units {
   [[nodiscard]] bool is_free(size_t unit) const;
   /// Which units are wide: those given, and those that follow from them.
   [[nodiscard]] std::vector<bool> complete(const Reasons& chosen) const;
-  [[nodiscard]] Layout layout(const std::vector<bool>& wide, const Room& room) const;
+  [[nodiscard]] Conversion conversion(const std::vector<bool>& wide, const Room& room) const;
 
   const Graph& graph;
   const Facts& facts;
@@ -75,8 +75,8 @@ class Units {
   void join();
   void find_masks(size_t index);
   void close_gaps(std::vector<bool>& wide) const;
-  [[nodiscard]] Layout::Edit edit(size_t index, const std::vector<bool>& wide,
-                                  const Layout& layout) const;
+  [[nodiscard]] Conversion::Edit edit(size_t index, const std::vector<bool>& wide,
+                                      const Conversion& conversion) const;
 
   std::vector<size_t> unit_of_;
 };

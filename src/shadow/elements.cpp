@@ -112,9 +112,9 @@ bool every_row_reaches(const at::Tensor& tensor, double least) {
 }
 
 at::Tensor row_norms(const at::Tensor& tensor, double order) {
-  if (tensor.itemsize() > 1) return at::linalg_vector_norm(tensor, order, {{-1}});
   // Nothing reduces fp8.
-  return at::linalg_vector_norm(tensor.to(at::kBFloat16), order, {{-1}});
+  const at::Tensor wide = tensor.itemsize() == 1 ? tensor.to(at::kBFloat16) : tensor;
+  return at::linalg_vector_norm(wide, order, std::array<int64_t, 1>{-1});
 }
 
 int64_t rows_below(const at::Tensor& tensor, double least) {

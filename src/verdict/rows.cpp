@@ -20,8 +20,8 @@ void scan_rows_ahead(Step& step, Scanner& scanner) {
     scanner.submit(
         op.is(kTakesFp8) ? row_norms(step.inputs[0].tensor, 1) : row_norms(output.tensor, HUGE_VAL),
         step.rows);
-  } catch (
-      const c10::Error&) {  // NOLINT(bugprone-empty-catch): out of memory; it can be asked later
+  } catch (const c10::Error&) {
+    return;  // out of memory, most likely; the question can still be asked later
   }
 }
 

@@ -95,7 +95,7 @@ TEST_F(GpuDeathTest, WhatHasArrivedSurvivesAnyOtherAssert) {
     const at::Tensor beyond = at::tensor({99}).to(at::kCUDA);
     Watch watch;
     const at::Tensor square = x * x;
-    static_cast<void>(square - square);
+    static_cast<void>(square.sub(square));
     for (int i = 0; i < 40; ++i) static_cast<void>(x + 1);
     ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
     expect_device_lost(x.index_select(0, beyond));

@@ -1,5 +1,7 @@
 // Streams, devices and graphs.
 
+#include <thread>
+
 #include "core/quiet.h"
 #include "gpu.h"
 

@@ -7,7 +7,6 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <array>
-#include <atomic>
 #include <mutex>
 
 #include "machine.h"

@@ -72,6 +72,7 @@ at::Tensor empty(at::IntArrayRef shape, std::optional<at::ScalarType> dtype,
                                    format);
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): as its schema has it
 const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef shape,
                          std::optional<at::MemoryFormat> /*format*/) {
   if (self.sizes() == shape) return self;
@@ -87,6 +88,7 @@ const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef shape,
   memory.set_nbytes(bytes);
   return self;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   const Quiet quiet;

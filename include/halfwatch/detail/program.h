@@ -1,7 +1,7 @@
 #pragma once
 
 // A program as repair sees it, and the changes that make it narrow. TorchScript and exported
-// programs are both read into a Graph, and written from a Layout.
+// programs are both read into a Graph, and written from a Conversion.
 
 #include <halfwatch/detail/tensors.h>
 
@@ -51,7 +51,7 @@ struct Graph {
   std::vector<Node> nodes;  // in the order of the code
 };
 
-struct Layout {
+struct Conversion {
   enum class Type : uint8_t { other, wide, narrow, narrow_mask };  // `other` is not fp32 at all
 
   struct Cast {
@@ -96,7 +96,7 @@ struct Program {
   /// In fp32, showing each node once it has run.
   std::function<Runner(const Observe&)> observed;
   /// Rewritten, on narrow inputs.
-  std::function<Runner(const Layout&)> written;
+  std::function<Runner(const Conversion&)> written;
 };
 
 }  // namespace halfwatch::detail

@@ -22,7 +22,7 @@ struct HALFWATCH_API Repair {
   void check() const;
 
   Plan plan;
-  Layout layout;
+  Conversion conversion;
 
  private:
   friend class Narrowing;
