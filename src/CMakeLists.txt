@@ -41,8 +41,9 @@ add_library(halfwatch_core OBJECT
   verdict/bounds.cpp verdict/carriers.cpp verdict/damage.cpp verdict/detect.cpp verdict/docket.cpp
   verdict/follow.cpp verdict/fused.cpp verdict/judge.cpp verdict/marked.cpp verdict/results.cpp
   verdict/rows.cpp verdict/settle.cpp verdict/thrown.cpp
-  watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/intake.cpp watch/ledger.cpp
-  watch/monitor.cpp watch/routine.cpp watch/scatter.cpp watch/session.cpp watch/writes.cpp
+  watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/intake.cpp watch/judging.cpp
+  watch/ledger.cpp watch/monitor.cpp watch/routine.cpp watch/scatter.cpp
+  watch/session.cpp watch/writes.cpp
   sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp
   sources/kernel.cpp sources/probes.cpp
   exec/process.cpp

@@ -129,6 +129,7 @@ class Session final : public Listener {
   void failed(Step& step, const Call& call, const std::exception& error);
   void check(const Op& op, const at::Tensor& tensor, std::optional<void*> stream, bool counted);
 
+  // judging.cpp
   void submit(StepPtr step);
   void conclude(Step& step);
   /// Judges what has arrived, and waits until there is room to hold that many bytes.
