@@ -1,7 +1,8 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
 Python_add_library(halfwatch_python MODULE WITH_SOABI
-  binding/host.cpp binding/module.cpp binding/probe.cpp binding/repair.cpp binding/results.cpp)
+  binding/host.cpp binding/module.cpp binding/names.cpp binding/probe.cpp binding/repair.cpp
+  binding/results.cpp)
 halfwatch_unite(halfwatch_python)
 set_target_properties(halfwatch_python PROPERTIES
   OUTPUT_NAME _C INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR};$ORIGIN/../torch/lib")

@@ -34,7 +34,8 @@ add_library(halfwatch_core OBJECT
   core/filters.cpp core/op.cpp
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
-  naming/inferred_names.cpp naming/module_index.cpp naming/script_names.cpp naming/script_stack.cpp
+  naming/inferred_names.cpp naming/module_index.cpp naming/script_frames.cpp
+  naming/script_names.cpp naming/script_stack.cpp
   trace/estimate.cpp trace/keep.cpp trace/record.cpp trace/sketch.cpp trace/step.cpp trace/storage.cpp
   shadow/attention.cpp shadow/dense.cpp shadow/elements.cpp shadow/evaluator.cpp shadow/indirect.cpp
   shadow/layout.cpp shadow/move_map.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp

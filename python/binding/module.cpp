@@ -1,7 +1,6 @@
 // The guards and functions behind the Python package. No rule lives here.
 
 #include <ATen/core/class_type.h>
-#include <c10/util/ScopeExit.h>
 #include <halfwatch/detail/host.h>
 #include <halfwatch/halfwatch.h>
 #include <pybind11/functional.h>
@@ -13,6 +12,7 @@
 #include "host.h"
 #include "inputs/arrays.h"
 #include "inputs/dtypes.h"
+#include "names.h"
 #include "probe.h"
 #include "repair.h"
 #include "results.h"
@@ -37,15 +37,6 @@ py::class_<Held<Guard>> bind_guard(py::module_& module, const char* name) {
   return py::class_<Held<Guard>>(module, name).def("close", [](Held<Guard>& held) {
     held.guard.reset();
   });
-}
-
-py::object call_in(const std::shared_ptr<detail::Frame>& frame, const py::object& fn,
-                   const py::tuple& args, const py::dict& kwargs) {
-  const auto leave = c10::make_scope_exit([&] { detail::leave(frame); });
-  auto result =
-      py::reinterpret_steal<py::object>(PyObject_Call(fn.ptr(), args.ptr(), kwargs.ptr()));
-  if (!result) throw py::error_already_set();
-  return result;
 }
 
 /// A message may quote a path that is not UTF-8, which pybind11's own translation cannot decode.
@@ -101,14 +92,6 @@ void bind_watching(py::module_& module) {
       .def(py::init<const Plan&, const Modules&>())
       .def("unmatched", [](Held<Apply>& held) { return held.guard.value().unmatched(); });
 
-  module.def("call_in_module", [](const py::str& path, const py::object& fn, const py::tuple& args,
-                                  const py::dict& kwargs) {
-    return call_in(detail::enter_module(utf8(path)), fn, args, kwargs);
-  });
-  module.def("call_unheard",
-             [](const py::object& fn, const py::tuple& args, const py::dict& kwargs) {
-               return call_in(detail::enter_unheard(), fn, args, kwargs);
-             });
   module.def("declare_warning", detail::declare_warning);
   module.def("override_lines", override_lines);
   module.def("become_host", become_host);
@@ -168,6 +151,7 @@ PYBIND11_MODULE(_C, module) {
   halfwatch::python::bind_results(module);
   halfwatch::python::bind_options(module);
   halfwatch::python::bind_watching(module);
+  halfwatch::python::bind_names(module);
   halfwatch::python::bind_remedies(module);
   halfwatch::python::bind_repair(module);
   halfwatch::python::bind_inputs(module);

@@ -5,7 +5,6 @@ changes results. Nor would Module.__call__, whose code and locals the profiler r
 """
 
 import contextlib
-import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,79 +21,51 @@ ELSEWHERE = (
 )
 
 
-@dataclasses.dataclass(eq=False)
+_STOCK = torch.nn.Module.named_modules
+
+
 class _Model:
-    paths: dict[int, str]  # by the id of a module
-    discover: bool
-    warn: Callable[[str], None] | None
+    def __init__(self, discover: bool, warn: Callable[[str], None] | None) -> None:
+        self.paths = _C.ModulePaths()
+        self.discover = discover
+        self.warn = warn
 
 
-class _Thread:
+class _Thread(threading.local):
     """Its models may end in any order, as those of asyncio tasks do, and on any thread."""
 
     def __init__(self) -> None:
         self.models: list[_Model] = []
-        self.paths: dict[int, str] = {}
-        self.discover = False
-
-    def update(self) -> None:
-        paths: dict[int, str] = {}
-        for model in reversed(self.models):
-            paths |= model.paths
-        self.paths, self.discover = paths, any(model.discover for model in self.models)
+        self.capsules: list[object] = []  # of their paths; the first that knows a module names it
 
 
-class _Local(threading.local):
-    def __init__(self) -> None:
-        self.thread = _Thread()
-
-
-_local = _Local()
+_thread = _Thread()
 _all_models: list[_Model] = []
 
 
-def _forget(thread: _Thread, model: _Model, key: int) -> None:
-    thread.paths.pop(key, None)
-    model.paths.pop(key, None)
-
-
 @not_compiled
-def _discover(thread: _Thread, root: torch.nn.Module) -> None:
-    """Names a model that nobody passed in, when it is first called."""
-    model = next(model for model in thread.models if model.discover)
-    for path, module in root.named_modules():
-        if id(module) not in thread.paths:
-            weakref.finalize(module, _forget, thread, model, id(module))
-        thread.paths[id(module)] = model.paths[id(module)] = path
-
-
-@not_compiled
-def _unknown_module(thread: _Thread, module: torch.nn.Module) -> None:
-    if thread.discover:
-        _discover(thread, module)
-    elif not thread.models and not _C.hook_active():
+def _unknown_module(module: torch.nn.Module) -> None:
+    for model in _thread.models:
+        if model.discover:  # nobody has passed this one in
+            new = [part for part in module.modules() if part not in model.paths]
+            model.paths.add(module, _STOCK)
+            for part in new:
+                weakref.finalize(part, model.paths.forget, id(part))
+            return
+    if not _thread.models and not _C.hook_active():
         for model in tuple(_all_models):
-            if id(module) in model.paths and (warn := model.warn):
+            if module in model.paths and (warn := model.warn):
                 model.warn = None
                 warn(ELSEWHERE)
-
-
-@not_compiled
-def _call(module: torch.nn.Module, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    thread = _local.thread
-    path = thread.paths.get(id(module))
-    if path:
-        return _C.call_in_module(path, fn, args, kwargs)
-    if path is None:
-        _unknown_module(thread, module)
-    return fn(*args, **kwargs)
 
 
 def _named(original: Callable[..., Any]) -> Callable[..., Any]:
     tracing = torch.compiler.is_dynamo_compiling
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if tracing() else _call(args[0], original, args, kwargs)
+        if tracing():
+            return original(*args, **kwargs)
+        return _C.call_module(_thread.capsules, _unknown_module, args[0], original, args, kwargs)
 
     return call
 
@@ -111,7 +82,7 @@ def _name_compiled(module: torch.nn.Module, undo: contextlib.ExitStack) -> None:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return compiled(*args, **kwargs)
-        return _call(module, compiled, args, kwargs)
+        return _C.call_module(_thread.capsules, _unknown_module, module, compiled, args, kwargs)
 
     def restore() -> None:
         if attributes.get("_compiled_call_impl") is call:
@@ -134,21 +105,23 @@ def patched(
     `warn` is called if the model runs on a thread that is not watched. With `eagerly`, compiled
     code runs op by op.
     """
-    modules = [] if model is None else list(model.named_modules())  # keeps their ids in use
-    entry = _Model({id(module): path for path, module in modules}, discover, warn)
-    thread = _local.thread
+    entry = _Model(discover, warn)
+    # The list keeps the modules' ids in use.
+    modules, compiled = ([], []) if model is None else entry.paths.add(model, _STOCK)
+    lists: list[tuple[list[Any], object]] = [
+        (_all_models, entry),
+        (_thread.models, entry),
+        (_thread.capsules, entry.paths.capsule()),
+    ]
     nothing = contextlib.nullcontext()
     with watching, _naming if modules or discover else nothing, eager if eagerly else nothing:
         reach_compiler()
         try:
-            thread.models.append(entry)
-            _all_models.append(entry)
-            thread.update()
-            for _, module in modules:
-                if "_compiled_call_impl" in vars(module) and module._compiled_call_impl:
-                    _name_compiled(module, _naming.undo)
+            for items, item in lists:
+                items.append(item)
+            for module in compiled:
+                _name_compiled(module, _naming.undo)
             yield
         finally:
-            _all_models.remove(entry)
-            thread.models.remove(entry)
-            thread.update()
+            for items, item in lists:
+                items.remove(item)

@@ -58,6 +58,11 @@ def eagerly(function: Callable[P, T]) -> Callable[P, T]:
     return not_compiled(call)
 
 
+@functools.lru_cache(maxsize=64)
+def _wrapped(wrapper: Callable[[Any], Callable[..., Any]], original: Any) -> Callable[..., Any]:
+    return functools.update_wrapper(not_compiled(wrapper(original)), original)
+
+
 class Patch:
     """Installed by its first user, and undone after its last."""
 
@@ -90,7 +95,7 @@ class Patch:
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Callable[..., Any]]) -> None:
         original = getattr(owner, name)
-        wrapped = functools.update_wrapper(not_compiled(wrapper(original)), original)
+        wrapped = _wrapped(wrapper, original)
         setattr(owner, name, wrapped)
 
         def restore() -> None:

@@ -1,6 +1,5 @@
 #include "core/format.h"
 
-#include <array>
 #include <bit>
 #include <cmath>
 
@@ -9,11 +8,11 @@
 namespace halfwatch::detail {
 namespace {
 
-double power_of_two(int exponent) {
+constexpr double power_of_two(int exponent) {
   return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52U);
 }
 
-inline double value_of(const Encoding& e, uint64_t magnitude) {
+[[gnu::always_inline]] constexpr double value_of(const Encoding& e, uint64_t magnitude) {
   if (e.bytes == sizeof(double)) return std::bit_cast<double>(magnitude);
   if (e.sign == 0) return power_of_two(static_cast<int>(magnitude) - 1 - e.bias);
   const uint64_t one = uint64_t{1} << e.mantissa_bits;
@@ -23,14 +22,15 @@ inline double value_of(const Encoding& e, uint64_t magnitude) {
          power_of_two(exponent - e.bias - e.mantissa_bits);
 }
 
-Limits limits_of(Format format, std::string_view name) {
+constexpr Limits limits_of(Format format, std::string_view name) {
   const Encoding e = encoding(format);
-  return {name, decode(format, e.largest), decode(format, uint64_t{1} << e.mantissa_bits),
-          decode(format, 1), std::ldexp(1.0, -e.mantissa_bits)};
+  return {name, value_of(e, e.largest), value_of(e, uint64_t{1} << e.mantissa_bits), value_of(e, 1),
+          power_of_two(-e.mantissa_bits)};
 }
 
-const std::array<Limits, kFormats>& table() {
-  static const std::array<Limits, kFormats> all = {limits_of(Format::fp16, "fp16"),
+}  // namespace
+
+constinit const std::array<Limits, kFormats> kLimitsOf = {limits_of(Format::fp16, "fp16"),
                                                    limits_of(Format::bf16, "bf16"),
                                                    limits_of(Format::fp32, "fp32"),
                                                    limits_of(Format::fp64, "fp64"),
@@ -39,15 +39,9 @@ const std::array<Limits, kFormats>& table() {
                                                    limits_of(Format::e4m3fnuz, "fp8_e4m3fnuz"),
                                                    limits_of(Format::e5m2fnuz, "fp8_e5m2fnuz"),
                                                    limits_of(Format::e8m0fnu, "fp8_e8m0fnu")};
-  return all;
-}
-
-}  // namespace
-
-const Limits& limits(Format format) { return table()[static_cast<size_t>(format)]; }
 
 const Limits* limits(std::string_view name) {
-  for (const Limits& entry : table()) {
+  for (const Limits& entry : kLimitsOf) {
     if (entry.name == name) return &entry;
   }
   return nullptr;
@@ -55,7 +49,7 @@ const Limits* limits(std::string_view name) {
 
 double decode(Format format, uint64_t magnitude) { return value_of(encoding(format), magnitude); }
 
-Stats to_stats(const Tally& tally, Format format, int64_t count, int64_t repeat) {
+[[gnu::hot]] Stats to_stats(const Tally& tally, Format format, int64_t count, int64_t repeat) {
   const Encoding e = encoding(format);
   Stats stats;
   stats.numel = count * repeat;

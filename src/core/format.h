@@ -2,6 +2,7 @@
 
 // The number formats, as bit patterns. Shared by the CPU scan and the CUDA kernels.
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 
@@ -58,7 +59,9 @@ struct Limits {
   double epsilon;
 };
 
-const Limits& limits(Format format);
+extern const std::array<Limits, kFormats> kLimitsOf;
+
+inline const Limits& limits(Format format) { return kLimitsOf[static_cast<size_t>(format)]; }
 /// Null for a name that is not a format's.
 const Limits* limits(std::string_view name);
 

@@ -111,7 +111,7 @@ inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
 }
 
 /// Whether an output is only a view of an argument, with nothing computed.
-inline bool is_view(const Op& op, Arguments args, const at::Tensor& output) {
+[[gnu::always_inline]] inline bool is_view(const Op& op, Arguments args, const at::Tensor& output) {
   if (op.is(kMutates)) return false;
   const c10::StorageImpl* storage = storage_of(output);
   bool shared = false;

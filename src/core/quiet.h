@@ -23,7 +23,7 @@ void unwatched(const Fn& fn) {
 class Quiet {
  public:
   Quiet() {
-    if (at::isRecordFunctionEnabled()) profiler_.emplace();
+    if (at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) profiler_.emplace();
   }
 
  private:
@@ -35,7 +35,7 @@ class Quiet {
       c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
       c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
   c10::AutoGradMode grad_{false};
-  // Switching it takes long, and it is off already inside another Quiet.
+  // Switching it takes long, so that is done only if something listens to ops.
   std::optional<at::DisableRecordFunctionGuard> profiler_;
   Silence silence_;
   c10::WarningUtils::WarningHandlerGuard warnings_{&silence_};

@@ -1,6 +1,6 @@
 #pragma once
 
-// Objects that a GPU's ops each need for a while. They are freed in bursts, which is malloc's slow
+// Objects that many ops each need for a while. They are freed in bursts, which is malloc's slow
 // case, so each thread keeps some of their memory.
 
 #include <memory>

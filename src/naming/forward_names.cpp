@@ -1,6 +1,5 @@
 #include "naming/forward_names.h"
 
-#include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/function.h>
 
@@ -20,9 +19,9 @@ std::pair<uint64_t, uint64_t> next_node() {
 
 ForwardNames::ForwardNames() : start_(next_node()), last_(start_) {}
 
-void ForwardNames::add(const NamePtr& name) {
+void ForwardNames::add_numbered(const NamePtr& name) {
   const auto [id, end] = next_node();
-  if (end == 0 || std::exchange(last_, {id, end}) == std::pair(id, end)) return;
+  if (std::exchange(last_, {id, end}) == std::pair(id, end)) return;
   if (threads_.size() == kMostThreads && !threads_.contains(id)) threads_.erase(threads_.begin());
   Thread& thread =
       threads_.try_emplace(id, id == start_.first ? start_.second : end - 1).first->second;
@@ -35,8 +34,7 @@ void ForwardNames::add(const NamePtr& name) {
   stretches.pop_front();
 }
 
-const NamePtr* ForwardNames::find(bool torchscript) const {
-  if (threads_.empty()) return nullptr;
+const NamePtr* ForwardNames::find_numbered(bool torchscript) const {
   const auto node = torch::autograd::get_current_node();
   if (!node) return nullptr;
   const auto thread = threads_.find(node->thread_id());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/SequenceNumber.h>
+
 #include <deque>
 #include <map>
 
@@ -14,11 +16,18 @@ class ForwardNames {
   ForwardNames();
 
   /// For an op that has run.
-  void add(const NamePtr& name);
+  void add(const NamePtr& name) {
+ if (at::sequence_number::peek() != 0) add_numbered(name);
+}
   /// Null outside a backward pass, and if the forward op was not seen.
-  [[nodiscard]] const NamePtr* find(bool torchscript) const;
+  [[nodiscard]] const NamePtr* find(bool torchscript) const {
+    return threads_.empty() ? nullptr : find_numbered(torchscript);
+  }
 
  private:
+  void add_numbered(const NamePtr& name);
+  [[nodiscard]] const NamePtr* find_numbered(bool torchscript) const;
+
   struct Stretch {
     uint64_t end;  // past the number of its last node
     NamePtr name;

@@ -2,6 +2,8 @@
 
 #include <ATen/ThreadLocalPythonObjects.h>
 
+#include <cstring>
+
 #include "naming/host.h"
 
 namespace halfwatch::detail {
@@ -9,41 +11,56 @@ namespace {
 
 using Objects = at::impl::ThreadLocalPythonObjects;
 
-/// Destructors may run ops after LibTorch's thread-local state is gone.
-thread_local bool thread_ending = false;
+// Its own interface would take two lookups by name at every op, and more at every module's call.
+using Map = std::unordered_map<std::string, std::shared_ptr<c10::SafePyObject>>;
+static_assert(std::is_standard_layout_v<Objects> && sizeof(Objects) == sizeof(Map));
 
 constexpr std::string_view kKey = "halfwatch";
 
-const std::shared_ptr<c10::SafePyObject>* slot() {
-  if (thread_ending) return nullptr;
-  // Its own interface would take two lookups at every op.
-  using Map = std::unordered_map<std::string, std::shared_ptr<c10::SafePyObject>>;
-  static_assert(std::is_standard_layout_v<Objects> && sizeof(Objects) == sizeof(Map));
-  for (const auto& [name, object] : reinterpret_cast<const Map&>(Objects::get_state())) {
-    if (name == kKey) return &object;
+struct ThreadObjects {
+  Map* map = nullptr;
+  bool gone = false;  // destructors may run ops after LibTorch's thread-local state has gone
+};
+constinit thread_local ThreadObjects objects;
+
+[[gnu::noinline]] Map* find_objects() {
+  if (objects.gone) return nullptr;
+  objects.map = &reinterpret_cast<Map&>(const_cast<Objects&>(Objects::get_state()));
+  // Made after LibTorch's map, and so destroyed before it.
+  thread_local const struct End {
+    ~End() { objects = {.gone = true}; }
+  } end;
+  return objects.map;
+}
+
+[[gnu::always_inline]] inline std::shared_ptr<c10::SafePyObject>* slot() {
+  Map* map = objects.map;
+  if (map == nullptr) map = find_objects();
+  if (map == nullptr) return nullptr;
+  for (auto& [name, object] : *map) {
+    if (name.size() == kKey.size() && std::memcmp(name.data(), kKey.data(), kKey.size()) == 0)
+      return &object;
   }
   return nullptr;
 }
 
 }  // namespace
 
-std::shared_ptr<Frame> top_frame() {
+[[gnu::hot]] std::shared_ptr<Frame> top_frame() {
   const auto* const top = slot();
   return top != nullptr ? std::static_pointer_cast<Frame>(*top) : nullptr;
 }
 
-void set_top_frame(std::shared_ptr<Frame> frame) {
-  if (thread_ending) return;
-  // The old frame may own Python objects, whose destructors must not run inside LibTorch's map.
-  const std::shared_ptr<Frame> old = top_frame();
-  Objects::set(std::string(kKey), std::move(frame));
-  // Made after LibTorch's map, and so destroyed before it.
-  thread_local const struct End {
-    ~End() { thread_ending = true; }
-  } end;
+[[gnu::hot]] void set_top_frame(std::shared_ptr<Frame> frame) {
+  if (auto* const top = slot()) {
+    // The old frame may own Python objects, whose destructors must find the new one in place.
+    const std::shared_ptr<c10::SafePyObject> old = std::exchange(*top, std::move(frame));
+  } else if (!objects.gone) {
+    Objects::set(std::string(kKey), std::move(frame));
+  }
 }
 
-const Frame* current_frame() {
+[[gnu::hot]] const Frame* current_frame() {
   const auto* const held = slot();
   const auto* const top = held != nullptr ? static_cast<const Frame*>(held->get()) : nullptr;
   if (top == nullptr || !top->for_other_tasks) return top;

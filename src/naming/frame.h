@@ -53,7 +53,7 @@ struct Frame final : c10::SafePyObject {
     scope = below(compiled->caller, place.module);
   }
 
-  [[nodiscard]] bool listening() const {
+  [[nodiscard, gnu::flatten]] bool listening() const {
     return listeners && std::ranges::any_of(*listeners, [](const auto& listener) {
              return !listener->closed.load(std::memory_order_relaxed);
            });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/recycle.h"
 #include "scan/tensor.h"
 
 namespace halfwatch::detail {
@@ -28,7 +29,7 @@ InferredNames::Source InferredNames::source_of(const at::Tensor& tensor) const {
   return -reinterpret_cast<intptr_t>(storage) - 1;
 }
 
-NamePtr InferredNames::name(const ModuleIndex& index, const Call& call, Arguments results) {
+[[gnu::hot]] NamePtr InferredNames::name(const ModuleIndex& index, const Call& call, Arguments results) {
   const ModuleIndex::Weight* weight = nullptr;
   Sources inputs;
   for_each_input(call.op, call.args, [&](const at::Tensor& tensor, size_t /*position*/) {
@@ -46,14 +47,18 @@ NamePtr InferredNames::name(const ModuleIndex& index, const Call& call, Argument
     }
     if (call.op.is(kPointwise) && inputs.size() == 1) claim_norm(inputs[0], module);
     const bool again = last_ == weight->module;
+    if (!waiting_.empty()) {
     settle_as(common_ancestor(again && !call.op.is(kPointwise) ? parent_of(module) : last_->text,
                               module));
+    }
     last_ = weight->module;
     return last_;
   }
   if (waiting_.size() == kMaxWaiting) settle();
   const bool tensor = !results.empty() && results[0].isTensor() && results[0].toTensor().defined();
-  auto name = std::make_shared<Name>(Name{.settled = false, .after = last_});
+  auto name = make_recycled<Name>();
+  name->settled = false;
+  name->after = last_;
   waiting_.push_back(
       {name, &call.op, tensor ? storage_of(results[0].toTensor()) : nullptr, std::move(inputs)});
   return name;
@@ -61,7 +66,7 @@ NamePtr InferredNames::name(const ModuleIndex& index, const Call& call, Argument
 
 /// Walks back from the scaled tensor, claiming each stretch of pointwise ops and reductions that
 /// holds a reduction and starts from a single tensor.
-void InferredNames::claim_norm(Source scaled, const std::string& module) {
+[[gnu::hot]] void InferredNames::claim_norm(Source scaled, const std::string& module) {
   Sources frontier = {scaled};
   Sources stretch;
   bool reduces = false;
@@ -88,7 +93,7 @@ void InferredNames::claim_norm(Source scaled, const std::string& module) {
   }
 }
 
-void InferredNames::settle_as(std::string_view module) {
+[[gnu::hot]] void InferredNames::settle_as(std::string_view module) {
   for (const Waiting& waiting : waiting_) settle_name(*waiting.name, module);
   waiting_.clear();
 }

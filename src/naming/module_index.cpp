@@ -10,11 +10,10 @@ Modules::Modules(detail::ModuleTree tree)
 namespace detail {
 
 ModuleIndex::ModuleIndex(ModuleTree tree) : tree_(std::move(tree)) {
-  if (tree_.naming != ModuleTree::Naming::by_host) static_cast<void>(weights());
+  if (tree_.naming != ModuleTree::Naming::by_host) list();
 }
 
-const std::vector<ModuleIndex::Weight>& ModuleIndex::weights() const {
-  std::call_once(listed_, [this] {
+void ModuleIndex::list() const {
     for (auto& [name, tensor] : std::exchange(tree_.tensors, nullptr)()) {
       if (!tensor.defined() || storage_of(tensor) == nullptr) continue;
       const std::string_view owner = parent_of(name);
@@ -25,11 +24,9 @@ const std::vector<ModuleIndex::Weight>& ModuleIndex::weights() const {
       weights_.push_back({std::move(name), std::move(module), tensor.storage_offset(),
                           tensor.storage().getWeakStorageImpl()});
     }
-  });
-  return weights_;
 }
 
-const ModuleIndex::Weight* ModuleIndex::find(const c10::StorageImpl* storage,
+[[gnu::hot]] const ModuleIndex::Weight* ModuleIndex::find(const c10::StorageImpl* storage,
                                              int64_t offset) const {
   const std::vector<Weight>& all = weights();
   const auto found = by_storage_.find(storage);

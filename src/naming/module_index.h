@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
+#include <c10/util/hash.h>
 #include <halfwatch/modules.h>
 
 #include <map>
@@ -36,7 +37,10 @@ class ModuleIndex {
   [[nodiscard]] const auto& modules() const { return tree_.modules; }
   [[nodiscard]] const auto& script_class() const { return tree_.script_class; }
   /// In the order of registration.
-  [[nodiscard]] const std::vector<Weight>& weights() const;
+  [[nodiscard]] const std::vector<Weight>& weights() const {
+    if (tree_.naming == ModuleTree::Naming::by_host) std::call_once(listed_, [&] { list(); });
+    return weights_;
+  }
   /// What watches have worked out about a TorchScript model's paths, for later ones to use.
   struct ScriptPaths {
     std::mutex mutex;
@@ -44,6 +48,16 @@ class ModuleIndex {
     /// For each place in the source, the modules that it lies in or calls, as in ".layers.0.".
     using CallSites = std::map<std::pair<const void*, size_t>, std::set<std::string>>;
     std::optional<CallSites> call_sites;
+
+    /// An instruction of the interpreter, as reached through one chain of calls.
+    struct Instruction {
+      std::weak_ptr<const void> code;  // whose address other code may get later
+      uint64_t number = 0;             // 0 stands for no caller
+      std::optional<NamePtr> name{};
+    };
+    using Key = std::tuple<uint64_t, const void*, size_t>;  // the caller's number, code and place
+    ska::flat_hash_map<Key, Instruction, c10::hash<Key>> instructions;
+    uint64_t numbered = 0;
   };
   mutable ScriptPaths script_paths;
 
@@ -55,6 +69,8 @@ class ModuleIndex {
   [[nodiscard]] const Weight* find(const c10::StorageImpl* storage, int64_t offset) const;
 
  private:
+  void list() const;
+
   // Python's weights are listed only if a finding needs their names.
   mutable ModuleTree tree_;
   mutable std::once_flag listed_;

@@ -18,7 +18,7 @@ class Namer {
 
   [[nodiscard]] const ModuleIndex* model() const { return index_.get(); }
 
-  NamePtr name(const Call& call, Arguments results) {
+  [[gnu::hot]] NamePtr name(const Call& call, Arguments results) {
     const NamePtr& scope = call.frame.scope;
     if (call.frame.compiled) return scope;
     const bool scripted = index_ && index_->naming() == ModuleTree::Naming::by_torchscript;
@@ -50,7 +50,7 @@ class Namer {
   }
 
   static NamePtr within_scope(const NamePtr& scope, NamePtr module) {
-    if (!scope) return module;
+    if (!scope) [[likely]] return module;
     return std::make_shared<Name>(
         Name{.text = scope->text, .is_scope = true, .module = std::move(module)});
   }

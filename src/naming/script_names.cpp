@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "naming/script_frames.h"
 #include "naming/script_stack.h"
 
 namespace halfwatch::detail {
@@ -106,14 +107,12 @@ const NamePtr& by_call_site(const ModuleIndex& index, const std::vector<NamePtr>
   });
 }
 
-}  // namespace
-
-NamePtr script_name(const ModuleIndex& index) {
+/// Absent if LibTorch's hierarchy cannot be read.
+[[gnu::noinline]] std::optional<NamePtr> by_hierarchy(const ModuleIndex& index) {
   const std::vector<std::string> hierarchy = script_hierarchy();
+  if (hierarchy.empty()) return std::nullopt;
   std::string key;
-  key.reserve(512);
   for (const std::string& level : hierarchy) key += level;
-  const std::scoped_lock lock(index.script_paths.mutex);
   std::vector<NamePtr>& candidates = index.script_paths.by_hierarchy[std::move(key)];
   if (candidates.empty()) {
     for (std::string& path : resolve(index, hierarchy)) {
@@ -122,6 +121,25 @@ NamePtr script_name(const ModuleIndex& index) {
     }
   }
   return candidates.size() == 1 ? candidates[0] : by_call_site(index, candidates);
+}
+
+}  // namespace
+
+[[gnu::hot]] NamePtr script_name(const ModuleIndex& index) {
+  constexpr size_t kMostInstructions = size_t{1} << 18;
+  ModuleIndex::ScriptPaths& paths = index.script_paths;
+  const auto frames = script_frames();
+  const std::scoped_lock lock(paths.mutex);
+  if (paths.instructions.size() > kMostInstructions) paths.instructions.clear();
+  ModuleIndex::ScriptPaths::Instruction* at = nullptr;
+  for (const auto& frame : frames) {
+    at = &paths.instructions[{at != nullptr ? at->number : 0, frame.function.get(), frame.pc}];
+    if (at->code.owner_before(frame.function) || frame.function.owner_before(at->code))
+      *at = {frame.function, ++paths.numbered};
+  }
+  if (at == nullptr) return by_hierarchy(index).value_or(nullptr);
+  if (!at->name) at->name = by_hierarchy(index);
+  return at->name.value_or(nullptr);
 }
 
 }  // namespace halfwatch::detail

@@ -18,8 +18,9 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-/// Scans blocks of whole vectors with the cheapest of four loops that fits the data, guessing that
-/// each block is like the one before: no new least magnitude, no zeros, zeros, or Inf and NaN too.
+/// Scans blocks of whole vectors with the cheapest of five loops that fits the data, guessing that
+/// each block is like the one before: no new least magnitude, no zeros, zeros but nothing negative,
+/// zeros, or Inf and NaN too.
 template <class T>
 class Scan {
   using D = hn::CappedTag<T, 64 / sizeof(T)>;
@@ -145,24 +146,37 @@ class Scan {
     return static_cast<T>(static_cast<T>(~largest_lane(hn::Not(least))) + 1);
   }
 
+  // Adds one in each lane whose magnitude is zero. Intel's AVX-512 has one port for shifts, minima
+  // and maxima, and another for comparisons.
+  static HWY_INLINE V count_zeros(V counts, V size) {
+    const D d;
+    if constexpr (HWY_TARGET <= HWY_AVX3) {
+      return hn::IfThenElse(hn::Eq(size, hn::Zero(d)), hn::Add(counts, hn::Set(d, 1)), counts);
+    } else {
+      return hn::Sub(counts, hn::VecFromMask(d, hn::Eq(size, hn::Zero(d))));
+    }
+  }
+
+  // Without `kSigns` it takes two instructions less, for what a ReLU or a softmax leaves.
+  template <bool kSigns>
   static HWY_INLINE bool with_zeros(const T* data, size_t count, const Encoding& e, V& high, V& low,
                                     V& least, Tally& tally) {
     const D d;
     V h = high;
-    V l = low;
+    V l = kSigns ? low : hn::Zero(d);
     V m = least;
     V zeros_by_lane = hn::Zero(d);
     size_t zeros = 0;
     const auto one = [&](const T* at) HWY_ATTR {
       const V v = hn::LoadU(d, at);
-      const V lowered = less_one(magnitude(v));
-      h = signed_max(h, v);
+      const V size = kSigns ? magnitude(v) : v;
+      if constexpr (kSigns) h = signed_max(h, v);
       l = hn::Max(l, v);
-      m = hn::Min(m, lowered);
+      m = hn::Min(m, less_one(size));
       if constexpr (sizeof(T) > 1) {
-        zeros_by_lane = hn::Add(zeros_by_lane, hn::ShiftRight<8 * sizeof(T) - 1>(lowered));
+        zeros_by_lane = count_zeros(zeros_by_lane, size);
       } else {  // a byte cannot count a block's zeros
-        zeros += hn::CountTrue(d, hn::Eq(magnitude(v), hn::Zero(d)));
+        zeros += hn::CountTrue(d, hn::Eq(size, hn::Zero(d)));
       }
     };
     const size_t n = hn::Lanes(d);
@@ -175,10 +189,10 @@ class Scan {
       one(data + i + 3 * n);
     }
     for (; i < count; i += n) one(data + i);
+    if (!at_most(h, l, e.largest) || !(kSigns || hn::AllTrue(d, hn::Eq(l, magnitude(l))))) return false;
     if constexpr (sizeof(T) > 1) zeros = hn::GetLane(hn::SumOfLanes(d, zeros_by_lane));
-    if (!at_most(h, l, e.largest)) return false;
-    high = h;
-    low = l;
+    high = kSigns ? h : signed_max(h, l);
+    if constexpr (kSigns) low = l;
     least = m;
     tally.zeros += zeros;
     return true;
@@ -213,7 +227,7 @@ class Scan {
   }
 
  public:
-  static void run(const T* data, size_t count, const Encoding& e, Tally& tally) {
+  [[gnu::hot]] static void run(const T* data, size_t count, const Encoding& e, Tally& tally) {
     const D d;
     V high = hn::Zero(d);
     V low = hn::Zero(d);
@@ -232,7 +246,10 @@ class Scan {
         lowered = bound == before ? 0 : lowered + 1;
         return;
       }
-      if (had_special || e.minus_zero_nan || !with_zeros(from, size, e, high, low, least, tally)) {
+      const bool finite = !had_special && !e.minus_zero_nan;
+      const bool no_signs = had_zeros && hn::AllTrue(d, hn::Eq(low, magnitude(low)));
+      if (!(finite && ((no_signs && with_zeros<false>(from, size, e, high, low, least, tally)) ||
+                       with_zeros<true>(from, size, e, high, low, least, tally)))) {
         with_anything(from, size, e, high, low, least, tally);
       }
       had_zeros = tally.zeros != zeros;
@@ -272,7 +289,7 @@ class Scan {
 
 }  // namespace
 
-void scan_run(const void* data, size_t count, Format format, Tally& tally) {
+[[gnu::hot]] void scan_run(const void* data, size_t count, Format format, Tally& tally) {
   const Encoding e = encoding(format);
   const auto* bytes = static_cast<const uint8_t*>(data);
   if (e.sign == 0) {
@@ -296,7 +313,7 @@ namespace halfwatch::detail {
 
 HWY_EXPORT(scan_run);
 
-void scan_run(const void* data, size_t count, Format format, Tally& tally) {
+[[gnu::hot]] void scan_run(const void* data, size_t count, Format format, Tally& tally) {
   HWY_DYNAMIC_DISPATCH(scan_run)(data, count, format, tally);
 }
 

@@ -63,12 +63,12 @@ inline bool has_only(const at::Tensor& tensor, c10::DispatchKeySet keys) {
 
 /// Strided CPU or CUDA memory that means what it says: no wrapper, no lazy sign.
 inline bool is_plain(const at::Tensor& tensor) {
-  return has_only(tensor, kPlainKeys) && tensor.has_storage();
+  return has_only(tensor, kPlainKeys) && tensor.unsafeGetTensorImpl()->unsafe_storage();
 }
 
 /// Whether a plain tensor views each element of its storage once.
 inline bool covers_storage(const at::Tensor& tensor) {
-  return static_cast<size_t>(tensor.numel()) * tensor.itemsize() == tensor.storage().nbytes() &&
+  return static_cast<size_t>(tensor.numel()) * tensor.itemsize() == tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes() &&
          tensor.storage_offset() == 0 &&
          (tensor.is_contiguous() || tensor.is_non_overlapping_and_dense());
 }

@@ -13,10 +13,12 @@
 #include <ATen/ops/matmul_ops.h>
 #include <ATen/ops/mean_ops.h>
 #include <ATen/ops/mul_ops.h>
+#include <ATen/ops/neg_ops.h>
 #include <ATen/ops/pow_ops.h>
 #include <ATen/ops/relu_ops.h>
 #include <ATen/ops/reshape_ops.h>
 #include <ATen/ops/rsqrt_ops.h>
+#include <ATen/ops/scaled_dot_product_attention_ops.h>
 #include <ATen/ops/sigmoid_ops.h>
 #include <ATen/ops/silu_ops.h>
 #include <ATen/ops/softmax_ops.h>
@@ -31,6 +33,36 @@
 namespace halfwatch::detail {
 namespace {
 
+/// The arguments as IValues that only borrow their tensors. To count a reference to a tensor that
+/// Python knows can mean taking the GIL.
+template <size_t N>
+class Boxed {
+ public:
+  template <class... Args>
+  explicit Boxed(const Args&... args) : values{box(args)...} {}
+  Boxed(const Boxed&) = delete;
+  Boxed& operator=(const Boxed&) = delete;
+  ~Boxed() {
+    for (c10::IValue& value : values) {
+      if (value.isTensor()) Borrow::destroyBorrow(value.toTensor());
+    }
+  }
+
+  std::array<c10::IValue, N> values;
+
+ private:
+  using Borrow = c10::MaybeOwnedTraits<at::Tensor>;
+
+  static c10::IValue box(const at::Tensor& tensor) { return Borrow::createBorrow(tensor); }
+  static c10::IValue box(const std::optional<at::Tensor>& tensor) {
+    return tensor ? box(*tensor) : c10::IValue();
+  }
+  template <class T>
+  static c10::IValue box(const T& value) {
+    return value;
+  }
+};
+
 template <class Aten, class Signature = Aten::schema>
 struct Kernel;
 
@@ -39,10 +71,10 @@ struct Kernel<Aten, at::Tensor(Args...)> {
   static at::Tensor call(c10::DispatchKeySet keys, Args... args) {
     static const Op& op =
         classify(c10::Dispatcher::singleton().findSchemaOrThrow(Aten::name, Aten::overload_name));
-    const std::array<c10::IValue, sizeof...(Args)> boxed = {c10::IValue(args)...};
+    const Boxed<sizeof...(Args)> boxed(args...);
     c10::IValue result;
     std::vector<c10::IValue> replacement;
-    intercept(op, boxed, keys, replacement, [&](c10::DispatchKeySet next) {
+    intercept(op, boxed.values, keys, replacement, [&](c10::DispatchKeySet next) {
       result = Aten::redispatch(next, args...);
       return Arguments(result);
     });
@@ -63,8 +95,8 @@ void register_all(torch::Library& aten) {
 void register_common_ops(torch::Library& aten) {
   using namespace at::_ops;
   register_all<add_Tensor, add_Scalar, addmm, bmm, contiguous, div_Tensor, div_Scalar, dropout,
-               embedding, gelu, layer_norm, linear, matmul, mean_dim, mul_Tensor, mul_Scalar,
-               pow_Tensor_Scalar, relu, reshape, rsqrt, sigmoid, silu, softmax_int, sub_Tensor,
+               embedding, gelu, layer_norm, linear, matmul, mean_dim, mul_Tensor, mul_Scalar, neg,
+               pow_Tensor_Scalar, relu, reshape, rsqrt, scaled_dot_product_attention, sigmoid, silu, softmax_int, sub_Tensor,
                at::_ops::tanh, to_dtype>(aten);
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/recycle.h"
 #include "naming/host.h"
 #include "naming/script_stack.h"
 #include "sources/hook.h"
@@ -34,7 +35,7 @@ std::shared_ptr<const Listeners> with(const std::shared_ptr<const Listeners>& ot
 }
 
 std::shared_ptr<Frame> inherit(const Frame* outer) {
-  auto frame = std::make_shared<Frame>();
+  auto frame = make_recycled<Frame>();
   if (outer == nullptr) return frame;
   frame->listeners = outer->listeners;
   frame->scope = outer->scope;
@@ -62,16 +63,24 @@ std::shared_ptr<Frame> inherit_in_task(const Frame* top,
   return frame;
 }
 
+/// Whether the thread is watched, with no ended frame to drop and no hook to switch on again.
+bool in_order(const Frame* top) {
+  return top != nullptr && !top->ended && widest(top)->listening() && hook_enabled();
+}
+
 /// A guard of the user's may stay open while its task waits; a module's call cannot.
-std::shared_ptr<Frame> enter(const std::shared_ptr<Listener>& listener, bool guard,
+[[gnu::hot]] std::shared_ptr<Frame> enter(const std::shared_ptr<Listener>& listener, bool guard,
                              std::source_location where) {
-  check_hook();
-  drop_ended_frames();
   std::shared_ptr<Frame> top = top_frame();
+  if (!in_order(top.get())) {
+    check_hook();
+    drop_ended_frames();
+    top = top_frame();
+  }
   auto frame = guard && host() != nullptr && host()->in_task()
                    ? inherit_in_task(top.get(), listener)
                    : inherit(current_frame());
-  frame->listeners = with(frame->listeners, listener);
+  if (listener) frame->listeners = with(frame->listeners, listener);
   if (where.line() != 0) frame->where = where;
   frame->outer = std::move(top);
   set_top_frame(frame);
@@ -118,9 +127,13 @@ std::shared_ptr<Frame> enter_scope(std::string_view name, std::source_location w
   return frame;
 }
 
-std::shared_ptr<Frame> enter_module(std::string path) {
+std::shared_ptr<Name> module_name(std::string path) {
+  return make_recycled<Name>(Name{.text = std::move(path)});
+}
+
+[[gnu::hot]] std::shared_ptr<Frame> enter_module(std::shared_ptr<Name> name) {
   auto frame = enter(nullptr, /*guard=*/false, {});
-  frame->scope = std::make_shared<Name>(Name{.text = std::move(path)});
+  frame->scope = std::move(name);
   return frame;
 }
 
@@ -141,7 +154,11 @@ std::shared_ptr<Frame> enter_unheard() {
   return frame;
 }
 
-void leave(const std::shared_ptr<Frame>& frame) noexcept {
+[[gnu::hot]] void leave(const std::shared_ptr<Frame>& frame) noexcept {
+  if (!frame->in_task && frame.get() == current_frame() && is_own(*frame) && in_order(frame->outer.get())) {
+    frame->ended = true;
+    return set_top_frame(frame->outer);
+  }
   check_hook();
   if (frame->ended.exchange(true)) return drop_ended_frames();
   if (frame->in_task && is_own(*frame)) {

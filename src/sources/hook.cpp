@@ -43,9 +43,10 @@ class LookInside {
   bool outer_;
 };
 
-void pass_through(const Listeners& listeners, size_t next, Call& call, Listener::Proceed run_op) {
+[[gnu::hot]] void pass_through(const Listeners& listeners, size_t next, Call& call, Listener::Proceed run_op) {
   while (next < listeners.size() && listeners[next]->closed.load(std::memory_order_relaxed)) ++next;
   if (next == listeners.size()) return run_op();
+  if (next + 1 == listeners.size()) return listeners[next]->handle(call, run_op);
   listeners[next]->handle(call, [&] { pass_through(listeners, next + 1, call, run_op); });
 }
 
@@ -60,7 +61,9 @@ bool is_distributed(Arguments args) {
 }
 
 bool has_news(const Listeners& listeners) {
-  return std::ranges::any_of(listeners, [](const auto& one) { return one->has_news.load(); });
+  bool any = false;
+  for (const auto& listener : listeners) any |= listener->has_news.load();
+  return any;
 }
 
 /// Returns the first exception that a listener's reaction threw.
@@ -91,7 +94,7 @@ void after_fork() {
   for (const auto& listener : *inherited) listener->forked();
 }
 
-void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+[[gnu::hot]] void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
               torch::jit::Stack* stack) {
   const Op& op = classify(handle);
   const Arguments on_stack = torch::jit::last(*stack, op.parameters.size());
@@ -109,7 +112,7 @@ void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
 
 }  // namespace
 
-void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
+[[gnu::hot]] void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
                std::vector<c10::IValue>& replacement,
                c10::function_ref<Arguments(c10::DispatchKeySet)> run) {
   const Frame* frame = current_frame();
@@ -125,17 +128,15 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
     return;
   }
   Call call{op, *frame, args, inside_custom_op, replacement};
-  const auto run_op = [&] {
-    std::optional<LookInside> look;
-    if (op.is(kTransparent) ||
-        (op.is(kCustom) && std::ranges::any_of(listeners, &Listener::nested))) {
-      look.emplace(op.is(kCustom));
-    }
-    call.results = run(keys & kBelow);
+  const auto run_op = [&] { call.results = run(keys & kBelow); };
+  const auto look_inside = [&] {
+    const LookInside look(op.is(kCustom));
+    run_op();
   };
-  if (op.is(kTransparent)) return run_op();
+  if (op.is(kTransparent)) return look_inside();
+  const bool nested = op.is(kCustom) && std::ranges::any_of(listeners, &Listener::nested);
   try {
-    pass_through(listeners, 0, call, run_op);
+    pass_through(listeners, 0, call, nested ? Listener::Proceed(look_inside) : run_op);
   } catch (...) {
     deliver(listeners);  // the op's own exception goes before any reaction's
     throw;

@@ -18,19 +18,23 @@ class ByStorage {
  public:
   /// The tensor must have a storage.
   const std::shared_ptr<T>& operator[](const at::Tensor& tensor) {
-    const c10::StorageImpl* const key = storage_of(tensor);
-    if (const auto found = entries_.find(key); found != entries_.end()) return found->second;
+    const auto found = entries_.find(storage_of(tensor));
+    return found != entries_.end() ? found->second : add(tensor);
+  }
+
+  /// For a storage that has no entry.
+  [[gnu::hot, gnu::flatten, gnu::noinline]] const std::shared_ptr<T>& add(const at::Tensor& tensor) {
     std::shared_ptr<T> entry = take_dead_entry();
-    young_.push_back(key);
+    young_.push_back(storage_of(tensor));
     if (entries_.size() >= sweep_at_) sweep();
-    WeakStorage weak = tensor.storage().getWeakStorageImpl();
+    WeakStorage weak = tensor.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl();
     if (entry.use_count() == 1) {
       std::destroy_at(entry.get());
       std::construct_at(entry.get(), std::move(weak));
     } else {
       entry = make_recycled<T>(std::move(weak));
     }
-    return entries_.emplace(key, std::move(entry)).first->second;
+    return entries_.emplace(storage_of(tensor), std::move(entry)).first->second;
   }
 
   [[nodiscard]] T* find(const at::Tensor& tensor) const {
@@ -41,7 +45,7 @@ class ByStorage {
   void erase(const at::Tensor& tensor) { entries_.erase(storage_of(tensor)); }
   void clear() { entries_.clear(); }
 
-  void sweep() {
+  [[gnu::noinline]] void sweep() {
     for (auto entry = entries_.begin(); entry != entries_.end();) {
       entry = entry->second->weak.expired() ? entries_.erase(entry) : std::next(entry);
     }

@@ -49,11 +49,9 @@ OpRecord expand(const Record& record) {
   return op;
 }
 
-Record& Ring::next() {
-  if (size_ < capacity_) {
-    if (size_++ % kChunk == 0) chunks_.emplace_back().reserve(kChunk);
-    return chunks_.back().emplace_back();
-  }
+void Ring::add_chunk() { chunks_.emplace_back().reserve(kChunk); }
+
+Record& Ring::push_out_oldest() {
   if (!unnamed_.empty() && settled(unnamed_.back().scope)) {
     for (const Record& record : unnamed_) add_to(evicted_, record);
     unnamed_.clear();

@@ -12,6 +12,8 @@
 namespace halfwatch::detail {
 
 struct Record {
+  Record() {}  // NOLINT(*-use-equals-default): that would zero the room for an output
+
   struct Output {
     Output(const Stats& stats, at::IntArrayRef shape, at::ScalarType dtype, bool mask,
            float reach = -1)
@@ -53,7 +55,11 @@ class Ring {
   Ring(int64_t max_ops, int64_t max_sites) : capacity_(max_ops), evicted_(max_sites) {}
 
   /// The place for the next record, to be overwritten.
-  Record& next();
+  Record& next() {
+    if (size_ == capacity_) return push_out_oldest();
+    if (size_++ % kChunk == 0) add_chunk();
+    return chunks_.back().emplace_back();
+  }
   /// Up to `count` of the records before the op with that number, oldest first.
   [[nodiscard]] std::vector<Record> before(int64_t index, size_t count) const;
   [[nodiscard]] std::vector<OpRecord> ops() const;
@@ -66,6 +72,9 @@ class Ring {
 
  private:
   static constexpr size_t kChunk = 64;
+
+  void add_chunk();
+  Record& push_out_oldest();
 
   [[nodiscard]] const Record& at(size_t i) const {
     const size_t place = (oldest_ + i) % size_;

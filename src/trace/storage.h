@@ -124,6 +124,8 @@ class Lineage {
  public:
   Lineage(const Op& op, int64_t index, at::ScalarType output) : own_{&op, index}, output_(output) {}
 
+  [[nodiscard]] at::ScalarType output() const { return output_; }
+
   /// Whether statistics leave room for a mask. If not, the operands need not be scanned for one.
   static bool may_be_mask(const Stats& stats) {
     return peak(stats) >= kMaskMagnitude || infinite(stats) > 0;

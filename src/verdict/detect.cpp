@@ -10,6 +10,9 @@
 namespace halfwatch::detail {
 namespace {
 
+/// Unless they narrow, or have a small scalar.
+constexpr uint64_t kFlushesNothing = kNeverFlushes | kAdds | kGuards | kCopies;
+
 bool narrows(const Step& step, const Value& output) {
   return std::ranges::any_of(step.inputs, [&](const Value& input) {
     return input.floating()
@@ -68,7 +71,7 @@ bool zeros_by_chance(int64_t zeros, int64_t rows, int64_t columns) {
 
 bool never_flushed(const Step& step, const Value& output, const Stats& stats) {
   const Op& op = *step.op;
-  if (op.is(kNeverFlushes | kAdds | kGuards | kCopies))
+  if (op.is(kFlushesNothing))
     return !narrows(step, output) && !shrinks_a_term(step, limits(output.dtype));
   const int64_t row = output.shape.empty() ? 1 : output.shape.back();
   return step.inputs.empty() ||
@@ -188,6 +191,13 @@ void detect_zeros(const Operands& operands, const Value& output, bool shortcuts,
 }
 
 }  // namespace
+
+bool only_moves_zeros(const Op& op, Arguments args, const Stats& output) {
+  return op.is(kFlushesNothing) && !op.is(kCasts | kPole | kNormalizes) && op.formula == nullptr &&
+         !all_zero(output) && std::ranges::none_of(scalars_of(op, args), [&](double scalar) {
+           return std::abs(scalar) < 1 && (scalar != 0 || op.is(kAdds));
+         });
+}
 
 bool explained(const Operands& operands, const Value& output) {
   Step& step = operands.step;

@@ -21,6 +21,10 @@ struct Signs : Setting {
 /// not.
 Signs detect(const Operands& operands, const Value& output, bool mask, bool shortcuts);
 
+/// For an op whose floating-point operands have the dtype of its output: whether its zeros need no
+/// look at those, as a ReLU's do not.
+bool only_moves_zeros(const Op& op, Arguments args, const Stats& output);
+
 /// Whether the operands' Inf and NaN account for the output's.
 bool explained(const Operands& operands, const Value& output);
 

@@ -19,13 +19,13 @@ class Judge {
   /// is thrown only after its writes are recorded.
   void judge(Step& step);
 
-  // An op whose operands are in the clear, and whose one output is in mid range, needs only
-  // begin().
+  // An op whose operands are in the clear, and whose one output is in mid range with no zeros
+  // to explain, needs only begin().
   static bool in_the_clear(const Storage& storage) {
     return !storage.suspect() && !(storage.stats && non_finite(*storage.stats) > 0);
   }
   [[nodiscard]] bool mid_range(const Stats& stats, const Limits& format) const {
-    return non_finite(stats) + stats.zeros == 0 && peak(stats) < format.max * near_miss_;
+    return non_finite(stats) == 0 && peak(stats) < format.max * near_miss_;
   }
   void begin(int64_t serial) {
     cut_short_ = false;

@@ -46,7 +46,7 @@ void Ledger::record(const Step& step) {
   if (options_.require_dtype) count_dtype(record);
 }
 
-void Ledger::record(int64_t index, const Op& op, NamePtr scope, at::IntArrayRef shape,
+[[gnu::hot, gnu::flatten]] void Ledger::record(int64_t index, const Op& op, NamePtr scope, at::IntArrayRef shape,
                     at::ScalarType dtype, const Stats& stats, bool mask) {
   ++data.counts.observed;
   Record& record = ring_.next();
@@ -58,7 +58,7 @@ void Ledger::record(int64_t index, const Op& op, NamePtr scope, at::IntArrayRef 
   if (options_.require_dtype) count_dtype(record);
 }
 
-void Ledger::count_dtype(const Record& record) {
+[[gnu::noinline]] void Ledger::count_dtype(const Record& record) {
   if (record.outputs.empty()) return;
   const at::ScalarType dtype = record.outputs[0].dtype;
   // Nothing computes in fp8: it is cast to, and read by a matmul.

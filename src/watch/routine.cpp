@@ -1,5 +1,9 @@
 // Most ops and kernels make one tensor in mid range, from inputs with no tracked NaN, Inf or
 // underflow. The judge would have nothing to say about those, so they are recorded without a Step.
+//
+// A model's own work pushes this code out of the caches between any two ops, so what counts is how
+// many lines and pages it touches. The functions on this path are marked hot, which puts them side
+// by side.
 
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -8,6 +12,7 @@
 #include "scan/cpu.h"
 #include "scan/cuda.h"
 #include "scan/tensor.h"
+#include "verdict/detect.h"
 #include "watch/session.h"
 
 namespace halfwatch::detail {
@@ -17,9 +22,9 @@ bool is_ordinary(at::ScalarType dtype) {
   return dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat;
 }
 
-[[gnu::always_inline]] inline bool is_ordinary(const at::Tensor& tensor) {
-  return is_ordinary(tensor.scalar_type()) && is_plain(tensor) && tensor.is_cpu() &&
-         tensor.numel() > 0 && storage_of(tensor)->data() != nullptr;
+bool in_host_memory(const at::Tensor& tensor) {
+  return is_plain(tensor) && tensor.is_cpu() && tensor.numel() > 0 &&
+         storage_of(tensor)->data() != nullptr;
 }
 
 /// A tensor without dimensions may stand for a number, which only a Step reads.
@@ -52,16 +57,24 @@ const at::Tensor* only_output(const Call& call) {
   return count == 1 && call.results.empty() && !call.op.is(kForeach) ? written : nullptr;
 }
 
-/// Whether the operand is none that a fused kernel needs its estimate for.
-bool plain_for_formula(const Storage* storage) {
+/// Whether the operand is none whose squares or mask could do harm inside a fused kernel or a norm.
+bool safe_inside(const Storage* storage) {
   return storage == nullptr ||
          (!storage->mask && !(storage->stats && peak(*storage->stats) > kSquaresOverflow));
 }
 
 }  // namespace
 
+/// What a routine op's floating-point operands add up to.
+struct Session::RoutineOperands {
+  Lineage lineage;
+  bool floating = false;        // there is one
+  bool converted = false;       // one has another dtype than the output
+  bool may_bring_mask = false;  // one has not been scanned
+};
+
 /// Null if the tensor holds Inf or NaN, which is for the judge to find.
-const Storage* Session::first_sight(const at::Tensor& outside) {
+[[gnu::noinline]] const Storage* Session::first_sight(const at::Tensor& outside) {
   const Stats stats = scan_storage(outside);
   if (non_finite(stats) > 0) return nullptr;
   Storage& storage = *storages_[outside];
@@ -70,23 +83,10 @@ const Storage* Session::first_sight(const at::Tensor& outside) {
   return &storage;
 }
 
-bool Session::routine(const Call& call, std::optional<Stats>& stats) {
+/// Returns whether they are in the clear.
+bool Session::routine_operands(const Call& call, RoutineOperands& found) {
   const Op& op = call.op;
-  const bool compiled = call.frame.compiled != nullptr;
-  if (!may_be_routine_ || op.is(kAllocates | kCustom | kCollective | kNormalizes) ||
-      !backlog_.empty() || (packages_.any() && !compiled)) {
-    return false;
-  }
-  const at::Tensor* const only = only_output(call);
-  if (only == nullptr || !only->defined() || !is_ordinary(*only) || scanner.is_late(*only) ||
-      !covers_storage(*only))
-    return false;
-  const at::Tensor& output = *only;
-  const at::ScalarType dtype = output.scalar_type();
-
   bool clear = true;
-  bool may_bring_mask = false;  // an operand that has not been scanned
-  Lineage lineage(op, ledger.data.counts.ops + 1, dtype);
   for_each_input(op, call.args, [&](const at::Tensor& input, size_t position) {
     if (!clear || is_wrapped_number(input)) return;
     const Storage* storage = storages_.find(input);
@@ -94,32 +94,63 @@ bool Session::routine(const Call& call, std::optional<Stats>& stats) {
       clear = storage == nullptr || !storage->suspect();
       return;
     }
-    clear = is_ordinary(input);
+    clear = is_ordinary(input.scalar_type()) && in_host_memory(input);
     if (!clear) return;
-    if (storage == nullptr && needs_first_scan(op, position, input, storage) &&
-        covers_storage(input))
-      storage = first_sight(input);
-    clear = !needs_first_scan(op, position, input, storage) &&
-            (storage == nullptr || (Judge::in_the_clear(*storage) && storage->unwritten <= 0));
-    clear &= op.formula == nullptr || plain_for_formula(storage);
-    may_bring_mask |= (storage == nullptr || !storage->stats) && Lineage::passes_mask(op, position);
-    lineage.add(input.scalar_type(), input.dim(), position, storage);
+    if (needs_first_scan(op, position, input, storage)) {
+      storage = storage == nullptr && covers_storage(input) ? first_sight(input) : nullptr;
+      clear = storage != nullptr;
+    }
+    clear &= storage == nullptr || (Judge::in_the_clear(*storage) && storage->unwritten <= 0);
+    if (op.formula != nullptr || op.is(kNormalizes)) clear &= safe_inside(storage);
+    found.floating = true;
+    found.converted |= input.scalar_type() != found.lineage.output();
+    found.may_bring_mask |=
+        (storage == nullptr || !storage->stats) && Lineage::passes_mask(op, position);
+    found.lineage.add(input.scalar_type(), input.dim(), position, storage);
   });
-  const Storage* reused = storages_.find(output);
-  if (!clear || (reused != nullptr && (!op.is(kMutates) || reused->suspect()))) return false;
+  return clear;
+}
 
-  stats = scan_storage(output);
-  if (!judge.mid_range(*stats, limits(dtype)) || (may_bring_mask && stats->min <= -kMaskMagnitude))
+[[gnu::hot, gnu::flatten, gnu::noinline]] bool Session::routine(const Call& call, std::optional<Stats>& stats) {
+  const Op& op = call.op;
+  const bool compiled = call.frame.compiled != nullptr;
+  if (!may_be_routine_ || op.is(kAllocates | kCustom | kCollective) ||
+      !backlog_.empty() || (packages_.any() && !compiled)) {
     return false;
-
-  if (op.formula != nullptr && op.formula->has_huge_literal && Lineage::may_be_mask(*stats))
+  }
+  const at::Tensor* const only = only_output(call);
+  if (only == nullptr || !only->defined() || !in_host_memory(*only) || scanner.is_late(*only) ||
+      !covers_storage(*only))
     return false;
+  const at::Tensor& output = *only;
+  const at::ScalarType dtype = output.scalar_type();
+  const bool exact = is_exact(output) && !compiled;
+  RoutineOperands operands{.lineage = {op, ledger.data.counts.ops + 1, dtype}};
+  if (!(exact || is_ordinary(dtype)) || !routine_operands(call, operands)) return false;
+  Storage* const reused = storages_.find(output);
+  if (reused != nullptr && (!op.is(kMutates) || reused->suspect())) return false;
 
-  const int64_t index = ++ledger.data.counts.ops;
+  if (exact) {
+    if (operands.floating && dtype != at::kBool) return false;  // it has a number and a name
+  } else {
+    stats = scan_storage(output);
+    if (!judge.mid_range(*stats, limits(format_of(dtype).value())) ||
+        (stats->zeros > 0 && (operands.converted || !only_moves_zeros(op, call.args, *stats))) ||
+        (operands.may_bring_mask && stats->min <= -kMaskMagnitude) ||
+        (op.formula != nullptr && op.formula->has_huge_literal && Lineage::may_be_mask(*stats)))
+      return false;
+  }
+
   judge.begin(++serial_);
-  const Provenance from = lineage.result(stats, [&] { return scalars_of(op, call.args); });
-  Storage& storage = *storages_[output];
+  Storage& storage = reused != nullptr ? *reused : *storages_.add(output);
+  storage.made_at = serial_;
   storage.begin_write(op, serial_, /*whole=*/true);
+  if (exact) {
+    storage.end_write(op, 0, all_of(output), stats, {});
+    return true;
+  }
+  const int64_t index = ++ledger.data.counts.ops;
+  const Provenance from = operands.lineage.result(stats, [&] { return scalars_of(op, call.args); });
   storage.end_write(op, index, all_of(output), stats, from);
   ledger.record(index, op, namer.name(call, call.results), output.sizes(), dtype, *stats,
                 from.mask);
@@ -186,7 +217,7 @@ bool Session::conclude_if_routine() {
   const Op& op = *sketch->op;
   const Stats& stats = sketch->ticket.stats.value();
   const Sketch::Operand& output = sketch->output();
-  if (!judge.mid_range(stats, limits(output.dtype)) || Lineage::may_be_mask(stats)) return false;
+  if (!judge.mid_range(stats, limits(output.dtype)) || stats.zeros > 0 || Lineage::may_be_mask(stats)) return false;
   Lineage lineage(op, sketch->index, output.dtype);
   for (const Sketch::Operand& input : sketch->inputs()) {
     if (!Judge::in_the_clear(*input.storage) || input.storage->unwritten > 0) return false;

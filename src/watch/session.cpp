@@ -87,25 +87,33 @@ bool Session::guarded(std::string_view op, const Fn& fn) {
   return done;
 }
 
-void Session::handle(Call& call, Proceed proceed) {
+/// For an op that is no plain function of its operands. Returns whether it has been dealt with.
+[[gnu::noinline]] bool Session::handle_unusual(Call& call, Proceed proceed) {
   const Op& op = call.op;
-  if (call.inside_custom_op && !nested) return proceed();
   if (op.is(kCollective) || (op.is(kMetadata) && !op.is(kAllocates))) {
     // The one writes although its schema does not say so, and the other counts as a write.
     guarded(op.name, [&] {
       for (const c10::IValue& arg : call.args.slice(0, call.args.empty() ? 0 : 1))
         for_each_tensor(arg, [&](const at::Tensor& tensor) { save_for_keepers(tensor); });
     });
-    if (op.is(kMetadata)) return proceed();
+    if (op.is(kMetadata)) return proceed(), true;
   }
   if (op.is(kAdopts)) {
     guarded(op.name, [&] { adopt(call.args[0]); });
-    return proceed();
+    return proceed(), true;
   }
   if (op.is(kMutates | kAllocates)) Packages::search();
-  // Most ops leave their operands as they were, and take the lock only once, after they have run.
   if (op.is(kMutates | kAsserts) || analysis != nullptr || (nested && op.is(kCustom)))
-    return surround(call, proceed);
+    return surround(call, proceed), true;
+  return false;
+}
+
+[[gnu::hot]] void Session::handle(Call& call, Proceed proceed) {
+  constexpr uint64_t kUnusual = kCollective | kMetadata | kAdopts | kMutates | kAllocates | kAsserts | kCustom;
+  const Op& op = call.op;
+  if (call.inside_custom_op && !nested) return proceed();
+  if ((op.is(kUnusual) || analysis != nullptr) && handle_unusual(call, proceed)) return;
+  // Most ops leave their operands as they were, and take the lock only once, after they have run.
   try {
     proceed();
   } catch (const std::exception& error) {
@@ -123,11 +131,15 @@ void Session::handle(Call& call, Proceed proceed) {
   }
   guarded(op.name, [&] {
     std::optional<Stats> scanned;
-    if (routine(call, scanned) || sketch(call)) return;
-    StepPtr step = make_recycled<Step>(call);
-    read_inputs(*step);
-    complete(std::move(step), call, scanned);
+    if (!routine(call, scanned) && !sketch(call)) make_step(call, scanned);
   });
+}
+
+/// For an op that has run, and has left its operands as they were.
+[[gnu::noinline]] void Session::make_step(const Call& call, const std::optional<Stats>& scanned) {
+  StepPtr step = make_recycled<Step>(call);
+  read_inputs(*step);
+  complete(std::move(step), call, scanned);
 }
 
 /// For an op whose operands must be looked at before it runs.
@@ -200,9 +212,7 @@ void Session::ran(Call& call, Proceed make_views) {
     std::optional<Stats> scanned;
     if (routine(call, scanned)) return;
     make_views();
-    StepPtr step = make_recycled<Step>(call);
-    read_inputs(*step);
-    complete(std::move(step), call, scanned);
+    make_step(call, scanned);
   });
 }
 

@@ -93,6 +93,8 @@ class Session final : public Listener {
            (input.numel() <= kSmallTensor && !op.is(kMixes | kAdds | kCopies));
   }
 
+  struct RoutineOperands;
+  bool routine_operands(const Call& call, RoutineOperands& found);
   const Storage* first_sight(const at::Tensor& outside);
 
   // intake.cpp
@@ -123,7 +125,9 @@ class Session final : public Listener {
 
   class KernelStep;
 
+  bool handle_unusual(Call& call, Proceed proceed);
   void surround(Call& call, Proceed proceed);
+  void make_step(const Call& call, const std::optional<Stats>& scanned);
   /// Takes the step, since one that has been kept must be destroyed under the lock.
   void complete(StepPtr step, const Call& call, const std::optional<Stats>& scanned = {});
   void failed(Step& step, const Call& call, const std::exception& error);

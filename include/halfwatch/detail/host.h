@@ -52,8 +52,10 @@ HALFWATCH_API bool hook_active();
 /// If one of LibTorch's guards has switched the hook off, tells the watches and switches it on.
 HALFWATCH_API void check_hook();
 
-/// Like Scope, but the path replaces the enclosing one.
-HALFWATCH_API std::shared_ptr<Frame> enter_module(std::string path);
+struct Name;
+HALFWATCH_API std::shared_ptr<Name> module_name(std::string path);
+/// Like Scope, but the name replaces the enclosing one.
+HALFWATCH_API std::shared_ptr<Frame> enter_module(std::shared_ptr<Name> name);
 /// Keeps ops from the thread's watches while the dispatch keys stay as they are, for a compiler
 /// that traces under them.
 HALFWATCH_API std::shared_ptr<Frame> enter_unheard();

@@ -1,0 +1,166 @@
+// Each watch lists its model's modules, and each call of a module looks its path up. In Python,
+// those two would cost a small model more than all its ops' statistics.
+
+#include "names.h"
+
+#include <c10/util/ScopeExit.h>
+#include <c10/util/flat_hash_map.h>
+#include <halfwatch/detail/host.h>
+
+#include <array>
+
+#include "host.h"
+
+namespace py = pybind11;
+
+namespace halfwatch::python {
+namespace {
+
+/// The paths that named_modules() gives. It keeps no module alive.
+class ModulePaths {
+ public:
+  struct Entry {
+    std::shared_ptr<detail::Name> name;  // null for a root
+    uint64_t listing = 0;
+  };
+
+  /// Returns the root's modules, and those among them that Module.compile() has been called on.
+  py::tuple add(const py::handle& root, const py::handle& stock_method) {
+    Listing listing{++listings_, stock_method};
+    walk(root, listing);
+    return py::make_tuple(listing.modules, listing.compiled);
+  }
+
+  void forget(uintptr_t id) { entries_.erase(id); }
+
+  [[nodiscard]] const Entry* find(const py::handle& module) const {
+    const auto found = entries_.find(reinterpret_cast<uintptr_t>(module.ptr()));
+    return found != entries_.end() ? &found->second : nullptr;
+  }
+
+ private:
+  struct Listing {
+    uint64_t number;
+    py::handle stock_method;  // torch.nn.Module.named_modules
+    std::string path{};
+    py::list modules{};
+    py::list compiled{};
+  };
+
+  static py::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+  static py::handle own_attribute(const py::handle& module, const py::handle& name) {
+    const auto attributes =
+        py::reinterpret_steal<py::object>(PyObject_GenericGetDict(module.ptr(), nullptr));
+    if (!attributes) throw py::error_already_set();
+    return PyDict_GetItem(attributes.ptr(), name.ptr());
+  }
+
+  /// False for a module that the listing has met before.
+  bool enter(const py::handle& module, const std::string& path, Listing& listing) {
+    static const py::handle compiled_call = interned("_compiled_call_impl");
+    Entry& entry = entries_[reinterpret_cast<uintptr_t>(module.ptr())];
+    if (entry.listing == listing.number) return false;
+    entry = {path.empty() ? nullptr : detail::module_name(path), listing.number};
+    listing.modules.append(module);
+    const py::handle compiled = own_attribute(module, compiled_call);
+    if (compiled && !compiled.is_none()) listing.compiled.append(module);
+    return true;
+  }
+
+  void walk(const py::handle& module, Listing& listing) {
+    static const py::handle method = interned("named_modules");
+    static const py::handle modules = interned("_modules");
+    std::string& path = listing.path;
+    const py::handle children = own_attribute(module, modules);
+    if (!children || !PyDict_CheckExact(children.ptr()) ||
+        !py::getattr(py::type::handle_of(module), method).is(listing.stock_method)) {
+      // It has a way of its own, as a ScriptModule has.
+      for (const py::handle item : module.attr(method)()) {
+        const auto [own, part] = item.cast<std::pair<py::str, py::object>>();
+        const std::string below = utf8(own);
+        enter(part, path + (path.empty() || below.empty() ? "" : ".") + below, listing);
+      }
+      return;
+    }
+    if (!enter(module, path, listing)) return;
+    const size_t length = path.size();
+    for (const auto& [name, child] : py::reinterpret_borrow<py::dict>(children)) {
+      if (child.is_none()) continue;
+      path.append(length > 0 ? "." : "").append(utf8(name));
+      walk(py::reinterpret_borrow<py::object>(child), listing);
+      path.resize(length);
+    }
+  }
+
+  ska::flat_hash_map<uintptr_t, Entry> entries_;
+  uint64_t listings_ = 0;
+};
+
+/// Null if the call has raised.
+PyObject* call_in(const std::shared_ptr<detail::Frame>& frame, const py::handle& fn,
+                  const py::handle& args, const py::handle& kwargs) {
+  const auto leave = c10::make_scope_exit([&] { detail::leave(frame); });
+  return PyObject_Call(fn.ptr(), args.ptr(), kwargs.ptr());
+}
+
+py::object or_raise(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+/// Not bound by pybind11, whose way in takes longer than all the rest. It trusts its one caller for
+/// the types of its arguments, which _C.pyi gives.
+PyObject* call_module(PyObject* /*self*/, PyObject* const* given, Py_ssize_t count) {
+  if (count != 6) return PyErr_Format(PyExc_TypeError, "call_module takes 6 arguments");
+  const auto [models, unknown, module, fn, args, kwargs] =
+      std::array<py::handle, 6>{given[0], given[1], given[2], given[3], given[4], given[5]};
+  try {
+    const ModulePaths::Entry* entry = nullptr;
+    for (Py_ssize_t i = 0; entry == nullptr && i < PyList_GET_SIZE(models.ptr()); ++i) {
+      const void* const paths = PyCapsule_GetPointer(PyList_GET_ITEM(models.ptr(), i), nullptr);
+      if (paths == nullptr) return nullptr;
+      entry = (*static_cast<const std::shared_ptr<ModulePaths>*>(paths))->find(module);
+    }
+    if (entry != nullptr && entry->name)
+      return call_in(detail::enter_module(entry->name), fn, args, kwargs);
+    if (entry == nullptr) unknown(module);
+    return PyObject_Call(fn.ptr(), args.ptr(), kwargs.ptr());
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void bind_names(py::module_& module) {
+  using Shared = std::shared_ptr<ModulePaths>;
+  py::class_<ModulePaths, Shared>(module, "ModulePaths")
+      .def(py::init<>())
+      .def("capsule", [](const Shared& paths) {
+        return py::capsule(new Shared(paths), [](void* held) { delete static_cast<Shared*>(held); });
+      })
+      .def("add", &ModulePaths::add)
+      .def("forget", &ModulePaths::forget)
+      .def("__contains__", [](const ModulePaths& paths, const py::handle& part) {
+        return paths.find(part) != nullptr;
+      });
+  static std::array<PyMethodDef, 2> functions{
+      {{"call_module", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_module)),
+        METH_FASTCALL, nullptr}}};
+  if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
+  module.def("call_in_module", [](const py::str& path, const py::object& fn, const py::tuple& args,
+                                  const py::dict& kwargs) {
+    return or_raise(
+        call_in(detail::enter_module(detail::module_name(utf8(path))), fn, args, kwargs));
+  });
+  module.def("call_unheard",
+             [](const py::object& fn, const py::tuple& args, const py::dict& kwargs) {
+               return or_raise(call_in(detail::enter_unheard(), fn, args, kwargs));
+             });
+}
+
+}  // namespace halfwatch::python
