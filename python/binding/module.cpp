@@ -1,11 +1,13 @@
 // The guards and functions behind the Python package. No rule lives here.
 
 #include <ATen/core/class_type.h>
+#include <c10/core/SafePyObject.h>
 #include <halfwatch/detail/host.h>
 #include <halfwatch/halfwatch.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
+#include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/option_table.h"
@@ -60,10 +62,13 @@ void bind_options(py::module_& module) {
       .def(py::init([](decltype(Tree::modules) scripted, const py::object& model,
                        c10::ClassTypePtr script_class) {
         const auto naming = scripted.empty() ? Tree::Naming::by_host : Tree::Naming::by_torchscript;
-        // pybind11's function takes the GIL wherever it is copied, called or destroyed.
-        const py::cpp_function list([model] { return weights_of(model); });
-        return Modules(Tree{naming, std::move(scripted), list.cast<decltype(Tree::tensors)>(),
-                            std::move(script_class)});
+        // It takes the GIL wherever it is destroyed.
+        const auto held = std::make_shared<c10::SafePyObject>(model.inc_ref().ptr(), getPyInterpreter());
+        const auto list = [held] {
+          const py::gil_scoped_acquire gil;
+          return weights_of(held->ptr(getPyInterpreter()));
+        };
+        return Modules(Tree{naming, std::move(scripted), list, std::move(script_class)});
       }));
   py::class_<Options> options(module, "Options");
   options.def(py::init<>())

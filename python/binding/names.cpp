@@ -17,8 +17,10 @@ namespace halfwatch::python {
 namespace {
 
 /// The paths that named_modules() gives. It keeps no module alive.
-class ModulePaths {
+class ModulePaths : public std::enable_shared_from_this<ModulePaths> {
  public:
+  using List = std::vector<std::shared_ptr<const ModulePaths>>;  // guarded by the GIL
+
   struct Entry {
     std::shared_ptr<detail::Name> name;  // null for a root
     uint64_t listing = 0;
@@ -32,6 +34,22 @@ class ModulePaths {
   }
 
   void forget(uintptr_t id) { entries_.erase(id); }
+
+  /// From now on they name this thread's calls, unless paths that were opened earlier do.
+  void open() {
+    opened_in_ = this_threads();
+    this_threads()->push_back(shared_from_this());
+  }
+
+  /// In any order, and on any thread.
+  void close() {
+    if (const auto list = opened_in_.lock()) std::erase(*list, shared_from_this());
+  }
+
+  static const std::shared_ptr<List>& this_threads() {
+    thread_local const auto list = std::make_shared<List>();
+    return list;
+  }
 
   [[nodiscard]] const Entry* find(const py::handle& module) const {
     const auto found = entries_.find(reinterpret_cast<uintptr_t>(module.ptr()));
@@ -93,8 +111,9 @@ class ModulePaths {
     }
   }
 
-  ska::flat_hash_map<uintptr_t, Entry> entries_;
+  ska::flat_hash_map<uintptr_t, Entry> entries_{256};
   uint64_t listings_ = 0;
+  std::weak_ptr<List> opened_in_;
 };
 
 /// Null if the call has raised.
@@ -112,15 +131,13 @@ py::object or_raise(PyObject* result) {
 /// Not bound by pybind11, whose way in takes longer than all the rest. It trusts its one caller for
 /// the types of its arguments, which _C.pyi gives.
 PyObject* call_module(PyObject* /*self*/, PyObject* const* given, Py_ssize_t count) {
-  if (count != 6) return PyErr_Format(PyExc_TypeError, "call_module takes 6 arguments");
-  const auto [models, unknown, module, fn, args, kwargs] =
-      std::array<py::handle, 6>{given[0], given[1], given[2], given[3], given[4], given[5]};
+  if (count != 5) return PyErr_Format(PyExc_TypeError, "call_module takes 5 arguments");
+  const auto [module, fn, args, kwargs, unknown] =
+      std::array<py::handle, 5>{given[0], given[1], given[2], given[3], given[4]};
   try {
     const ModulePaths::Entry* entry = nullptr;
-    for (Py_ssize_t i = 0; entry == nullptr && i < PyList_GET_SIZE(models.ptr()); ++i) {
-      const void* const paths = PyCapsule_GetPointer(PyList_GET_ITEM(models.ptr(), i), nullptr);
-      if (paths == nullptr) return nullptr;
-      entry = (*static_cast<const std::shared_ptr<ModulePaths>*>(paths))->find(module);
+    for (const auto& paths : *ModulePaths::this_threads()) {
+      if (entry == nullptr) entry = paths->find(module);
     }
     if (entry != nullptr && entry->name)
       return call_in(detail::enter_module(entry->name), fn, args, kwargs);
@@ -137,12 +154,10 @@ PyObject* call_module(PyObject* /*self*/, PyObject* const* given, Py_ssize_t cou
 }  // namespace
 
 void bind_names(py::module_& module) {
-  using Shared = std::shared_ptr<ModulePaths>;
-  py::class_<ModulePaths, Shared>(module, "ModulePaths")
+  py::class_<ModulePaths, std::shared_ptr<ModulePaths>>(module, "ModulePaths")
       .def(py::init<>())
-      .def("capsule", [](const Shared& paths) {
-        return py::capsule(new Shared(paths), [](void* held) { delete static_cast<Shared*>(held); });
-      })
+      .def("open", &ModulePaths::open)
+      .def("close", &ModulePaths::close)
       .def("add", &ModulePaths::add)
       .def("forget", &ModulePaths::forget)
       .def("__contains__", [](const ModulePaths& paths, const py::handle& part) {

@@ -614,7 +614,8 @@ def _probing() -> Iterator[_Compilation]:
     try:
         with contextlib.ExitStack() as stack:
             with compilation.ours():
-                stack.enter_context(_patched)
+                _patched.enter()
+                stack.callback(_patched.leave)
             _local.compilation = compilation
             yield compilation
     except Exception as error:

@@ -4,10 +4,9 @@ Forward hooks would not do: their mere presence makes some modules leave their f
 changes results. Nor would Module.__call__, whose code and locals the profiler reads.
 """
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,38 +21,20 @@ ELSEWHERE = (
 
 
 _STOCK = torch.nn.Module.named_modules
-
-
-class _Model:
-    def __init__(self, discover: bool, warn: Callable[[str], None] | None) -> None:
-        self.paths = _C.ModulePaths()
-        self.discover = discover
-        self.warn = warn
-
-
-class _Thread(threading.local):
-    """Its models may end in any order, as those of asyncio tasks do, and on any thread."""
-
-    def __init__(self) -> None:
-        self.models: list[_Model] = []
-        self.capsules: list[object] = []  # of their paths; the first that knows a module names it
-
-
-_thread = _Thread()
-_all_models: list[_Model] = []
+# They may end in any order, as those of asyncio tasks do, and on any thread.
+_open: list["Patched"] = []
 
 
 @not_compiled
 def _unknown_module(module: torch.nn.Module) -> None:
-    for model in _thread.models:
-        if model.discover:  # nobody has passed this one in
-            new = [part for part in module.modules() if part not in model.paths]
-            model.paths.add(module, _STOCK)
-            for part in new:
-                weakref.finalize(part, model.paths.forget, id(part))
-            return
-    if not _thread.models and not _C.hook_active():
-        for model in tuple(_all_models):
+    own = [model for model in tuple(_open) if model.thread == threading.get_ident()]
+    if model := next((model for model in own if model.discover), None):
+        new = [part for part in module.modules() if part not in model.paths]
+        model.paths.add(module, _STOCK)
+        for part in new:
+            weakref.finalize(part, model.paths.forget, id(part))
+    elif not own and not _C.hook_active():
+        for model in tuple(_open):
             if module in model.paths and (warn := model.warn):
                 model.warn = None
                 warn(ELSEWHERE)
@@ -65,7 +46,7 @@ def _named(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if tracing():
             return original(*args, **kwargs)
-        return _C.call_module(_thread.capsules, _unknown_module, args[0], original, args, kwargs)
+        return _C.call_module(args[0], original, args, kwargs, _unknown_module)
 
     return call
 
@@ -73,7 +54,7 @@ def _named(original: Callable[..., Any]) -> Callable[..., Any]:
 _naming = Patch(lambda patch: patch.wrap(torch.nn.Module, "_call_impl", _named))
 
 
-def _name_compiled(module: torch.nn.Module, undo: contextlib.ExitStack) -> None:
+def _name_compiled(module: torch.nn.Module) -> None:
     """Module.compile() has bound _call_impl already."""
     attributes = vars(module)
     compiled = attributes["_compiled_call_impl"]
@@ -82,7 +63,7 @@ def _name_compiled(module: torch.nn.Module, undo: contextlib.ExitStack) -> None:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return compiled(*args, **kwargs)
-        return _C.call_module(_thread.capsules, _unknown_module, module, compiled, args, kwargs)
+        return _C.call_module(module, compiled, args, kwargs, _unknown_module)
 
     def restore() -> None:
         if attributes.get("_compiled_call_impl") is call:
@@ -90,38 +71,50 @@ def _name_compiled(module: torch.nn.Module, undo: contextlib.ExitStack) -> None:
 
     if getattr(compiled, "__code__", None) is not call.__code__:
         attributes["_compiled_call_impl"] = call
-        undo.callback(restore)
+        _naming.undo.append(restore)
 
 
-@contextlib.contextmanager
-def patched(
-    model: torch.nn.Module | None,
-    discover: bool = False,
-    warn: Callable[[str], None] | None = None,
-    eagerly: bool = False,
-) -> Iterator[None]:
+class Patched:
     """Gives this thread's ops the module paths of `model`, and compiled code its probes.
 
-    `warn` is called if the model runs on a thread that is not watched. With `eagerly`, compiled
-    code runs op by op.
+    With `discover`, any other module gets paths when it is first called. `warn` is called if the
+    model runs on a thread that is not watched. With `eagerly`, compiled code runs op by op.
     """
-    entry = _Model(discover, warn)
-    # The list keeps the modules' ids in use.
-    modules, compiled = ([], []) if model is None else entry.paths.add(model, _STOCK)
-    lists: list[tuple[list[Any], object]] = [
-        (_all_models, entry),
-        (_thread.models, entry),
-        (_thread.capsules, entry.paths.capsule()),
-    ]
-    nothing = contextlib.nullcontext()
-    with watching, _naming if modules or discover else nothing, eager if eagerly else nothing:
-        reach_compiler()
+
+    def __init__(
+        self,
+        model: torch.nn.Module | None,
+        discover: bool = False,
+        warn: Callable[[str], None] | None = None,
+        eagerly: bool = False,
+    ) -> None:
+        self.discover, self.warn, self.thread = discover, warn, threading.get_ident()
+        self.paths = _C.ModulePaths()
+        # The first list keeps the modules' ids in use.
+        self._modules, self._compiled = ([], []) if model is None else self.paths.add(model, _STOCK)
+        self._wanted = [watching]
+        if model is not None or discover:
+            self._wanted.append(_naming)
+        if eagerly:
+            self._wanted.append(eager)
+        self._entered: list[Patch] = []
+
+    def __enter__(self) -> None:
+        _open.append(self)
         try:
-            for items, item in lists:
-                items.append(item)
-            for module in compiled:
-                _name_compiled(module, _naming.undo)
-            yield
-        finally:
-            for items, item in lists:
-                items.remove(item)
+            self.paths.open()
+            for patch in self._wanted:
+                patch.enter()
+                self._entered.append(patch)
+            reach_compiler()
+            for module in self._compiled:
+                _name_compiled(module)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        _open.remove(self)
+        self.paths.close()
+        while self._entered:
+            self._entered.pop().leave()

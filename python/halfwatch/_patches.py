@@ -69,29 +69,30 @@ class Patch:
     def __init__(self, install: Callable[["Patch"], None]) -> None:
         self._install = install
         self.users = 0
-        self.undo = contextlib.ExitStack()
+        self.undo: list[Callable[[], object]] = []
 
-    def __enter__(self) -> None:
+    def enter(self) -> None:
         with _lock:
-            if self.users == 0:
+            self.users += 1
+            if self.users == 1:
                 try:
                     self._install(self)
                 except BaseException:
-                    self.undo.close()
+                    self.leave()
                     raise
-            self.users += 1
 
-    def __exit__(self, *_: object) -> None:
+    def leave(self) -> None:
         with _lock:
             self.users -= 1
-            if self.users == 0:
-                self.undo.close()
+            while self.undo and not self.users:
+                self.undo.pop()()
 
     def include(self, other: "Patch") -> None:
         """Keeps `other` installed from now on, for as long as this one is."""
         with _lock:
             if self.users and not other.users:
-                self.undo.enter_context(other)
+                other.enter()
+                self.undo.append(other.leave)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Callable[..., Any]]) -> None:
         original = getattr(owner, name)
@@ -102,13 +103,14 @@ class Patch:
             if getattr(owner, name) is wrapped:
                 setattr(owner, name, original)
 
-        self.undo.callback(restore)
+        self.undo.append(restore)
 
 
 def cannot_attach(why: object) -> _C.Error:
     return _C.Error(f"probes cannot attach to the Inductor of torch {torch.__version__}: {why}")
 
 
+@functools.cache
 def inductor() -> Any:
     """Our module for it, which takes seconds to import."""
     try:
@@ -117,9 +119,14 @@ def inductor() -> Any:
         raise cannot_attach(error) from error
 
 
+@functools.cache
+def _dynamo() -> Any:
+    return importlib.import_module("._dynamo", __package__)
+
+
 def _install_twins(patch: Patch) -> None:
     try:
-        importlib.import_module("._dynamo", __package__).install(patch)
+        _dynamo().install(patch)
     except (ImportError, AttributeError) as error:
         _force_eager(patch)
         logging.getLogger("halfwatch").warning(ran_eagerly(cannot_attach(error)))
@@ -130,7 +137,9 @@ def ran_eagerly(why: object) -> str:
 
 
 def _force_eager(patch: Patch) -> None:
-    patch.undo.enter_context(torch.compiler.set_stance("force_eager"))
+    stance = contextlib.ExitStack()
+    stance.enter_context(torch.compiler.set_stance("force_eager"))
+    patch.undo.append(stance.close)
 
 
 def _watch_graphs(patch: Patch) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from . import _C
-from ._names import patched
+from ._names import Patched
 from ._options import make_options, modules_of, tensors_in
 from ._patches import eagerly
 from ._watch import add_diagnosis
@@ -25,7 +25,7 @@ def _call(
     options: dict[str, Any],
 ) -> T:
     chosen = make_options(model, options)
-    with patched(model, eagerly=True):
+    with Patched(model, eagerly=True):
         return function(lambda: tensors_in(fn()), chosen)
 
 
@@ -103,7 +103,7 @@ class Apply:
     @eagerly
     def __enter__(self) -> "Apply":
         with contextlib.ExitStack() as stack:
-            stack.enter_context(patched(self._model, eagerly=True))
+            stack.enter_context(Patched(self._model, eagerly=True))
             self._guard = _C.Apply(self._plan, self._modules)
             stack.callback(self._guard.close)
             self._stack = stack.pop_all()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from . import _C
-from ._names import patched
+from ._names import Patched
 from ._options import FindingError, as_utf8, make_options, modules_of, tensors_in
 from ._patches import eagerly
 
@@ -24,7 +24,7 @@ class Watch:
         self._model = model
         self._options = make_options(model, options)
         self._eagerly = options.get("compiled") == "eager"
-        self._patches = contextlib.ExitStack()
+        self._patches: list[Patched] = []
         self._watch: _C.Watch | None = None
         self._report: _C.Report | None = None
 
@@ -32,22 +32,33 @@ class Watch:
     def __enter__(self) -> "Watch":
         if self._watch is not None:
             raise _C.Error("this watch is already running")
-        with contextlib.ExitStack() as patches:
-            patches.enter_context(patched(self._model, self._discover, self._warn, self._eagerly))
+        self._patch(Patched(self._model, self._discover, self._warn, self._eagerly))
+        try:
             self._watch, self._report = _C.Watch(self._options), None
-            self._patches = patches.pop_all()
+        except BaseException:
+            self._unpatch()
+            raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         running, self._watch = self._running(), None
         try:
-            with self._patches:
-                running.finish()
-        except Exception:
-            if kind is None:  # the block's own exception goes before a reaction to a finding
+            self._report = running.finish()
+        except BaseException as error:
+            self._report = running.finish()
+            # The block's own exception goes before a reaction to a finding.
+            if kind is None or not isinstance(error, Exception):
                 raise
         finally:
-            self._report = running.finish()
+            self._unpatch()
+
+    def _patch(self, patches: Patched) -> None:
+        patches.__enter__()
+        self._patches.append(patches)
+
+    def _unpatch(self) -> None:
+        while self._patches:
+            self._patches.pop().__exit__()
 
     @property
     def report(self) -> _C.Report:
@@ -63,7 +74,7 @@ class Watch:
     def name_modules(self, model: torch.nn.Module) -> None:
         """Takes module paths from `model` from here on. Call it on the watch's own thread."""
         self._running().name_modules(modules_of(model))
-        self._patches.enter_context(patched(model, warn=self._warn))
+        self._patch(Patched(model, warn=self._warn))
         self._model = model
 
     def unobserved(self, name: str, reason: str) -> None:
@@ -82,7 +93,7 @@ class Watch:
     @contextlib.contextmanager
     def attach(self) -> Iterator[None]:
         """Adds the ops of the current thread, which is not the watch's own."""
-        with patched(self._model, self._discover), contextlib.closing(_C.Attach(self._running())):
+        with Patched(self._model, self._discover), contextlib.closing(_C.Attach(self._running())):
             yield
 
     def _running(self) -> _C.Watch:

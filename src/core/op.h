@@ -76,7 +76,7 @@ template <class Fn>
 template <class Fn>
 void for_each_input(const Op& op, Arguments args, const Fn& fn) {
   for (size_t i = 0; i < args.size(); ++i) {
-    if (!op.parameters[i].read) continue;
+    if (!(args[i].isTensor() || args[i].isList() || args[i].isTuple()) || !op.parameters[i].read) continue;
     for_each_tensor(args[i], [&](const at::Tensor& tensor) { fn(tensor, i); });
   }
 }
@@ -108,6 +108,15 @@ void for_each_output(const Op& op, Arguments args, Arguments results, const Fn& 
 /// Null for a tensor without a storage.
 inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
+/// If not, no table here has an entry for it, as with every new output. False for null.
+[[gnu::always_inline]] inline bool weakly_held(c10::StorageImpl* storage) {
+  using Strong = c10::intrusive_ptr<c10::StorageImpl>;
+  Strong borrowed(storage, c10::raw::DontIncreaseRefcount{});
+  const bool held = borrowed.weak_use_count() > 1;  // all strong references count as one
+  borrowed.release();
+  return held;
 }
 
 /// Whether an output is only a view of an argument, with nothing computed.

@@ -75,7 +75,7 @@ void scan_range(const View& view, int64_t begin, int64_t end, Tally& tally) {
 
 /// at::parallel_for is inline and would need this library to link the very OpenMP runtime that
 /// LibTorch does. TensorIterator runs the same loop inside LibTorch, here over one byte per part.
-[[gnu::noinline]] Tally scan_parallel(const View& view, int64_t parts) {
+Tally scan_parallel(const View& view, int64_t parts) {
   const Quiet quiet;
   std::vector<Tally> tallies(parts, Tally{});
   std::vector<char> marks(parts);
@@ -97,19 +97,28 @@ void scan_range(const View& view, int64_t begin, int64_t end, Tally& tally) {
 
 }  // namespace
 
-[[gnu::hot]] Tally scan_cpu(const View& view) {
+[[gnu::noinline]] Tally scan_cpu(const View& view) {
   const int64_t most_parts = view.count * encoding(view.format).bytes / kBytesPerThread;
   if (most_parts > 1 && at::get_num_threads() > 1 && !at::in_parallel_region()) {
     return scan_parallel(view, std::min<int64_t>(most_parts, at::get_num_threads()));
   }
   Tally tally{};
-  if (view.count == 0) return tally;
-  if (view.contiguous()) {
-    scan_run(view.data, view.count, view.format, tally);
-  } else {
-    scan_range(view, 0, view.count, tally);
-  }
+  if (view.count > 0) scan_range(view, 0, view.count, tally);
   return tally;
+}
+
+[[gnu::hot]] Stats scan_memory(const void* data, int64_t count, Format format) {
+  Tally tally{};
+  if (count * int64_t{sizeof(double)} <= kBytesPerThread) [[likely]] {
+    scan_run(data, count, format, tally);
+  } else {
+    View view;  // NOLINT(*-member-init): the unused dimensions are left alone
+    view.data = data;
+    view.format = format;
+    set_contiguous(view, count);
+    tally = scan_cpu(view);
+  }
+  return to_stats(tally, format, count, 1);
 }
 
 }  // namespace halfwatch::detail

@@ -57,6 +57,9 @@ inline constexpr c10::DispatchKeySet kPlainKeys(
      c10::DispatchKey::AutogradCUDA, c10::DispatchKey::ADInplaceOrView,
      c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA});
 
+inline constexpr c10::DispatchKeySet kPlainCpuKeys =
+    kPlainKeys.remove_backend(c10::BackendComponent::CUDABit);
+
 inline bool has_only(const at::Tensor& tensor, c10::DispatchKeySet keys) {
   return (tensor.key_set().raw_repr() & ~keys.raw_repr()) == 0;
 }

@@ -2,6 +2,13 @@
 
 #include <ATen/ops/add_ops.h>
 #include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/any_ops.h>
+#include <ATen/ops/clamp_ops.h>
+#include <ATen/ops/isinf_ops.h>
+#include <ATen/ops/masked_fill_ops.h>
+#include <ATen/ops/rms_norm_ops.h>
+#include <ATen/ops/type_as_ops.h>
+#include <ATen/ops/where_ops.h>
 #include <ATen/ops/bmm_ops.h>
 #include <ATen/ops/contiguous_ops.h>
 #include <ATen/ops/div_ops.h>
@@ -94,10 +101,10 @@ void register_all(torch::Library& aten) {
 
 void register_common_ops(torch::Library& aten) {
   using namespace at::_ops;
-  register_all<add_Tensor, add_Scalar, addmm, bmm, contiguous, div_Tensor, div_Scalar, dropout,
-               embedding, gelu, layer_norm, linear, matmul, mean_dim, mul_Tensor, mul_Scalar, neg,
-               pow_Tensor_Scalar, relu, reshape, rsqrt, scaled_dot_product_attention, sigmoid, silu, softmax_int, sub_Tensor,
-               at::_ops::tanh, to_dtype>(aten);
+  register_all<add_Tensor, add_Scalar, addmm, any, bmm, clamp, clamp_Tensor, contiguous, div_Tensor, div_Scalar, dropout,
+               embedding, gelu, at::_ops::isinf, layer_norm, linear, masked_fill_Scalar, matmul, mean_dim, mul_Tensor, mul_Scalar, neg,
+               pow_Tensor_Scalar, relu, reshape, rms_norm, rsqrt, scaled_dot_product_attention, sigmoid, silu, softmax_int, sub_Tensor,
+               at::_ops::tanh, to_dtype, type_as, where_self, where_Scalar>(aten);
 }
 
 }  // namespace halfwatch::detail

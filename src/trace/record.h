@@ -17,7 +17,9 @@ struct Record {
   struct Output {
     Output(const Stats& stats, at::IntArrayRef shape, at::ScalarType dtype, bool mask,
            float reach = -1)
-        : stats(stats), shape(shape.begin(), shape.end()), dtype(dtype), mask(mask), reach(reach) {}
+        : stats(stats), dtype(dtype), mask(mask), reach(reach) {
+      for (const int64_t size : shape) this->shape.push_back(size);
+    }
 
     Stats stats;
     Shape shape;

@@ -22,9 +22,14 @@ bool is_ordinary(at::ScalarType dtype) {
   return dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat;
 }
 
-bool in_host_memory(const at::Tensor& tensor) {
-  return is_plain(tensor) && tensor.is_cpu() && tensor.numel() > 0 &&
-         storage_of(tensor)->data() != nullptr;
+Format ordinary_format(at::ScalarType dtype) {
+  return dtype == at::kHalf ? Format::fp16 : dtype == at::kFloat ? Format::fp32 : Format::bf16;
+}
+
+[[gnu::always_inline]] inline bool in_host_memory(const at::Tensor& tensor) {
+  const c10::StorageImpl* const storage = storage_of(tensor);
+  return has_only(tensor, kPlainCpuKeys) && storage != nullptr && storage->data() != nullptr &&
+         tensor.numel() > 0;
 }
 
 /// A tensor without dimensions may stand for a number, which only a Step reads.
@@ -37,19 +42,11 @@ bool fits_a_sketch(const at::Tensor& tensor, c10::Device device) {
 /// These two are for a tensor that covers its storage.
 Extent all_of(const at::Tensor& tensor) { return {tensor.scalar_type(), true, 0, tensor.numel()}; }
 
-Stats scan_storage(const at::Tensor& tensor) {
-  View view;  // NOLINT(*-member-init): the unused dimensions are left alone
-  view.data = storage_of(tensor)->data();
-  view.format = format_of(tensor.scalar_type()).value();
-  set_contiguous(view, tensor.numel());
-  return to_stats(scan_cpu(view), view.format, view.count, 1);
+[[gnu::always_inline]] inline Stats scan_storage(const at::Tensor& tensor, Format format) {
+  return scan_memory(storage_of(tensor)->data(), tensor.numel(), format);
 }
 
-/// What the op returned, or what a compiled kernel wrote. Null unless that is one tensor.
-const at::Tensor* only_output(const Call& call) {
-  if (!call.op.is(kMutates))
-    return call.results.size() == 1 && call.results[0].isTensor() ? &call.results[0].toTensor()
-                                                                  : nullptr;
+[[gnu::noinline]] const at::Tensor* only_written(const Call& call) {
   const at::Tensor* written = nullptr;
   int count = 0;
   for_each_mutated(call.op, call.args,
@@ -57,10 +54,17 @@ const at::Tensor* only_output(const Call& call) {
   return count == 1 && call.results.empty() && !call.op.is(kForeach) ? written : nullptr;
 }
 
+/// What the op returned, or what a compiled kernel wrote. Null unless that is one tensor.
+[[gnu::always_inline]] inline const at::Tensor* only_output(const Call& call) {
+  if (!call.op.is(kMutates))
+    return call.results.size() == 1 && call.results[0].isTensor() ? &call.results[0].toTensor()
+                                                                  : nullptr;
+  return only_written(call);
+}
+
 /// Whether the operand is none whose squares or mask could do harm inside a fused kernel or a norm.
-bool safe_inside(const Storage* storage) {
-  return storage == nullptr ||
-         (!storage->mask && !(storage->stats && peak(*storage->stats) > kSquaresOverflow));
+bool safe_inside(const Storage& storage) {
+  return !storage.mask && !(storage.stats && peak(*storage.stats) > kSquaresOverflow);
 }
 
 }  // namespace
@@ -73,42 +77,39 @@ struct Session::RoutineOperands {
   bool may_bring_mask = false;  // one has not been scanned
 };
 
-/// Null if the tensor holds Inf or NaN, which is for the judge to find.
-[[gnu::noinline]] const Storage* Session::first_sight(const at::Tensor& outside) {
-  const Stats stats = scan_storage(outside);
+/// Null if the tensor is part of a storage or holds Inf or NaN, which is for the judge to look at.
+[[gnu::hot, gnu::noinline]] const Storage* Session::first_sight(const at::Tensor& outside) {
+  if (!covers_storage(outside)) return nullptr;
+  const Stats stats = scan_storage(outside, ordinary_format(outside.scalar_type()));
   if (non_finite(stats) > 0) return nullptr;
-  Storage& storage = *storages_[outside];
+  Storage& storage = *storages_.add(outside);
   storage.first_scan = {0, outside.numel()};
   storage.scanned_outside(all_of(outside), stats);
   return &storage;
 }
 
-/// Returns whether they are in the clear.
-bool Session::routine_operands(const Call& call, RoutineOperands& found) {
-  const Op& op = call.op;
-  bool clear = true;
-  for_each_input(op, call.args, [&](const at::Tensor& input, size_t position) {
-    if (!clear || is_wrapped_number(input)) return;
-    const Storage* storage = storages_.find(input);
-    if (is_exact(input)) {
-      clear = storage == nullptr || !storage->suspect();
-      return;
-    }
-    clear = is_ordinary(input.scalar_type()) && in_host_memory(input);
-    if (!clear) return;
-    if (needs_first_scan(op, position, input, storage)) {
-      storage = storage == nullptr && covers_storage(input) ? first_sight(input) : nullptr;
-      clear = storage != nullptr;
-    }
-    clear &= storage == nullptr || (Judge::in_the_clear(*storage) && storage->unwritten <= 0);
-    if (op.formula != nullptr || op.is(kNormalizes)) clear &= safe_inside(storage);
-    found.floating = true;
-    found.converted |= input.scalar_type() != found.lineage.output();
-    found.may_bring_mask |=
-        (storage == nullptr || !storage->stats) && Lineage::passes_mask(op, position);
-    found.lineage.add(input.scalar_type(), input.dim(), position, storage);
-  });
-  return clear;
+/// Returns whether it is in the clear.
+[[gnu::hot, gnu::flatten, gnu::noinline]] bool Session::add_routine_operand(const Op& op, const at::Tensor& input, size_t position,
+                                  RoutineOperands& found) {
+  if (is_wrapped_number(input)) return true;
+  const Storage* storage = storages_.find(input);
+  const at::ScalarType dtype = input.scalar_type();
+  if (!is_ordinary(dtype)) [[unlikely]] return is_exact(input) && (storage == nullptr || !storage->suspect());
+  if (!in_host_memory(input)) return false;
+  if (needs_first_scan(op, position, input, storage)) [[unlikely]] {
+    storage = storage == nullptr ? first_sight(input) : nullptr;
+    if (storage == nullptr) return false;
+  }
+  if (storage != nullptr) {
+    if (!Judge::in_the_clear(*storage) || storage->unwritten > 0) return false;
+    if ((op.formula != nullptr || op.is(kNormalizes)) && !safe_inside(*storage)) return false;
+  }
+  found.floating = true;
+  found.converted |= dtype != found.lineage.output();
+  found.may_bring_mask |=
+      (storage == nullptr || !storage->stats) && Lineage::passes_mask(op, position);
+  found.lineage.add(dtype, input.dim(), position, storage);
+  return true;
 }
 
 [[gnu::hot, gnu::flatten, gnu::noinline]] bool Session::routine(const Call& call, std::optional<Stats>& stats) {
@@ -119,22 +120,27 @@ bool Session::routine_operands(const Call& call, RoutineOperands& found) {
     return false;
   }
   const at::Tensor* const only = only_output(call);
-  if (only == nullptr || !only->defined() || !in_host_memory(*only) || scanner.is_late(*only) ||
+  if (only == nullptr || !in_host_memory(*only) || scanner.is_late(*only) ||
       !covers_storage(*only))
     return false;
   const at::Tensor& output = *only;
   const at::ScalarType dtype = output.scalar_type();
   const bool exact = is_exact(output) && !compiled;
   RoutineOperands operands{.lineage = {op, ledger.data.counts.ops + 1, dtype}};
-  if (!(exact || is_ordinary(dtype)) || !routine_operands(call, operands)) return false;
+  bool clear = exact || is_ordinary(dtype);
+  for_each_input(op, call.args, [&](const at::Tensor& input, size_t position) {
+    clear = clear && add_routine_operand(op, input, position, operands);
+  });
+  if (!clear) return false;
   Storage* const reused = storages_.find(output);
   if (reused != nullptr && (!op.is(kMutates) || reused->suspect())) return false;
 
   if (exact) {
     if (operands.floating && dtype != at::kBool) return false;  // it has a number and a name
   } else {
-    stats = scan_storage(output);
-    if (!judge.mid_range(*stats, limits(format_of(dtype).value())) ||
+    const Format format = ordinary_format(dtype);
+    stats = scan_storage(output, format);
+    if (!judge.mid_range(*stats, limits(format)) ||
         (stats->zeros > 0 && (operands.converted || !only_moves_zeros(op, call.args, *stats))) ||
         (operands.may_bring_mask && stats->min <= -kMaskMagnitude) ||
         (op.formula != nullptr && op.formula->has_huge_literal && Lineage::may_be_mask(*stats)))

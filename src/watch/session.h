@@ -94,7 +94,8 @@ class Session final : public Listener {
   }
 
   struct RoutineOperands;
-  bool routine_operands(const Call& call, RoutineOperands& found);
+  bool add_routine_operand(const Op& op, const at::Tensor& input, size_t position,
+ RoutineOperands& found);
   const Storage* first_sight(const at::Tensor& outside);
 
   // intake.cpp
