@@ -18,9 +18,13 @@ struct Call {
   const Frame& frame;
   Arguments args;  // stays valid after the op has run
   bool inside_custom_op;
-  std::vector<c10::IValue>& replacement;  // results that a plan gives for an op that threw
   Arguments results{};
+  std::vector<c10::IValue>* replacement = nullptr;  // in handle(): a plan's results for an op that threw
 };
+
+/// Ops that every listener must hear of before they run.
+inline constexpr uint64_t kAnnounced = kCollective | kMetadata | kAdopts | kMutates | kAllocates |
+                                       kAsserts | kCustom | kTransparent;
 
 /// A watch or a plan. Its own tensor ops do not come back to the hook.
 class Listener {
@@ -45,6 +49,10 @@ class Listener {
 
   /// Calls `proceed` once, which runs the op.
   virtual void handle(Call& call, Proceed proceed) = 0;
+  /// In place of handle(), if it is `passive` and the thread's only listener, for an op that is not
+  /// announced. It may not be told of one that returns a view.
+  virtual void returned(const Call& /*call*/) {}
+  virtual void threw(const Call& /*call*/, const std::exception& /*error*/) {}
   /// In place of handle(), for a kernel that its compiled model runs between two probes. One that
   /// leaves its operands as they are begins as an op with kMetadata of the tensors that it writes.
   virtual std::unique_ptr<Underway> begin(Call& /*call*/) { return nullptr; }
@@ -65,6 +73,7 @@ class Listener {
   std::atomic<bool> has_news{false};
   bool innermost = false;  // a plan: watches are to see its effect
   bool nested = false;
+  bool passive = false;
 };
 
 }  // namespace halfwatch::detail

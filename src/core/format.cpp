@@ -30,6 +30,12 @@ constexpr Limits limits_of(Format format, std::string_view name) {
 
 }  // namespace
 
+constinit const std::array<Encoding, kFormats> kEncodingOf = [] {
+  std::array<Encoding, kFormats> all{};
+  for (size_t i = 0; i < all.size(); ++i) all[i] = encoding(static_cast<Format>(i));
+  return all;
+}();
+
 constinit const std::array<Limits, kFormats> kLimitsOf = {limits_of(Format::fp16, "fp16"),
                                                    limits_of(Format::bf16, "bf16"),
                                                    limits_of(Format::fp32, "fp32"),
@@ -50,7 +56,7 @@ const Limits* limits(std::string_view name) {
 double decode(Format format, uint64_t magnitude) { return value_of(encoding(format), magnitude); }
 
 [[gnu::hot]] Stats to_stats(const Tally& tally, Format format, int64_t count, int64_t repeat) {
-  const Encoding e = encoding(format);
+  const Encoding& e = kEncodingOf[static_cast<size_t>(format)];
   Stats stats;
   stats.numel = count * repeat;
   stats.nan = static_cast<int64_t>(tally.nan) * repeat;

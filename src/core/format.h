@@ -51,6 +51,9 @@ HALFWATCH_HD constexpr Encoding encoding(Format format) {
   return {1, 0, 127, 0, 0xff, false, false};
 }
 
+/// For the host, where a lookup is quicker.
+extern const std::array<Encoding, kFormats> kEncodingOf;
+
 struct Limits {
   std::string_view name;
   double max;

@@ -29,7 +29,7 @@ InferredNames::Source InferredNames::source_of(const at::Tensor& tensor) const {
   return -reinterpret_cast<intptr_t>(storage) - 1;
 }
 
-[[gnu::hot]] NamePtr InferredNames::name(const ModuleIndex& index, const Call& call, Arguments results) {
+[[gnu::hot, gnu::flatten]] NamePtr InferredNames::name(const ModuleIndex& index, const Call& call, Arguments results) {
   const ModuleIndex::Weight* weight = nullptr;
   Sources inputs;
   for_each_input(call.op, call.args, [&](const at::Tensor& tensor, size_t /*position*/) {
@@ -59,14 +59,14 @@ InferredNames::Source InferredNames::source_of(const at::Tensor& tensor) const {
   auto name = make_recycled<Name>();
   name->settled = false;
   name->after = last_;
-  waiting_.push_back(
-      {name, &call.op, tensor ? storage_of(results[0].toTensor()) : nullptr, std::move(inputs)});
+  Waiting& waiting = waiting_.emplace_back(name, &call.op, tensor ? storage_of(results[0].toTensor()) : nullptr);
+  for (const Source input : inputs) waiting.inputs.push_back(input);
   return name;
 }
 
 /// Walks back from the scaled tensor, claiming each stretch of pointwise ops and reductions that
 /// holds a reduction and starts from a single tensor.
-[[gnu::hot]] void InferredNames::claim_norm(Source scaled, const std::string& module) {
+[[gnu::hot, gnu::noinline]] void InferredNames::claim_norm(Source scaled, const std::string& module) {
   Sources frontier = {scaled};
   Sources stretch;
   bool reduces = false;
@@ -93,7 +93,7 @@ InferredNames::Source InferredNames::source_of(const at::Tensor& tensor) const {
   }
 }
 
-[[gnu::hot]] void InferredNames::settle_as(std::string_view module) {
+[[gnu::hot, gnu::noinline]] void InferredNames::settle_as(std::string_view module) {
   for (const Waiting& waiting : waiting_) settle_name(*waiting.name, module);
   waiting_.clear();
 }

@@ -25,7 +25,7 @@ class InferredNames {
     NamePtr name;
     const Op* op;
     const c10::StorageImpl* output;
-    Sources inputs;
+    Sources inputs{};
   };
 
   [[nodiscard]] Source source_of(const at::Tensor& tensor) const;

@@ -143,9 +143,9 @@ class Enforcer final : public Listener {
     for (const c10::IValue& result : results) {
       const bool real =
           result.isTensor() && result.toTensor().defined() && result.toTensor().is_floating_point();
-      call.replacement.push_back(real ? result.toTensor().to(*narrow) : result);
+      call.replacement->push_back(real ? result.toTensor().to(*narrow) : result);
     }
-    call.results = call.replacement;
+    call.results = *call.replacement;
     return true;
   }
 

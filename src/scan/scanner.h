@@ -33,6 +33,8 @@ class Scanner {
     return delayed_ || !tensor.is_cpu();
   }
 
+  [[nodiscard]] bool delays() const { return delayed_.has_value(); }
+
   // On a GPU, these use `stream` if given and the current stream otherwise.
   void submit(const at::Tensor& tensor, Ticket& ticket, std::optional<void*> stream = {});
   /// Waits for the result, but not for the scans that were submitted.

@@ -226,8 +226,7 @@ class Scan {
     tally.nan += special - pos_inf - neg_inf;
   }
 
- public:
-  [[gnu::hot]] static void run(const T* data, size_t count, const Encoding& e, Tally& tally) {
+  [[gnu::hot]] static HWY_NOINLINE void by_blocks(const T* data, size_t count, const Encoding& e, Tally& tally) {
     const D d;
     V high = hn::Zero(d);
     V low = hn::Zero(d);
@@ -285,12 +284,26 @@ class Scan {
 
     add_range(tally, e, largest_lane(high), largest_lane(low), smallest_of(least));
   }
+
+ public:
+  /// Most outputs of a small model are a few whole vectors, which need no choice of loop.
+  static HWY_INLINE void run(const T* data, size_t count, const Encoding& e, Tally& tally) {
+    const D d;
+    V high = hn::Zero(d);
+    V low = hn::Zero(d);
+    V least = hn::Not(hn::Zero(d));
+    if (count > kBlock / 4 || count % hn::Lanes(d) != 0 || e.minus_zero_nan ||
+        !with_zeros<true>(data, count, e, high, low, least, tally)) {
+      return by_blocks(data, count, e, tally);
+    }
+    add_range(tally, e, largest_lane(high), largest_lane(low), smallest_of(least));
+  }
 };
 
 }  // namespace
 
 [[gnu::hot]] void scan_run(const void* data, size_t count, Format format, Tally& tally) {
-  const Encoding e = encoding(format);
+  const Encoding& e = kEncodingOf[static_cast<size_t>(format)];
   const auto* bytes = static_cast<const uint8_t*>(data);
   if (e.sign == 0) {
     for (size_t i = 0; i < count; ++i) add_element(tally, e, bytes[i]);

@@ -46,7 +46,7 @@ template <size_t N>
 class Boxed {
  public:
   template <class... Args>
-  explicit Boxed(const Args&... args) : values{box(args)...} {}
+  [[gnu::always_inline]] explicit Boxed(const Args&... args) : values{box(args)...} {}
   Boxed(const Boxed&) = delete;
   Boxed& operator=(const Boxed&) = delete;
   ~Boxed() {
@@ -70,22 +70,36 @@ class Boxed {
   }
 };
 
+[[gnu::noinline]] at::Tensor by_fallback(const Op& op, c10::DispatchKeySet keys, Arguments args) {
+  torch::jit::Stack stack = args.vec();
+  fallback(op.handle.value(), keys, &stack);
+  return std::move(stack.back()).toTensor();
+}
+
 template <class Aten, class Signature = Aten::schema>
 struct Kernel;
 
-template <class Aten, class... Args>
-struct Kernel<Aten, at::Tensor(Args...)> {
-  static at::Tensor call(c10::DispatchKeySet keys, Args... args) {
+template <class Aten, class First, class... Rest>
+struct Kernel<Aten, at::Tensor(First, Rest...)> {
+  using Args = Boxed<1 + sizeof...(Rest)>;
+
+  static at::Tensor call(c10::DispatchKeySet keys, First first, Rest... rest) {
     static const Op& op =
         classify(c10::Dispatcher::singleton().findSchemaOrThrow(Aten::name, Aten::overload_name));
-    const Boxed<sizeof...(Args)> boxed(args...);
-    c10::IValue result;
-    std::vector<c10::IValue> replacement;
-    intercept(op, boxed.values, keys, replacement, [&](c10::DispatchKeySet next) {
-      result = Aten::redispatch(next, args...);
-      return Arguments(result);
-    });
-    return std::move(replacement.empty() ? result : replacement[0]).toTensor();
+    const Onlooker onlooker(op, keys);
+    if (!onlooker) [[unlikely]] return by_fallback(op, keys, Args(first, rest...).values);
+    const c10::impl::ExcludeDispatchKeyGuard hidden(kHookKey);
+    at::Tensor result = [&] {
+      try {
+        return Aten::redispatch(keys & kBelow, first, rest...);
+      } catch (const std::exception& error) {
+        onlooker.threw(Args(first, rest...).values, error);
+        throw;
+      }
+    }();
+    if (storage_of(result) == nullptr || storage_of(result) != storage_of(first))
+      onlooker.returned(Args(first, rest...).values, Boxed<1>(result).values);
+    return result;
   }
 };
 

@@ -104,7 +104,7 @@ Watched<Tensors> analyse(const Computation& fn, Options options,
   options.synchronous = true;
   Watch watch(std::move(options), std::source_location());
   Session& session = *Access::session(watch);
-  session.analysis = make(session);
+  session.set_analysis(make(session));
   return run_under(watch, fn);
 }
 

@@ -21,8 +21,6 @@
 namespace halfwatch::detail {
 namespace {
 
-constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kHookKey);
-
 thread_local bool inside_custom_op = false;
 
 /// Lets the hook see the ops that one op calls.
@@ -43,10 +41,9 @@ class LookInside {
   bool outer_;
 };
 
-[[gnu::hot]] void pass_through(const Listeners& listeners, size_t next, Call& call, Listener::Proceed run_op) {
+void pass_through(const Listeners& listeners, size_t next, Call& call, Listener::Proceed run_op) {
   while (next < listeners.size() && listeners[next]->closed.load(std::memory_order_relaxed)) ++next;
   if (next == listeners.size()) return run_op();
-  if (next + 1 == listeners.size()) return listeners[next]->handle(call, run_op);
   listeners[next]->handle(call, [&] { pass_through(listeners, next + 1, call, run_op); });
 }
 
@@ -94,25 +91,14 @@ void after_fork() {
   for (const auto& listener : *inherited) listener->forked();
 }
 
-[[gnu::hot]] void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
-              torch::jit::Stack* stack) {
-  const Op& op = classify(handle);
-  const Arguments on_stack = torch::jit::last(*stack, op.parameters.size());
-  const c10::SmallVector<c10::IValue, 8> args(on_stack.begin(), on_stack.end());
-  const size_t below = stack->size() - args.size();
-  std::vector<c10::IValue> replacement;
-  intercept(op.as_called(args), args, keys, replacement, [&](c10::DispatchKeySet next) {
-    handle.redispatchBoxed(next, stack);
-    return Arguments(*stack).slice(below);
-  });
-  if (replacement.empty()) return;
-  stack->resize(below);
-  stack->insert(stack->end(), replacement.begin(), replacement.end());
+[[gnu::noinline]] void react_after_op(const Frame& frame) {
+  if (frame.compiled || Packages::any_calling()) return react_in_kernel(*frame.listeners);
+  react(*frame.listeners);
 }
 
-}  // namespace
-
-[[gnu::hot]] void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
+/// `run` calls the op's kernel with these dispatch keys and returns the results, which a non-empty
+/// `replacement` then overrides.
+void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
                std::vector<c10::IValue>& replacement,
                c10::function_ref<Arguments(c10::DispatchKeySet)> run) {
   const Frame* frame = current_frame();
@@ -127,7 +113,7 @@ void after_fork() {
     host()->show_local_ops([&] { run(keys & kBelow); });
     return;
   }
-  Call call{op, *frame, args, inside_custom_op, replacement};
+  Call call{op, *frame, args, inside_custom_op, {}, &replacement};
   const auto run_op = [&] { call.results = run(keys & kBelow); };
   const auto look_inside = [&] {
     const LookInside look(op.is(kCustom));
@@ -141,9 +127,46 @@ void after_fork() {
     deliver(listeners);  // the op's own exception goes before any reaction's
     throw;
   }
-  if (!has_news(listeners)) return;
-  if (frame->compiled || Packages::any_calling()) return react_in_kernel(listeners);
-  react(listeners);
+  if (has_news(listeners)) react_after_op(*frame);
+}
+
+}  // namespace
+
+[[gnu::hot]] Onlooker::Onlooker(const Op& op, c10::DispatchKeySet keys) : op_(op), frame_(current_frame()) {
+  const Listeners* const all = frame_ != nullptr ? frame_->listeners.get() : nullptr;
+  if (all == nullptr || all->size() != 1 || !all->front()->passive ||
+      all->front()->closed.load(std::memory_order_relaxed) || op.is(kAnnounced) ||
+      keys.has(c10::DispatchKey::Python)) {
+    frame_ = nullptr;
+  }
+}
+
+[[gnu::hot]] void Onlooker::returned(Arguments args, Arguments results) const {
+  Listener& listener = *frame_->listeners->front();
+  listener.returned({op_, *frame_, args, /*inside_custom_op=*/false, results});
+  if (listener.has_news) react_after_op(*frame_);
+}
+
+void Onlooker::threw(Arguments args, const std::exception& error) const {
+  frame_->listeners->front()->threw({op_, *frame_, args, /*inside_custom_op=*/false}, error);
+  deliver(*frame_->listeners);  // the op's own exception goes before any reaction's
+}
+
+[[gnu::hot]] void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+              torch::jit::Stack* stack) {
+  const Op& op = classify(handle);
+  const Arguments on_stack = torch::jit::last(*stack, op.parameters.size());
+  const c10::SmallVector<c10::IValue, 8> args(on_stack.begin(), on_stack.end());
+  const size_t below = stack->size() - args.size();
+  const auto run = [&](c10::DispatchKeySet next) {
+    handle.redispatchBoxed(next, stack);
+    return Arguments(*stack).slice(below);
+  };
+  std::vector<c10::IValue> replacement;
+  intercept(op.as_called(args), args, keys, replacement, run);
+  if (replacement.empty()) return;
+  stack->resize(below);
+  stack->insert(stack->end(), replacement.begin(), replacement.end());
 }
 
 void react_in_kernel(const Listeners& listeners) {
@@ -167,8 +190,7 @@ void before_resize(const c10::Storage& memory) {
     return;
   const Frame& frame = *current_frame();
   const c10::IValue tensor = over(memory, at::kByte, {0}, {1}, 0);
-  std::vector<c10::IValue> replacement;
-  Call call{*op, frame, tensor, inside_custom_op, replacement};
+  Call call{*op, frame, tensor, inside_custom_op};
   for (const auto& listener : *frame.listeners) listener->begin(call);
 }
 

@@ -1,17 +1,31 @@
 #pragma once
 
 #include <c10/core/DispatchKey.h>
-#include <c10/util/FunctionRef.h>
 
+#include "core/quiet.h"
 #include "naming/frame.h"
 
 namespace halfwatch::detail {
 
-/// Takes an op past this thread's listeners. `run` calls its kernel with these dispatch keys and
-/// returns the results, which a non-empty `replacement` then overrides.
-void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
-               std::vector<c10::IValue>& replacement,
-               c10::function_ref<Arguments(c10::DispatchKeySet)> run);
+inline constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kHookKey);
+
+/// The hook's kernel for any op: takes it past this thread's listeners.
+void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+
+/// The short way past them, for when one passive listener is all there is. The kernel then calls
+/// the op itself, with the hook off.
+class Onlooker {
+ public:
+  Onlooker(const Op& op, c10::DispatchKeySet keys);
+
+  explicit operator bool() const { return frame_ != nullptr; }
+  void returned(Arguments args, Arguments results) const;
+  void threw(Arguments args, const std::exception& error) const;
+
+ private:
+  const Op& op_;
+  const Frame* frame_;
+};
 
 /// Runs the user's reactions to new findings where no exception may leave: a package would turn it
 /// into an error code. The listener throws it later.

@@ -101,7 +101,7 @@ class KernelRun {
   struct Begun {
     Begun(KernelRun& run, const CompiledKernel::Part& part, bool views)
         : args(run.args_of(part, views)),
-          call{part.op->as_called(args), run.frame_, args, in_custom_op(), run.replacement_} {
+          call{part.op->as_called(args), run.frame_, args, in_custom_op()} {
       run.frame_.move_to(*part.place);
     }
 
@@ -129,7 +129,7 @@ class KernelRun {
     static const auto* const op = new Op{.name = "compiled kernel", .traits = kMetadata};
     Args written;
     for (const size_t slot : kernel_.written) written.emplace_back(tensors_[slot]);
-    Call call{*op, frame_, written, in_custom_op(), replacement_};
+    Call call{*op, frame_, written, in_custom_op()};
     begin(call, announced_);
   }
 
@@ -152,7 +152,6 @@ class KernelRun {
   std::optional<c10::impl::ExcludeDispatchKeyGuard> hidden_;  // a library's kernel calls ops
   std::shared_ptr<Frame> entered_;
   Frame frame_;
-  std::vector<c10::IValue> replacement_;
   Underway announced_;
   c10::SmallVector<std::unique_ptr<Begun>, 2> begun_;  // destroyed last to first
 };

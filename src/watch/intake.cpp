@@ -83,7 +83,7 @@ void Session::read_inputs(Step& step) {
   if (step.compiled) step.caller = step.frame->compiled->caller;
   if (op.is(kCollective)) return;
   step.backward = torch::autograd::get_current_graph_task_id() != -1;
-  if (op.is(kScatters) && shortcuts && analysis == nullptr && options.capture_dir.empty())
+  if (op.is(kScatters) && shortcuts && analysis_ == nullptr && options.capture_dir.empty())
     step.scattered = scattered_argument(op, step.args);
   std::pair<size_t, size_t> next{0, 0};  // an argument, and the place in its list
   for_each_input(op, step.args, [&](const at::Tensor& tensor, size_t position) {

@@ -47,8 +47,8 @@ void Session::conclude(Step& step) {
     if (step.scattered) resolve_scatter(step, scanner, options.replay_bytes);
     if (step.recorded) {
       step.inputs.push_back(step.outputs[0]);
-    } else if (analysis != nullptr && !step.op->is(kReleases)) {
-      analysis->after(step);
+    } else if (analysis_ != nullptr && !step.op->is(kReleases)) {
+      analysis_->after(step);
     }
     judge.judge(step);
   } catch (const std::exception& error) {

@@ -39,9 +39,7 @@ bool fits_a_sketch(const at::Tensor& tensor, c10::Device device) {
          storage_of(tensor)->resizable();
 }
 
-/// These two are for a tensor that covers its storage.
-Extent all_of(const at::Tensor& tensor) { return {tensor.scalar_type(), true, 0, tensor.numel()}; }
-
+/// For a tensor that covers its storage.
 [[gnu::always_inline]] inline Stats scan_storage(const at::Tensor& tensor, Format format) {
   return scan_memory(storage_of(tensor)->data(), tensor.numel(), format);
 }
@@ -84,7 +82,7 @@ struct Session::RoutineOperands {
   if (non_finite(stats) > 0) return nullptr;
   Storage& storage = *storages_.add(outside);
   storage.first_scan = {0, outside.numel()};
-  storage.scanned_outside(all_of(outside), stats);
+  storage.scanned_outside({outside.scalar_type(), true, 0, outside.numel()}, stats);
   return &storage;
 }
 
@@ -116,18 +114,18 @@ struct Session::RoutineOperands {
   const Op& op = call.op;
   const bool compiled = call.frame.compiled != nullptr;
   if (!may_be_routine_ || op.is(kAllocates | kCustom | kCollective) ||
-      !backlog_.empty() || (packages_.any() && !compiled)) {
+      !backlog_.empty() || scanner.delays() || (packages_.any() && !compiled)) {
     return false;
   }
   const at::Tensor* const only = only_output(call);
-  if (only == nullptr || !in_host_memory(*only) || scanner.is_late(*only) ||
+  if (only == nullptr || !in_host_memory(*only) ||
       !covers_storage(*only))
     return false;
   const at::Tensor& output = *only;
   const at::ScalarType dtype = output.scalar_type();
-  const bool exact = is_exact(output) && !compiled;
+  const bool exact = !is_ordinary(dtype);
   RoutineOperands operands{.lineage = {op, ledger.data.counts.ops + 1, dtype}};
-  bool clear = exact || is_ordinary(dtype);
+  bool clear = !exact || (is_exact(output) && !compiled);
   for_each_input(op, call.args, [&](const at::Tensor& input, size_t position) {
     clear = clear && add_routine_operand(op, input, position, operands);
   });
@@ -148,16 +146,17 @@ struct Session::RoutineOperands {
   }
 
   judge.begin(++serial_);
+  const Extent whole{dtype, true, 0, output.numel()};
   Storage& storage = reused != nullptr ? *reused : *storages_.add(output);
   storage.made_at = serial_;
   storage.begin_write(op, serial_, /*whole=*/true);
   if (exact) {
-    storage.end_write(op, 0, all_of(output), stats, {});
+    storage.end_write(op, 0, whole, stats, {});
     return true;
   }
   const int64_t index = ++ledger.data.counts.ops;
   const Provenance from = operands.lineage.result(stats, [&] { return scalars_of(op, call.args); });
-  storage.end_write(op, index, all_of(output), stats, from);
+  storage.end_write(op, index, whole, stats, from);
   ledger.record(index, op, namer.name(call, call.results), output.sizes(), dtype, *stats,
                 from.mask);
   return true;

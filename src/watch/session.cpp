@@ -65,6 +65,7 @@ Session::Session(Options chosen)
       may_be_routine_(shortcuts && !ledger.filters()),
       backlog_(options.replay_bytes) {
   nested = options.nested;
+  passive = true;
   namer.set_model(options.model);
   ledger.data.rank = options.rank ? options.rank : rank_from_environment();
   Packages::search();
@@ -87,43 +88,44 @@ bool Session::guarded(std::string_view op, const Fn& fn) {
   return done;
 }
 
-/// For an op that is no plain function of its operands. Returns whether it has been dealt with.
-[[gnu::noinline]] bool Session::handle_unusual(Call& call, Proceed proceed) {
+void Session::handle(Call& call, Proceed proceed) {
   const Op& op = call.op;
+  if (call.inside_custom_op && !nested) return proceed();
   if (op.is(kCollective) || (op.is(kMetadata) && !op.is(kAllocates))) {
     // The one writes although its schema does not say so, and the other counts as a write.
     guarded(op.name, [&] {
       for (const c10::IValue& arg : call.args.slice(0, call.args.empty() ? 0 : 1))
         for_each_tensor(arg, [&](const at::Tensor& tensor) { save_for_keepers(tensor); });
     });
-    if (op.is(kMetadata)) return proceed(), true;
+    if (op.is(kMetadata)) return proceed();
   }
   if (op.is(kAdopts)) {
     guarded(op.name, [&] { adopt(call.args[0]); });
-    return proceed(), true;
+    return proceed();
   }
   if (op.is(kMutates | kAllocates)) Packages::search();
-  if (op.is(kMutates | kAsserts) || analysis != nullptr || (nested && op.is(kCustom)))
-    return surround(call, proceed), true;
-  return false;
-}
-
-[[gnu::hot]] void Session::handle(Call& call, Proceed proceed) {
-  constexpr uint64_t kUnusual = kCollective | kMetadata | kAdopts | kMutates | kAllocates | kAsserts | kCustom;
-  const Op& op = call.op;
-  if (call.inside_custom_op && !nested) return proceed();
-  if ((op.is(kUnusual) || analysis != nullptr) && handle_unusual(call, proceed)) return;
   // Most ops leave their operands as they were, and take the lock only once, after they have run.
+  if (op.is(kMutates | kAsserts) || analysis_ != nullptr || (nested && op.is(kCustom)))
+    return surround(call, proceed);
   try {
     proceed();
   } catch (const std::exception& error) {
-    guarded(op.name, [&] {
-      Step step(call);
-      read_inputs(step);
-      failed(step, call, error);
-    });
+    threw(call, error);
     throw;
   }
+  returned(call);
+}
+
+void Session::threw(const Call& call, const std::exception& error) {
+  guarded(call.op.name, [&] {
+    Step step(call);
+    read_inputs(step);
+    failed(step, call, error);
+  });
+}
+
+[[gnu::hot]] void Session::returned(const Call& call) {
+  const Op& op = call.op;
   // reshape, contiguous, to and dropout mostly return their operand's memory.
   if (!op.is(kCustom | kCollective) && call.results.size() == 1 && call.results[0].isTensor() &&
       call.results[0].toTensor().defined() && is_view(op, call.args, call.results[0].toTensor())) {
@@ -179,7 +181,7 @@ class Session::KernelStep final : public Underway {
 
 std::unique_ptr<Listener::Underway> Session::begin(Call& call) {
   if (call.inside_custom_op && !nested) return nullptr;
-  if (analysis != nullptr && call.frame.compiled) {
+  if (analysis_ != nullptr && call.frame.compiled) {
     unobserved(kPackage,
                "only a watch sees its kernels; give this the model before it is compiled");
     return nullptr;
@@ -207,7 +209,7 @@ std::unique_ptr<Listener::Underway> Session::begin(Call& call) {
 }
 
 void Session::ran(Call& call, Proceed make_views) {
-  if ((call.inside_custom_op && !nested) || analysis != nullptr) return;
+  if ((call.inside_custom_op && !nested) || analysis_ != nullptr) return;
   guarded(call.op.name, [&] {
     std::optional<Stats> scanned;
     if (routine(call, scanned)) return;
@@ -255,7 +257,7 @@ void Session::complete(StepPtr ended, const Call& call, const std::optional<Stat
                                  result.toTensor().defined() && result.toTensor().numel() == 0);
   };
   step.reads_out = call.results.size() == 1 && says_something(call.results[0]);
-  if (step.outputs.empty() && !step.reads_out && Backlog::ready(step) && analysis == nullptr)
+  if (step.outputs.empty() && !step.reads_out && Backlog::ready(step) && analysis_ == nullptr)
     return;
   mark_done(step);
   submit(std::move(ended));
@@ -271,7 +273,7 @@ void Session::failed(Step& step, const Call& call, const std::exception& error) 
   step.scope = namer.name(call, {});
   step.autocast = autocast_dtype();
   if (judge.thrown(step, error.what())) return;
-  if (analysis != nullptr) analysis->thrown(step, first_line(error.what()));
+  if (analysis_ != nullptr) analysis_->thrown(step, first_line(error.what()));
   std::string warning = fmt::format("{} threw: {}", step.op->name, first_line(error.what()));
   if (dynamic_cast<const c10::Error*>(&error) != nullptr) return ledger.warn(std::move(warning));
   passed_through_ = {step.index, std::move(warning)};
@@ -307,6 +309,11 @@ void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*>
 
 void Session::require_open(const char* function) const {
   if (closed) throw Error(fmt::format("{}() was called on a watch that has finished", function));
+}
+
+void Session::set_analysis(std::shared_ptr<Analysis> chosen) {
+  analysis_ = std::move(chosen);
+  passive = false;
 }
 
 void Session::name_modules(const Modules& model) {
@@ -349,7 +356,7 @@ void Session::mark_results(const Tensors& results) {
           is_plain(tensor) && tensor.numel() > 0 && (storage == nullptr || storage->last_write < 0);
       (strange ? any_strange : any_ours) = true;
       check(op, tensor, {}, /*counted=*/false);
-      if (analysis != nullptr) analysis->result(tensor);
+      if (analysis_ != nullptr) analysis_->result(tensor);
     });
   }
   if (!any_strange) return;
@@ -384,7 +391,7 @@ Report Session::finish(bool cut_short) {
     scanner.reading([&] { judge.finish(cut_short || scans_lost_); });
   });
   guarded("analysis", [&] {
-    if (analysis != nullptr) analysis->finish();
+    if (analysis_ != nullptr) analysis_->finish();
   });
   const auto lock = lock_politely(mutex_);
   if (!closed.exchange(true)) {

@@ -42,6 +42,8 @@ class Session final : public Listener {
   explicit Session(Options options);
 
   void handle(Call& call, Proceed proceed) override;
+  void returned(const Call& call) override;
+  void threw(const Call& call, const std::exception& error) override;
   std::unique_ptr<Underway> begin(Call& call) override;
   void ran(Call& call, Proceed make_views) override;
   void released(const at::Tensor& buffer) override;
@@ -51,6 +53,8 @@ class Session final : public Listener {
   void unobserved(std::string_view name, std::string_view reason) override;
   void warn(const std::string& warning) override;
 
+  /// Before the first op.
+  void set_analysis(std::shared_ptr<Analysis> chosen);
   void name_modules(const Modules& model);
   /// With `stream`, the memory is the caller's and is read only now, on that stream.
   void record(std::string_view name, const at::Tensor& tensor, std::optional<void*> stream);
@@ -59,14 +63,13 @@ class Session final : public Listener {
   /// program was stopped in the middle of its work.
   Report finish(bool cut_short = false);
 
-  // For analyses, which are set before the first op.
+  // For analyses.
   const Options options;
   const bool shortcuts;
   Scanner scanner;
   Namer namer;
   Ledger ledger;
   Judge judge;
-  std::shared_ptr<Analysis> analysis;
 
  private:
   template <class Fn>
@@ -126,7 +129,6 @@ class Session final : public Listener {
 
   class KernelStep;
 
-  bool handle_unusual(Call& call, Proceed proceed);
   void surround(Call& call, Proceed proceed);
   void make_step(const Call& call, const std::optional<Stats>& scanned);
   /// Takes the step, since one that has been kept must be destroyed under the lock.
@@ -144,6 +146,7 @@ class Session final : public Listener {
 
   std::mutex mutex_;
   bool may_be_routine_;
+  std::shared_ptr<Analysis> analysis_;
   Storages storages_;
   Backlog backlog_;
   Collectives collectives_;

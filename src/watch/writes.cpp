@@ -53,7 +53,7 @@ void Session::before_write(Step& step) {
       detail::save_for_keepers(*input.storage, same[0].write, options.replay_bytes, &input);
     });
   }
-  if (analysis != nullptr) analysis->before(step);
+  if (analysis_ != nullptr) analysis_->before(step);
   for (const Target& target : targets) {
     if (target.storage->keepers.empty()) continue;
     copy_in_order(target.tensor, stream_of(step), [&] {
