@@ -62,6 +62,7 @@ bench: python $(T5)/t5.pt
 	$(call build,halfwatch_bench)
 	PYTHONPATH=examples $(PYTHON) bench/export_packages.py $(PACKAGES)
 	HALFWATCH_T5=$(T5) HALFWATCH_PACKAGES=$(PACKAGES) $(BUILD)/bin/halfwatch_bench
+	$(PYTHON) bench/workloads_bench.py
 	$(PYTHON) bench/python_bench.py
 	$(PYTHON) bench/suspects_bench.py
 

@@ -149,14 +149,21 @@ void not_watching(benchmark::State& state) {
   }
 }
 
-void tokens(benchmark::internal::Benchmark* benchmark) {
-  benchmark->ArgName("tokens")->Arg(16)->Arg(128)->Iterations(36)->Unit(benchmark::kMillisecond);
+void few_tokens(benchmark::internal::Benchmark* benchmark) {
+  benchmark->ArgName("tokens")->Arg(16)->Iterations(150)->Unit(benchmark::kMillisecond);
+}
+
+void many_tokens(benchmark::internal::Benchmark* benchmark) {
+  benchmark->ArgName("tokens")->Arg(128)->Iterations(24)->Unit(benchmark::kMillisecond);
 }
 
 BENCHMARK(not_watching)->Iterations(1);
-BENCHMARK_CAPTURE(t5_small, fp32, at::kFloat)->Apply(tokens);
-BENCHMARK_CAPTURE(t5_small, bf16, at::kBFloat16)->Apply(tokens);
-BENCHMARK_CAPTURE(t5_small, fp16_failing, at::kHalf)->Apply(tokens);
+BENCHMARK_CAPTURE(t5_small, fp32, at::kFloat)->Apply(few_tokens);
+BENCHMARK_CAPTURE(t5_small, fp32, at::kFloat)->Apply(many_tokens);
+BENCHMARK_CAPTURE(t5_small, bf16, at::kBFloat16)->Apply(few_tokens);
+BENCHMARK_CAPTURE(t5_small, bf16, at::kBFloat16)->Apply(many_tokens);
+BENCHMARK_CAPTURE(t5_small, fp16_failing, at::kHalf)->Apply(few_tokens);
+BENCHMARK_CAPTURE(t5_small, fp16_failing, at::kHalf)->Apply(many_tokens);
 BENCHMARK(t5_remedies)
     ->ArgName("tokens")
     ->Arg(16)

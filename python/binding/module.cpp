@@ -63,7 +63,8 @@ void bind_options(py::module_& module) {
                        c10::ClassTypePtr script_class) {
         const auto naming = scripted.empty() ? Tree::Naming::by_host : Tree::Naming::by_torchscript;
         // It takes the GIL wherever it is destroyed.
-        const auto held = std::make_shared<c10::SafePyObject>(model.inc_ref().ptr(), getPyInterpreter());
+        const auto held =
+            std::make_shared<c10::SafePyObject>(model.inc_ref().ptr(), getPyInterpreter());
         const auto list = [held] {
           const py::gil_scoped_acquire gil;
           return weights_of(held->ptr(getPyInterpreter()));

@@ -16,6 +16,8 @@ namespace py = pybind11;
 namespace halfwatch::python {
 namespace {
 
+uintptr_t id_of(const py::handle& object) { return reinterpret_cast<uintptr_t>(object.ptr()); }
+
 /// The paths that named_modules() gives. It keeps no module alive.
 class ModulePaths : public std::enable_shared_from_this<ModulePaths> {
  public:
@@ -29,7 +31,14 @@ class ModulePaths : public std::enable_shared_from_this<ModulePaths> {
   /// Returns the root's modules, and those among them that Module.compile() has been called on.
   py::tuple add(const py::handle& root, const py::handle& stock_method) {
     Listing listing{++listings_, stock_method};
-    walk(root, listing);
+    if (!walk(root, listing)) {
+      for (const py::handle module : listing.modules) forget(id_of(module));
+      listing = {++listings_, stock_method};
+      for (const py::handle item : root.attr("named_modules")()) {
+        const auto [path, module] = item.cast<std::pair<py::str, py::object>>();
+        enter(module, utf8(path), listing);
+      }
+    }
     return py::make_tuple(listing.modules, listing.compiled);
   }
 
@@ -52,7 +61,7 @@ class ModulePaths : public std::enable_shared_from_this<ModulePaths> {
   }
 
   [[nodiscard]] const Entry* find(const py::handle& module) const {
-    const auto found = entries_.find(reinterpret_cast<uintptr_t>(module.ptr()));
+    const auto found = entries_.find(id_of(module));
     return found != entries_.end() ? &found->second : nullptr;
   }
 
@@ -77,7 +86,7 @@ class ModulePaths : public std::enable_shared_from_this<ModulePaths> {
   /// False for a module that the listing has met before.
   bool enter(const py::handle& module, const std::string& path, Listing& listing) {
     static const py::handle compiled_call = interned("_compiled_call_impl");
-    Entry& entry = entries_[reinterpret_cast<uintptr_t>(module.ptr())];
+    Entry& entry = entries_[id_of(module)];
     if (entry.listing == listing.number) return false;
     entry = {path.empty() ? nullptr : detail::module_name(path), listing.number};
     listing.modules.append(module);
@@ -86,29 +95,25 @@ class ModulePaths : public std::enable_shared_from_this<ModulePaths> {
     return true;
   }
 
-  void walk(const py::handle& module, Listing& listing) {
+  /// False at a module that lists its parts in a way of its own, as a ScriptModule does.
+  bool walk(const py::handle& module, Listing& listing) {
     static const py::handle method = interned("named_modules");
     static const py::handle modules = interned("_modules");
     std::string& path = listing.path;
     const py::handle children = own_attribute(module, modules);
     if (!children || !PyDict_CheckExact(children.ptr()) ||
         !py::getattr(py::type::handle_of(module), method).is(listing.stock_method)) {
-      // It has a way of its own, as a ScriptModule has.
-      for (const py::handle item : module.attr(method)()) {
-        const auto [own, part] = item.cast<std::pair<py::str, py::object>>();
-        const std::string below = utf8(own);
-        enter(part, path + (path.empty() || below.empty() ? "" : ".") + below, listing);
-      }
-      return;
+      return false;
     }
-    if (!enter(module, path, listing)) return;
+    if (!enter(module, path, listing)) return true;
     const size_t length = path.size();
     for (const auto& [name, child] : py::reinterpret_borrow<py::dict>(children)) {
       if (child.is_none()) continue;
       path.append(length > 0 ? "." : "").append(utf8(name));
-      walk(py::reinterpret_borrow<py::object>(child), listing);
+      if (!walk(child, listing)) return false;
       path.resize(length);
     }
+    return true;
   }
 
   ska::flat_hash_map<uintptr_t, Entry> entries_{256};

@@ -19,12 +19,13 @@ struct Call {
   Arguments args;  // stays valid after the op has run
   bool inside_custom_op;
   Arguments results{};
-  std::vector<c10::IValue>* replacement = nullptr;  // in handle(): a plan's results for an op that threw
+  std::vector<c10::IValue>* replacement =
+      nullptr;  // in handle(): a plan's results for an op that threw
 };
 
 /// Ops that every listener must hear of before they run.
-inline constexpr uint64_t kAnnounced = kCollective | kMetadata | kAdopts | kMutates | kAllocates |
-                                       kAsserts | kCustom | kTransparent;
+inline constexpr uint64_t kAnnounced =
+    kCollective | kMetadata | kAdopts | kMutates | kAllocates | kAsserts | kCustom | kTransparent;
 
 /// A watch or a plan. Its own tensor ops do not come back to the hook.
 class Listener {

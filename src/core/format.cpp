@@ -36,15 +36,16 @@ constinit const std::array<Encoding, kFormats> kEncodingOf = [] {
   return all;
 }();
 
-constinit const std::array<Limits, kFormats> kLimitsOf = {limits_of(Format::fp16, "fp16"),
-                                                   limits_of(Format::bf16, "bf16"),
-                                                   limits_of(Format::fp32, "fp32"),
-                                                   limits_of(Format::fp64, "fp64"),
-                                                   limits_of(Format::e4m3fn, "fp8_e4m3fn"),
-                                                   limits_of(Format::e5m2, "fp8_e5m2"),
-                                                   limits_of(Format::e4m3fnuz, "fp8_e4m3fnuz"),
-                                                   limits_of(Format::e5m2fnuz, "fp8_e5m2fnuz"),
-                                                   limits_of(Format::e8m0fnu, "fp8_e8m0fnu")};
+constinit const std::array<Limits, kFormats> kLimitsOf = {
+    limits_of(Format::fp16, "fp16"),
+    limits_of(Format::bf16, "bf16"),
+    limits_of(Format::fp32, "fp32"),
+    limits_of(Format::fp64, "fp64"),
+    limits_of(Format::e4m3fn, "fp8_e4m3fn"),
+    limits_of(Format::e5m2, "fp8_e5m2"),
+    limits_of(Format::e4m3fnuz, "fp8_e4m3fnuz"),
+    limits_of(Format::e5m2fnuz, "fp8_e5m2fnuz"),
+    limits_of(Format::e8m0fnu, "fp8_e8m0fnu")};
 
 const Limits* limits(std::string_view name) {
   for (const Limits& entry : kLimitsOf) {

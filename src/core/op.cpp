@@ -156,7 +156,9 @@ void for_each_tensor_in(const c10::IValue& container,
   for (const c10::IValue& item : items) for_each_tensor(item, fn);
 }
 
-[[gnu::hot]] const Op& classify(const c10::OperatorHandle& handle) { return Registry::instance().find(handle); }
+[[gnu::hot]] const Op& classify(const c10::OperatorHandle& handle) {
+  return Registry::instance().find(handle);
+}
 
 Op describe(const c10::FunctionSchema& schema) {
   return describe(schema, c10::Dispatcher::singleton().findSchema(schema.operator_name()));

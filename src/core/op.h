@@ -76,7 +76,8 @@ template <class Fn>
 template <class Fn>
 void for_each_input(const Op& op, Arguments args, const Fn& fn) {
   for (size_t i = 0; i < args.size(); ++i) {
-    if (!(args[i].isTensor() || args[i].isList() || args[i].isTuple()) || !op.parameters[i].read) continue;
+    if (!(args[i].isTensor() || args[i].isList() || args[i].isTuple()) || !op.parameters[i].read)
+      continue;
     for_each_tensor(args[i], [&](const at::Tensor& tensor) { fn(tensor, i); });
   }
 }
@@ -120,7 +121,7 @@ inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
 }
 
 /// Whether an output is only a view of an argument, with nothing computed.
-[[gnu::always_inline]] inline bool is_view(const Op& op, Arguments args, const at::Tensor& output) {
+inline bool is_view(const Op& op, Arguments args, const at::Tensor& output) {
   if (op.is(kMutates)) return false;
   const c10::StorageImpl* storage = storage_of(output);
   bool shared = false;

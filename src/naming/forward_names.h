@@ -17,8 +17,8 @@ class ForwardNames {
 
   /// For an op that has run.
   void add(const NamePtr& name) {
- if (at::sequence_number::peek() != 0) add_numbered(name);
-}
+    if (at::sequence_number::peek() != 0) add_numbered(name);
+  }
   /// Null outside a backward pass, and if the forward op was not seen.
   [[nodiscard]] const NamePtr* find(bool torchscript) const {
     return threads_.empty() ? nullptr : find_numbered(torchscript);

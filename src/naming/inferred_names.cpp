@@ -29,7 +29,8 @@ InferredNames::Source InferredNames::source_of(const at::Tensor& tensor) const {
   return -reinterpret_cast<intptr_t>(storage) - 1;
 }
 
-[[gnu::hot, gnu::flatten]] NamePtr InferredNames::name(const ModuleIndex& index, const Call& call, Arguments results) {
+[[gnu::hot, gnu::flatten]] NamePtr InferredNames::name(const ModuleIndex& index, const Call& call,
+                                                       Arguments results) {
   const ModuleIndex::Weight* weight = nullptr;
   Sources inputs;
   for_each_input(call.op, call.args, [&](const at::Tensor& tensor, size_t /*position*/) {
@@ -48,8 +49,8 @@ InferredNames::Source InferredNames::source_of(const at::Tensor& tensor) const {
     if (call.op.is(kPointwise) && inputs.size() == 1) claim_norm(inputs[0], module);
     const bool again = last_ == weight->module;
     if (!waiting_.empty()) {
-    settle_as(common_ancestor(again && !call.op.is(kPointwise) ? parent_of(module) : last_->text,
-                              module));
+      settle_as(common_ancestor(again && !call.op.is(kPointwise) ? parent_of(module) : last_->text,
+                                module));
     }
     last_ = weight->module;
     return last_;
@@ -59,14 +60,16 @@ InferredNames::Source InferredNames::source_of(const at::Tensor& tensor) const {
   auto name = make_recycled<Name>();
   name->settled = false;
   name->after = last_;
-  Waiting& waiting = waiting_.emplace_back(name, &call.op, tensor ? storage_of(results[0].toTensor()) : nullptr);
+  Waiting& waiting =
+      waiting_.emplace_back(name, &call.op, tensor ? storage_of(results[0].toTensor()) : nullptr);
   for (const Source input : inputs) waiting.inputs.push_back(input);
   return name;
 }
 
 /// Walks back from the scaled tensor, claiming each stretch of pointwise ops and reductions that
 /// holds a reduction and starts from a single tensor.
-[[gnu::hot, gnu::noinline]] void InferredNames::claim_norm(Source scaled, const std::string& module) {
+[[gnu::hot, gnu::noinline]] void InferredNames::claim_norm(Source scaled,
+                                                           const std::string& module) {
   Sources frontier = {scaled};
   Sources stretch;
   bool reduces = false;

@@ -14,20 +14,20 @@ ModuleIndex::ModuleIndex(ModuleTree tree) : tree_(std::move(tree)) {
 }
 
 void ModuleIndex::list() const {
-    for (auto& [name, tensor] : std::exchange(tree_.tensors, nullptr)()) {
-      if (!tensor.defined() || storage_of(tensor) == nullptr) continue;
-      const std::string_view owner = parent_of(name);
-      NamePtr module = !weights_.empty() && weights_.back().module->text == owner
-                           ? weights_.back().module
-                           : std::make_shared<Name>(Name{.text = std::string(owner)});
-      by_storage_[storage_of(tensor)].push_back(weights_.size());
-      weights_.push_back({std::move(name), std::move(module), tensor.storage_offset(),
-                          tensor.storage().getWeakStorageImpl()});
-    }
+  for (auto& [name, tensor] : std::exchange(tree_.tensors, nullptr)()) {
+    if (!tensor.defined() || storage_of(tensor) == nullptr) continue;
+    const std::string_view owner = parent_of(name);
+    NamePtr module = !weights_.empty() && weights_.back().module->text == owner
+                         ? weights_.back().module
+                         : std::make_shared<Name>(Name{.text = std::string(owner)});
+    by_storage_[storage_of(tensor)].push_back(weights_.size());
+    weights_.push_back({std::move(name), std::move(module), tensor.storage_offset(),
+                        tensor.storage().getWeakStorageImpl()});
+  }
 }
 
 [[gnu::hot]] const ModuleIndex::Weight* ModuleIndex::find(const c10::StorageImpl* storage,
-                                             int64_t offset) const {
+                                                          int64_t offset) const {
   const std::vector<Weight>& all = weights();
   const auto found = by_storage_.find(storage);
   if (found == by_storage_.end()) return nullptr;

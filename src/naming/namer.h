@@ -50,7 +50,8 @@ class Namer {
   }
 
   static NamePtr within_scope(const NamePtr& scope, NamePtr module) {
-    if (!scope) [[likely]] return module;
+    if (!scope) [[likely]]
+      return module;
     return std::make_shared<Name>(
         Name{.text = scope->text, .is_scope = true, .module = std::move(module)});
   }

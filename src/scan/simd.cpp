@@ -189,7 +189,8 @@ class Scan {
       one(data + i + 3 * n);
     }
     for (; i < count; i += n) one(data + i);
-    if (!at_most(h, l, e.largest) || !(kSigns || hn::AllTrue(d, hn::Eq(l, magnitude(l))))) return false;
+    if (!at_most(h, l, e.largest) || !(kSigns || hn::AllTrue(d, hn::Eq(l, magnitude(l)))))
+      return false;
     if constexpr (sizeof(T) > 1) zeros = hn::GetLane(hn::SumOfLanes(d, zeros_by_lane));
     high = kSigns ? h : signed_max(h, l);
     if constexpr (kSigns) low = l;
@@ -226,7 +227,8 @@ class Scan {
     tally.nan += special - pos_inf - neg_inf;
   }
 
-  [[gnu::hot]] static HWY_NOINLINE void by_blocks(const T* data, size_t count, const Encoding& e, Tally& tally) {
+  [[gnu::hot]] static HWY_NOINLINE void by_blocks(const T* data, size_t count, const Encoding& e,
+                                                  Tally& tally) {
     const D d;
     V high = hn::Zero(d);
     V low = hn::Zero(d);

@@ -71,7 +71,8 @@ inline bool is_plain(const at::Tensor& tensor) {
 
 /// Whether a plain tensor views each element of its storage once.
 inline bool covers_storage(const at::Tensor& tensor) {
-  return static_cast<size_t>(tensor.numel()) * tensor.itemsize() == tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes() &&
+  return static_cast<size_t>(tensor.numel()) * tensor.itemsize() ==
+             tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes() &&
          tensor.storage_offset() == 0 &&
          (tensor.is_contiguous() || tensor.is_non_overlapping_and_dense());
 }

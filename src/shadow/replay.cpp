@@ -1,6 +1,7 @@
 #include "shadow/replay.h"
 
 #include <ATen/ops/empty.h>
+#include <halfwatch/error.h>
 
 #include "scan/tensor.h"
 #include "shadow/attention.h"
@@ -23,6 +24,20 @@ c10::IValue widened_option(const c10::IValue& value, const Parameter& parameter,
   if (parameter.dtype && value.isInt() && c10::isFloatingType(value.toScalarType())) return wide;
   if (parameter.name == "half_to_float") return false;
   return value;
+}
+
+/// What `_scaled_mm` computes. Its own kernels take only fp8.
+at::Tensor scaled_product(Arguments args) {
+  const auto scaled = [&](size_t operand) {
+    const at::Tensor& matrix = args[operand].toTensor();
+    const at::Tensor& scale = args[operand + 2].toTensor();
+    const bool by_line = scale.dim() == 2 && scale.size(operand == 0 ? 1 : 0) == 1;
+    if (scale.numel() != 1 && !by_line) throw Error("scales by block have no counterpart");
+    return matrix.mul(scale);
+  };
+  if (args[5].isTensor()) throw Error("a scaled result has no counterpart");
+  const at::Tensor product = scaled(0).mm(scaled(1));
+  return args[4].isTensor() ? product.add(args[4].toTensor()) : product;
 }
 
 struct Widener {
@@ -94,6 +109,7 @@ std::optional<std::vector<c10::IValue>> widen(const Op& op, Arguments args, at::
 
 std::vector<at::Tensor> call_op(const Op& op, const std::vector<c10::IValue>& args) {
   if (op.is(kPadsStatistics) && !op.is(kUnrepeatable)) return attend(op, args);
+  if (op.is(kTakesFp8) && args[0].toTensor().element_size() > 1) return {scaled_product(args)};
   torch::jit::Stack stack = args;
   op.handle.value().callBoxed(stack);
   std::vector<at::Tensor> outputs;

@@ -3,20 +3,17 @@
 #include <ATen/ops/add_ops.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/any_ops.h>
-#include <ATen/ops/clamp_ops.h>
-#include <ATen/ops/isinf_ops.h>
-#include <ATen/ops/masked_fill_ops.h>
-#include <ATen/ops/rms_norm_ops.h>
-#include <ATen/ops/type_as_ops.h>
-#include <ATen/ops/where_ops.h>
 #include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/clamp_ops.h>
 #include <ATen/ops/contiguous_ops.h>
 #include <ATen/ops/div_ops.h>
 #include <ATen/ops/dropout_ops.h>
 #include <ATen/ops/embedding_ops.h>
 #include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/isinf_ops.h>
 #include <ATen/ops/layer_norm_ops.h>
 #include <ATen/ops/linear_ops.h>
+#include <ATen/ops/masked_fill_ops.h>
 #include <ATen/ops/matmul_ops.h>
 #include <ATen/ops/mean_ops.h>
 #include <ATen/ops/mul_ops.h>
@@ -24,6 +21,7 @@
 #include <ATen/ops/pow_ops.h>
 #include <ATen/ops/relu_ops.h>
 #include <ATen/ops/reshape_ops.h>
+#include <ATen/ops/rms_norm_ops.h>
 #include <ATen/ops/rsqrt_ops.h>
 #include <ATen/ops/scaled_dot_product_attention_ops.h>
 #include <ATen/ops/sigmoid_ops.h>
@@ -32,6 +30,8 @@
 #include <ATen/ops/sub_ops.h>
 #include <ATen/ops/tanh_ops.h>
 #include <ATen/ops/to_ops.h>
+#include <ATen/ops/type_as_ops.h>
+#include <ATen/ops/where_ops.h>
 
 #include <array>
 
@@ -42,27 +42,36 @@ namespace {
 
 /// The arguments as IValues that only borrow their tensors. To count a reference to a tensor that
 /// Python knows can mean taking the GIL.
-template <size_t N>
+template <class... Args>
 class Boxed {
  public:
-  template <class... Args>
   [[gnu::always_inline]] explicit Boxed(const Args&... args) : values{box(args)...} {}
   Boxed(const Boxed&) = delete;
   Boxed& operator=(const Boxed&) = delete;
-  ~Boxed() {
-    for (c10::IValue& value : values) {
-      if (value.isTensor()) Borrow::destroyBorrow(value.toTensor());
-    }
+  [[gnu::always_inline]] ~Boxed() {
+    c10::IValue* next = values.data();
+    ((kBorrowed<Args> ? void(++next) : std::destroy_at(next++)), ...);
   }
 
-  std::array<c10::IValue, N> values;
+  union {
+    std::array<c10::IValue, sizeof...(Args)> values;
+  };
 
  private:
-  using Borrow = c10::MaybeOwnedTraits<at::Tensor>;
+  template <class T>
+  static constexpr bool kBorrowed =
+      std::is_same_v<T, at::Tensor> || std::is_same_v<T, std::optional<at::Tensor>>;
 
-  static c10::IValue box(const at::Tensor& tensor) { return Borrow::createBorrow(tensor); }
+  static c10::IValue box(const at::Tensor& tensor) {
+    return c10::MaybeOwnedTraits<at::Tensor>::createBorrow(tensor);
+  }
   static c10::IValue box(const std::optional<at::Tensor>& tensor) {
     return tensor ? box(*tensor) : c10::IValue();
+  }
+  static c10::IValue box(const at::Scalar& number) {
+    if (number.isSymbolic() || number.type() != at::kLong) return number;
+    return *static_cast<const int64_t*>(
+        number.data_ptr());  // the usual alpha, without a range check
   }
   template <class T>
   static c10::IValue box(const T& value) {
@@ -81,24 +90,23 @@ struct Kernel;
 
 template <class Aten, class First, class... Rest>
 struct Kernel<Aten, at::Tensor(First, Rest...)> {
-  using Args = Boxed<1 + sizeof...(Rest)>;
-
   static at::Tensor call(c10::DispatchKeySet keys, First first, Rest... rest) {
     static const Op& op =
         classify(c10::Dispatcher::singleton().findSchemaOrThrow(Aten::name, Aten::overload_name));
     const Onlooker onlooker(op, keys);
-    if (!onlooker) [[unlikely]] return by_fallback(op, keys, Args(first, rest...).values);
+    if (!onlooker) [[unlikely]]
+      return by_fallback(op, keys, Boxed(first, rest...).values);
     const c10::impl::ExcludeDispatchKeyGuard hidden(kHookKey);
     at::Tensor result = [&] {
       try {
         return Aten::redispatch(keys & kBelow, first, rest...);
       } catch (const std::exception& error) {
-        onlooker.threw(Args(first, rest...).values, error);
+        onlooker.threw(Boxed(first, rest...).values, error);
         throw;
       }
     }();
     if (storage_of(result) == nullptr || storage_of(result) != storage_of(first))
-      onlooker.returned(Args(first, rest...).values, Boxed<1>(result).values);
+      onlooker.returned(Boxed(first, rest...).values, Boxed(result).values);
     return result;
   }
 };
@@ -115,10 +123,12 @@ void register_all(torch::Library& aten) {
 
 void register_common_ops(torch::Library& aten) {
   using namespace at::_ops;
-  register_all<add_Tensor, add_Scalar, addmm, any, bmm, clamp, clamp_Tensor, contiguous, div_Tensor, div_Scalar, dropout,
-               embedding, gelu, at::_ops::isinf, layer_norm, linear, masked_fill_Scalar, matmul, mean_dim, mul_Tensor, mul_Scalar, neg,
-               pow_Tensor_Scalar, relu, reshape, rms_norm, rsqrt, scaled_dot_product_attention, sigmoid, silu, softmax_int, sub_Tensor,
-               at::_ops::tanh, to_dtype, type_as, where_self, where_Scalar>(aten);
+  register_all<add_Tensor, add_Scalar, addmm, any, bmm, clamp, clamp_Tensor, contiguous, div_Tensor,
+               div_Scalar, dropout, embedding, gelu, at::_ops::isinf, layer_norm, linear,
+               masked_fill_Scalar, matmul, mean_dim, mul_Tensor, mul_Scalar, neg, pow_Tensor_Scalar,
+               relu, reshape, rms_norm, rsqrt, scaled_dot_product_attention, sigmoid, silu,
+               softmax_int, sub_Tensor, at::_ops::tanh, to_dtype, type_as, where_self,
+               where_Scalar>(aten);
 }
 
 }  // namespace halfwatch::detail

@@ -70,7 +70,7 @@ bool in_order(const Frame* top) {
 
 /// A guard of the user's may stay open while its task waits; a module's call cannot.
 [[gnu::hot]] std::shared_ptr<Frame> enter(const std::shared_ptr<Listener>& listener, bool guard,
-                             std::source_location where) {
+                                          std::source_location where) {
   std::shared_ptr<Frame> top = top_frame();
   if (!in_order(top.get())) {
     check_hook();
@@ -155,7 +155,8 @@ std::shared_ptr<Frame> enter_unheard() {
 }
 
 [[gnu::hot]] void leave(const std::shared_ptr<Frame>& frame) noexcept {
-  if (!frame->in_task && frame.get() == current_frame() && is_own(*frame) && in_order(frame->outer.get())) {
+  if (!frame->in_task && frame.get() == current_frame() && is_own(*frame) &&
+      in_order(frame->outer.get())) {
     frame->ended = true;
     return set_top_frame(frame->outer);
   }

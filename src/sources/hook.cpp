@@ -132,7 +132,8 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
 
 }  // namespace
 
-[[gnu::hot]] Onlooker::Onlooker(const Op& op, c10::DispatchKeySet keys) : op_(op), frame_(current_frame()) {
+[[gnu::hot]] Onlooker::Onlooker(const Op& op, c10::DispatchKeySet keys)
+    : op_(op), frame_(current_frame()) {
   const Listeners* const all = frame_ != nullptr ? frame_->listeners.get() : nullptr;
   if (all == nullptr || all->size() != 1 || !all->front()->passive ||
       all->front()->closed.load(std::memory_order_relaxed) || op.is(kAnnounced) ||
@@ -153,7 +154,7 @@ void Onlooker::threw(Arguments args, const std::exception& error) const {
 }
 
 [[gnu::hot]] void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
-              torch::jit::Stack* stack) {
+                           torch::jit::Stack* stack) {
   const Op& op = classify(handle);
   const Arguments on_stack = torch::jit::last(*stack, op.parameters.size());
   const c10::SmallVector<c10::IValue, 8> args(on_stack.begin(), on_stack.end());

@@ -10,7 +10,8 @@ namespace halfwatch::detail {
 inline constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kHookKey);
 
 /// The hook's kernel for any op: takes it past this thread's listeners.
-void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+              torch::jit::Stack* stack);
 
 /// The short way past them, for when one passive listener is all there is. The kernel then calls
 /// the op itself, with the hook off.

@@ -56,7 +56,7 @@ double einsum_terms(const Step& step) {
 /// How many of the input's elements one element of a weighted sum can take in.
 double terms(const Step& step, const Value& input) {
   const Op& op = *step.op;
-  if (op.is(kMatmul))
+  if (op.is(kMatmul) || (op.is(kTakesFp8) && input.position < 2))
     return step.inputs[op.is(kAddsBias) && step.inputs[0].position == 0].shape.back();
   if (const double count = einsum_terms(step); count > 0) return count;
   if (!op.is(kPerSample) || input.position != 0) return input.numel;

@@ -6,7 +6,6 @@
 #include "scan/tensor.h"
 #include "verdict/fused.h"
 #include "verdict/judge.h"
-#include "verdict/rows.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -47,10 +46,6 @@ void Judge::examine(Step& step, Value& output, const Carriers& all, Found& found
       docket.convict(carrier.damage->lead, {});  // things have only got worse
     if (carrier.damage && carrier.damage->lead->closed())
       follow_marked(step, output, carrier, {*std::exchange(carrier.damage, nullptr)}, found);
-    if (carrier.damage && op.is(kTakesFp8) &&
-        lost_in_rounding(step, *carrier.input, carrier.damage->bound.error, scanner_)) {
-      std::exchange(carrier.damage, nullptr)->lead.acquit(step, Effect::agrees, Evidence::bound);
-    }
     aftermath |= found.marked && found.marked->lead->closed();
   }
   if (aftermath && non_finite(stats) > 0) {

@@ -2,7 +2,7 @@
 
 // What verdicts ask about a tensor's rows. On a GPU each question is a wait, so those that come up
 // in every layer of a healthy model are asked as the op runs: of a matmul's output if it weighs by
-// an fp16 softmax, which has zeros wherever there is a mask, and of an fp8 matmul's input.
+// an fp16 softmax, which has zeros wherever there is a mask, or reads fp8.
 
 #include "trace/step.h"
 
@@ -13,9 +13,5 @@ void scan_rows_ahead(Step& step, Scanner& scanner);
 
 /// Whether every row holds a magnitude of at least `least`. False if the output is lost.
 bool output_rows_reach(const Step& step, const Value& output, double least);
-
-/// For an operand of an fp8 matmul: whether that `error` in all elements of any row would be less
-/// than what rounding to fp8 may do to the row.
-bool lost_in_rounding(const Step& step, const Value& input, double error, Scanner& scanner);
 
 }  // namespace halfwatch::detail

@@ -46,8 +46,10 @@ void Ledger::record(const Step& step) {
   if (options_.require_dtype) count_dtype(record);
 }
 
-[[gnu::hot, gnu::flatten, gnu::noinline]] void Ledger::record(int64_t index, const Op& op, NamePtr scope, at::IntArrayRef shape,
-                    at::ScalarType dtype, const Stats& stats, bool mask) {
+[[gnu::hot, gnu::flatten, gnu::noinline]] void Ledger::record(int64_t index, const Op& op,
+                                                              NamePtr scope, at::IntArrayRef shape,
+                                                              at::ScalarType dtype,
+                                                              const Stats& stats, bool mask) {
   ++data.counts.observed;
   Record& record = ring_.next();
   record.index = index;

@@ -87,12 +87,13 @@ struct Session::RoutineOperands {
 }
 
 /// Returns whether it is in the clear.
-[[gnu::hot, gnu::flatten, gnu::noinline]] bool Session::add_routine_operand(const Op& op, const at::Tensor& input, size_t position,
-                                  RoutineOperands& found) {
+[[gnu::hot, gnu::flatten, gnu::noinline]] bool Session::add_routine_operand(
+    const Op& op, const at::Tensor& input, size_t position, RoutineOperands& found) {
   if (is_wrapped_number(input)) return true;
   const Storage* storage = storages_.find(input);
   const at::ScalarType dtype = input.scalar_type();
-  if (!is_ordinary(dtype)) [[unlikely]] return is_exact(input) && (storage == nullptr || !storage->suspect());
+  if (!is_ordinary(dtype)) [[unlikely]]
+    return is_exact(input) && (storage == nullptr || !storage->suspect());
   if (!in_host_memory(input)) return false;
   if (needs_first_scan(op, position, input, storage)) [[unlikely]] {
     storage = storage == nullptr ? first_sight(input) : nullptr;
@@ -110,17 +111,16 @@ struct Session::RoutineOperands {
   return true;
 }
 
-[[gnu::hot, gnu::flatten, gnu::noinline]] bool Session::routine(const Call& call, std::optional<Stats>& stats) {
+[[gnu::hot, gnu::flatten, gnu::noinline]] bool Session::routine(const Call& call,
+                                                                std::optional<Stats>& stats) {
   const Op& op = call.op;
   const bool compiled = call.frame.compiled != nullptr;
-  if (!may_be_routine_ || op.is(kAllocates | kCustom | kCollective) ||
-      !backlog_.empty() || scanner.delays() || (packages_.any() && !compiled)) {
+  if (!may_be_routine_ || op.is(kAllocates | kCustom | kCollective) || !backlog_.empty() ||
+      scanner.delays() || (packages_.any() && !compiled)) {
     return false;
   }
   const at::Tensor* const only = only_output(call);
-  if (only == nullptr || !in_host_memory(*only) ||
-      !covers_storage(*only))
-    return false;
+  if (only == nullptr || !in_host_memory(*only) || !covers_storage(*only)) return false;
   const at::Tensor& output = *only;
   const at::ScalarType dtype = output.scalar_type();
   const bool exact = !is_ordinary(dtype);
@@ -222,7 +222,9 @@ bool Session::conclude_if_routine() {
   const Op& op = *sketch->op;
   const Stats& stats = sketch->ticket.stats.value();
   const Sketch::Operand& output = sketch->output();
-  if (!judge.mid_range(stats, limits(output.dtype)) || stats.zeros > 0 || Lineage::may_be_mask(stats)) return false;
+  if (!judge.mid_range(stats, limits(output.dtype)) || stats.zeros > 0 ||
+      Lineage::may_be_mask(stats))
+    return false;
   Lineage lineage(op, sketch->index, output.dtype);
   for (const Sketch::Operand& input : sketch->inputs()) {
     if (!Judge::in_the_clear(*input.storage) || input.storage->unwritten > 0) return false;

@@ -127,9 +127,11 @@ void Session::threw(const Call& call, const std::exception& error) {
 [[gnu::hot]] void Session::returned(const Call& call) {
   const Op& op = call.op;
   // reshape, contiguous, to and dropout mostly return their operand's memory.
-  if (!op.is(kCustom | kCollective) && call.results.size() == 1 && call.results[0].isTensor() &&
-      call.results[0].toTensor().defined() && is_view(op, call.args, call.results[0].toTensor())) {
-    return;
+  if (!op.is(kCustom | kCollective) && call.results.size() == 1 && call.results[0].isTensor()) {
+    const at::Tensor& output = call.results[0].toTensor();
+    const bool shared =
+        output.use_count() > 1 || output.unsafeGetTensorImpl()->unsafe_storage().use_count() > 1;
+    if (shared && is_view(op, call.args, output)) return;
   }
   guarded(op.name, [&] {
     std::optional<Stats> scanned;

@@ -83,8 +83,8 @@ class Session final : public Listener {
   /// Sketch, and whether the oldest op there was one and has proved routine.
   bool sketch(const Call& call);
   bool conclude_if_routine();
-  /// An outside tensor is scanned early only if the op is about to overwrite it, or could hide its
-  /// Inf.
+  /// An outside tensor is scanned early only if the op is about to overwrite it, could hide its
+  /// Inf, or multiplies it by an fp8 cast, whose flushed values nearly always need a bound.
   static bool needs_first_scan(const Op& op, size_t position, const at::Tensor& input,
                                const Storage* storage) {
     constexpr int64_t kSmallTensor = 8192;  // norm statistics and the like
@@ -92,13 +92,13 @@ class Session final : public Listener {
         (storage->filled ||
          storage->first_scan == std::pair(input.storage_offset(), input.numel())))
       return false;
-    return op.parameters[position].written ||
+    return op.parameters[position].written || op.is(kTakesFp8) ||
            (input.numel() <= kSmallTensor && !op.is(kMixes | kAdds | kCopies));
   }
 
   struct RoutineOperands;
   bool add_routine_operand(const Op& op, const at::Tensor& input, size_t position,
- RoutineOperands& found);
+                           RoutineOperands& found);
   const Storage* first_sight(const at::Tensor& outside);
 
   // intake.cpp

@@ -171,6 +171,20 @@ TEST(Watch, KeepsNoTensorAlive) {
   EXPECT_TRUE(weak.expired());
 }
 
+TEST(Watch, KeepsOperandsForLaterReplaysOnlyWithinTheBudget) {
+  const at::Tensor x = at::cat({filled(1, {500}), filled(1e-4, {500})});
+  const Watch watch({.replay_bytes = 10000});
+  std::vector<at::Tensor> flushed;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> operands;
+  for (int i = 0; i < 20; ++i) {
+    const at::Tensor operand = x.neg();
+    operands.push_back(operand.storage().getWeakStorageImpl());
+    flushed.push_back(operand * 1e-4);
+  }
+  EXPECT_THAT(std::ranges::count_if(operands, [](const auto& weak) { return !weak.expired(); }),
+              AllOf(::testing::Gt(0), ::testing::Le(5)));
+}
+
 TEST(Watch, RefusesUseAfterFinishingButRepeatsItsReport) {
   Watch watch;
   const at::Tensor x = filled(1);

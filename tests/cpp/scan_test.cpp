@@ -82,6 +82,20 @@ TEST_P(Scan, ValuesJustOutsideARangeThatHasSettled) {
   }
 }
 
+TEST_P(Scan, OneOddValueAmongWhatAReluLeaves) {
+  at::manual_seed(4);
+  for (const at::ScalarType dtype : kDtypes) {
+    for (const int64_t count : {64, 256, 24000}) {
+      for (const double odd : {0.0, -0.0, 0.015625, 100.0, -0.5, kInf, -kInf, std::nan("")}) {
+        const at::Tensor x = (at::rand({count}) + 1) * at::randint(2, {count});
+        x[count * 3 / 4] = odd;
+        const at::Tensor narrow = x.to(dtype).to(device());
+        ASSERT_EQ(stats(narrow), reference_stats(narrow)) << dtype << " " << count << " " << odd;
+      }
+    }
+  }
+}
+
 TEST_P(Scan, StretchesOfDifferentRangesInAnyOrder) {
   at::manual_seed(3);
   std::mt19937 random(3);

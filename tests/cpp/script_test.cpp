@@ -2,6 +2,9 @@
 #include <torch/csrc/jit/codegen/fuser/interface.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
+#include <future>
+
+#include "naming/script_frames.h"
 #include "support.h"
 
 namespace torch::jit::tensorexpr {
@@ -51,6 +54,56 @@ TEST(TorchScript, RepairWritesAModelThatIsRightInFp16) {
   EXPECT_THAT([&] { repair(module, {{x}}, at::kHalf, {.tolerance = 1e-6}); },
               Refused("no repair for fp16"));
   EXPECT_THAT([&] { repair(module, {{x, x}}); }, Refused("input 1"));
+}
+
+std::vector<std::string> scopes_of_pow(const Report& report) {
+  std::vector<std::string> scopes;
+  for (const OpRecord& op : report.ops()) {
+    if (op.op == "aten::pow") scopes.push_back(op.scope);
+  }
+  return scopes;
+}
+
+TEST(TorchScript, NamesFollowTheBranchThatEachPassTakes) {
+  Module module = model(
+      "def forward(self, x, n: int):\n  for i in range(n, n + 2):\n    if i % 2 == 0:\n"
+      "      x = self.encoder.first.forward(x)\n    else:\n"
+      "      x = self.decoder.first.forward(x)\n  return x");
+  const Modules shared = module;
+  const std::array<std::string, 2> names{"encoder.first", "decoder.first"};
+  for (int n = 0; n < 8; ++n) {
+    const torch::jit::GraphOptimizerEnabledGuard inlined(n >= 4);
+    const auto forward = [&] { return module.forward({filled(1), n}); };
+    EXPECT_THAT(scopes_of_pow(run(forward, {.model = shared}).report),
+                ElementsAre(names.at(n % 2), names.at(1 - (n % 2))));
+  }
+}
+
+TEST(TorchScript, CodeThatHasGoneLeavesNoNameToOtherCode) {
+  const Modules shared = model("def forward(self, x):\n  return x");
+  for (int round = 0; round < 20; ++round) {
+    const std::string list = round % 2 == 0 ? "encoder" : "decoder";
+    Module caller("Caller");
+    caller.register_module(list, norm());
+    caller.define("def forward(self, x):\n  return self." + list + ".forward(x)\n");
+    const Report report =
+        run([&] { return caller.forward({filled(1)}); }, {.model = shared}).report;
+    EXPECT_THAT(scopes_of_pow(report), ElementsAre(list));
+  }
+}
+
+// Names would still be right without them, but slow.
+TEST(TorchScript, TheInterpretersFramesAreFoundOnEveryThread) {
+  Module module = norm();
+  const auto frames_at_a_finding = [&] {
+    size_t frames = 0;
+    const auto count = [&](const Finding&) { frames = detail::script_frames().size(); };
+    run([&] { return module.forward({filled(300)}); }, {.callback = count});
+    EXPECT_TRUE(detail::script_frames().empty());
+    return frames;
+  };
+  EXPECT_EQ(frames_at_a_finding(), 1);
+  EXPECT_EQ(std::async(std::launch::async, frames_at_a_finding).get(), 1);
 }
 
 TEST(TorchScript, PathsIncludeContainersAlsoOnceOptimised) {

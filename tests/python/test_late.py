@@ -209,3 +209,20 @@ def test_fp8_layers_are_healthy_unless_the_scale_flushes_much(scale, ok, mode):
 
     report = halfwatch.run(run)[1]
     assert report.ok == ok, report
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+@pytest.mark.parametrize(("weight_there", "ok"), [(1, True), (448, False)])
+def test_an_fp8_flush_is_weighed_by_the_other_operand(weight_there, ok, by_row, mode):
+    """The flushed half of each row is tiny beside the other, and only its weights differ."""
+    x = torch.cat([torch.ones(16, 32), torch.full((16, 32), 2**-11)], 1).half()
+    weight = torch.cat([torch.full((16, 32), 2**-3), torch.full((16, 32), weight_there)], 1)
+    weight = weight.to(torch.float8_e4m3fn).t()
+    scales = [torch.ones(16, 1), torch.ones(1, 16)] if by_row else [torch.tensor(1.0)] * 2
+    report = halfwatch.run(
+        lambda: torch._scaled_mm(x.to(torch.float8_e4m3fn), weight, *scales, out_dtype=H)
+    )[1]
+    assert report.ok == ok, report
+    assert not report.unobserved
+    if not ok:
+        assert (report.first.kind, report.first.op) == ("underflow", "aten::to")
