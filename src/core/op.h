@@ -67,7 +67,7 @@ template <class Fn>
 [[gnu::always_inline]] inline void for_each_tensor(const c10::IValue& value, const Fn& fn) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) fn(value.toTensor());
-  } else if (value.isList() || value.isTuple()) {
+  } else if (value.isList() || value.isTuple()) [[unlikely]] {
     for_each_tensor_in(value, fn);
   }
 }

@@ -35,7 +35,8 @@ constinit thread_local ThreadObjects objects;
 
 [[gnu::always_inline]] inline std::shared_ptr<c10::SafePyObject>* slot() {
   Map* map = objects.map;
-  if (map == nullptr) map = find_objects();
+  if (map == nullptr) [[unlikely]]
+    map = find_objects();
   if (map == nullptr) return nullptr;
   for (auto& [name, object] : *map) {
     if (name.size() == kKey.size() && std::memcmp(name.data(), kKey.data(), kKey.size()) == 0)
@@ -63,7 +64,8 @@ constinit thread_local ThreadObjects objects;
 [[gnu::hot]] const Frame* current_frame() {
   const auto* const held = slot();
   const auto* const top = held != nullptr ? static_cast<const Frame*>(held->get()) : nullptr;
-  if (top == nullptr || !top->for_other_tasks) return top;
+  if (top == nullptr || !top->for_other_tasks) [[likely]]
+    return top;
   const std::shared_ptr<Frame> own = own_task_frame();
   return own ? own.get() : top->for_other_tasks.get();
 }

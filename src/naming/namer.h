@@ -20,13 +20,14 @@ class Namer {
 
   [[gnu::hot]] NamePtr name(const Call& call, Arguments results) {
     const NamePtr& scope = call.frame.scope;
-    if (call.frame.compiled) return scope;
+    if (call.frame.compiled) [[unlikely]]
+      return scope;
     const bool scripted = index_ && index_->naming() == ModuleTree::Naming::by_torchscript;
     NamePtr name = scripted ? script_name(*index_) : nullptr;
     if (!name) {
       // Checkpointing calls modules again inside the backward pass, and those name their own ops.
       const NamePtr* forward = module_of(scope) ? nullptr : forward_.find(scripted);
-      if (forward != nullptr) {
+      if (forward != nullptr) [[unlikely]] {
         inferred_.settle();
         name = within_scope(scope, module_of(*forward));
       } else {

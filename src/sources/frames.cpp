@@ -146,6 +146,7 @@ std::shared_ptr<Frame> enter_compiled(Compiled kernel) {
 
 std::shared_ptr<Frame> enter_unheard() {
   struct Deaf final : Listener {
+    Deaf() { passive = true; }
     void handle(Call& /*call*/, Proceed proceed) override { proceed(); }
   };
   auto frame = enter(nullptr, /*guard=*/false, {});

@@ -137,7 +137,7 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
   const Listeners* const all = frame_ != nullptr ? frame_->listeners.get() : nullptr;
   if (all == nullptr || all->size() != 1 || !all->front()->passive ||
       all->front()->closed.load(std::memory_order_relaxed) || op.is(kAnnounced) ||
-      keys.has(c10::DispatchKey::Python)) {
+      keys.has(c10::DispatchKey::Python)) [[unlikely]] {
     frame_ = nullptr;
   }
 }

@@ -27,10 +27,12 @@ class ByStorage {
   }
 
   /// For a storage that has no entry.
-  [[gnu::hot, gnu::noinline]] const std::shared_ptr<T>& add(const at::Tensor& tensor) {
+  [[gnu::hot, gnu::flatten, gnu::noinline]] const std::shared_ptr<T>& add(
+      const at::Tensor& tensor) {
     size_t slot = 0;
     while (slot < kSlots && keys_[slot] != nullptr && !slots_[slot]->weak.expired()) ++slot;
-    if (slot == kSlots) slot = vacate();
+    if (slot == kSlots) [[unlikely]]
+      slot = vacate();
     std::shared_ptr<T>& entry = slots_[slot];
     WeakStorage weak = tensor.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl();
     keys_[slot] = nullptr;
@@ -38,7 +40,7 @@ class ByStorage {
       std::destroy_at(entry.get());
       std::construct_at(entry.get(), std::move(weak));
     } else {
-      entry = make_recycled<T>(std::move(weak));
+      renew(entry, std::move(weak));
     }
     keys_[slot] = storage_of(tensor);
     return entry;
@@ -79,6 +81,10 @@ class ByStorage {
     }
     const auto found = elders_.find(key);
     return found != elders_.end() ? &found->second : nullptr;
+  }
+
+  [[gnu::noinline]] static void renew(std::shared_ptr<T>& entry, WeakStorage weak) {
+    entry = make_recycled<T>(std::move(weak));
   }
 
   template <class Which>

@@ -136,7 +136,7 @@ class Lineage {
   }
 
   void add(at::ScalarType dtype, int64_t rank, size_t position, const Storage* storage) {
-    if (dtype != output_) {
+    if (dtype != output_) [[unlikely]] {
       if (rank > 0 && c10::elementSize(dtype) > c10::elementSize(output_)) found_.narrowed = own_;
     } else if (found_.narrowed.by == nullptr && storage != nullptr) {
       found_.narrowed = storage->narrowed;
@@ -150,7 +150,9 @@ class Lineage {
   template <class Scalars>
   [[nodiscard]] Provenance result(const std::optional<Stats>& stats, const Scalars& scalars) const {
     Provenance found = found_;
-    found.mask = stats && may_be_mask(*stats) && makes_mask(*stats, scalars());
+    found.mask = false;
+    if (stats && may_be_mask(*stats)) [[unlikely]]
+      found.mask = makes_mask(*stats, scalars());
     return found;
   }
 

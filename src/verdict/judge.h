@@ -29,7 +29,8 @@ class Judge {
   }
   void begin(int64_t serial) {
     cut_short_ = false;
-    if (!listed_.empty()) retire_dead(serial);
+    if (!listed_.empty()) [[unlikely]]
+      retire_dead(serial);
   }
 
   /// Sets `mask` in the step's values, for an analysis that sees the step before it is judged.

@@ -3,7 +3,7 @@
 //
 // A model's own work pushes this code out of the caches between any two ops, so what counts is how
 // many lines and pages it touches. The functions on this path are marked hot, which puts them side
-// by side.
+// by side, and its branches are marked so that it runs straight through.
 
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -54,7 +54,7 @@ bool fits_a_sketch(const at::Tensor& tensor, c10::Device device) {
 
 /// What the op returned, or what a compiled kernel wrote. Null unless that is one tensor.
 [[gnu::always_inline]] inline const at::Tensor* only_output(const Call& call) {
-  if (!call.op.is(kMutates))
+  if (!call.op.is(kMutates)) [[likely]]
     return call.results.size() == 1 && call.results[0].isTensor() ? &call.results[0].toTensor()
                                                                   : nullptr;
   return only_written(call);
@@ -69,6 +69,14 @@ bool safe_inside(const Storage& storage) {
 
 /// What a routine op's floating-point operands add up to.
 struct Session::RoutineOperands {
+  /// For an output in mid range that has zeros or huge values.
+  [[nodiscard, gnu::noinline]] bool account_for(const Call& call, const Stats& output) const {
+    const Formula* const formula = call.op.formula;
+    return (output.zeros == 0 || (!converted && only_moves_zeros(call.op, call.args, output))) &&
+           !(may_bring_mask && output.min <= -kMaskMagnitude) &&
+           !(formula != nullptr && formula->has_huge_literal && Lineage::may_be_mask(output));
+  }
+
   Lineage lineage;
   bool floating = false;        // there is one
   bool converted = false;       // one has another dtype than the output
@@ -89,19 +97,23 @@ struct Session::RoutineOperands {
 /// Returns whether it is in the clear.
 [[gnu::hot, gnu::flatten, gnu::noinline]] bool Session::add_routine_operand(
     const Op& op, const at::Tensor& input, size_t position, RoutineOperands& found) {
-  if (is_wrapped_number(input)) return true;
+  if (is_wrapped_number(input)) [[unlikely]]
+    return true;
   const Storage* storage = storages_.find(input);
   const at::ScalarType dtype = input.scalar_type();
   if (!is_ordinary(dtype)) [[unlikely]]
     return is_exact(input) && (storage == nullptr || !storage->suspect());
-  if (!in_host_memory(input)) return false;
+  if (!in_host_memory(input)) [[unlikely]]
+    return false;
   if (needs_first_scan(op, position, input, storage)) [[unlikely]] {
     storage = storage == nullptr ? first_sight(input) : nullptr;
     if (storage == nullptr) return false;
   }
-  if (storage != nullptr) {
-    if (!Judge::in_the_clear(*storage) || storage->unwritten > 0) return false;
-    if ((op.formula != nullptr || op.is(kNormalizes)) && !safe_inside(*storage)) return false;
+  if (storage != nullptr) [[likely]] {
+    if (!Judge::in_the_clear(*storage) || storage->unwritten > 0) [[unlikely]]
+      return false;
+    if ((op.formula != nullptr || op.is(kNormalizes)) && !safe_inside(*storage)) [[unlikely]]
+      return false;
   }
   found.floating = true;
   found.converted |= dtype != found.lineage.output();
@@ -116,33 +128,38 @@ struct Session::RoutineOperands {
   const Op& op = call.op;
   const bool compiled = call.frame.compiled != nullptr;
   if (!may_be_routine_ || op.is(kAllocates | kCustom | kCollective) || !backlog_.empty() ||
-      scanner.delays() || (packages_.any() && !compiled)) {
+      scanner.delays() || (packages_.any() && !compiled)) [[unlikely]] {
     return false;
   }
   const at::Tensor* const only = only_output(call);
-  if (only == nullptr || !in_host_memory(*only) || !covers_storage(*only)) return false;
+  if (only == nullptr || !in_host_memory(*only) || !covers_storage(*only)) [[unlikely]]
+    return false;
   const at::Tensor& output = *only;
   const at::ScalarType dtype = output.scalar_type();
   const bool exact = !is_ordinary(dtype);
   RoutineOperands operands{.lineage = {op, ledger.data.counts.ops + 1, dtype}};
-  bool clear = !exact || (is_exact(output) && !compiled);
+  if (exact && (compiled || !is_exact(output))) [[unlikely]]
+    return false;
+  bool clear = true;
   for_each_input(op, call.args, [&](const at::Tensor& input, size_t position) {
-    clear = clear && add_routine_operand(op, input, position, operands);
+    clear &= add_routine_operand(op, input, position, operands);
   });
-  if (!clear) return false;
+  if (!clear) [[unlikely]]
+    return false;
   Storage* const reused = storages_.find(output);
-  if (reused != nullptr && (!op.is(kMutates) || reused->suspect())) return false;
+  if (reused != nullptr && (!op.is(kMutates) || reused->suspect())) [[unlikely]]
+    return false;
 
-  if (exact) {
+  if (exact) [[unlikely]] {
     if (operands.floating && dtype != at::kBool) return false;  // it has a number and a name
   } else {
     const Format format = ordinary_format(dtype);
     stats = scan_storage(output, format);
-    if (!judge.mid_range(*stats, limits(format)) ||
-        (stats->zeros > 0 && (operands.converted || !only_moves_zeros(op, call.args, *stats))) ||
-        (operands.may_bring_mask && stats->min <= -kMaskMagnitude) ||
-        (op.formula != nullptr && op.formula->has_huge_literal && Lineage::may_be_mask(*stats)))
+    if (!judge.mid_range(*stats, limits(format))) [[unlikely]]
       return false;
+    if (stats->zeros > 0 || Lineage::may_be_mask(*stats)) [[unlikely]] {
+      if (!operands.account_for(call, *stats)) return false;
+    }
   }
 
   judge.begin(++serial_);
@@ -150,7 +167,7 @@ struct Session::RoutineOperands {
   Storage& storage = reused != nullptr ? *reused : *storages_.add(output);
   storage.made_at = serial_;
   storage.begin_write(op, serial_, /*whole=*/true);
-  if (exact) {
+  if (exact) [[unlikely]] {
     storage.end_write(op, 0, whole, stats, {});
     return true;
   }

@@ -75,7 +75,8 @@ Session::Session(Options chosen)
 template <class Fn>
 bool Session::guarded(std::string_view op, const Fn& fn) {
   const auto lock = lock_politely(mutex_);
-  if (closed.load(std::memory_order_relaxed)) return false;
+  if (closed.load(std::memory_order_relaxed)) [[unlikely]]
+    return false;
   bool done = false;
   try {
     fn();
@@ -84,7 +85,8 @@ bool Session::guarded(std::string_view op, const Fn& fn) {
   } catch (const std::exception& error) {
     ledger.unobserved(op, first_line(error.what()));
   }
-  if (ledger.has_news()) has_news = true;
+  if (ledger.has_news()) [[unlikely]]
+    has_news = true;
   return done;
 }
 
@@ -135,7 +137,9 @@ void Session::threw(const Call& call, const std::exception& error) {
   }
   guarded(op.name, [&] {
     std::optional<Stats> scanned;
-    if (!routine(call, scanned) && !sketch(call)) make_step(call, scanned);
+    if (routine(call, scanned)) [[likely]]
+      return;
+    if (!sketch(call)) make_step(call, scanned);
   });
 }
 
