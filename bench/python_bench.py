@@ -12,7 +12,7 @@ from transformers.debug_utils import DebugUnderflowOverflow
 import halfwatch
 from timing import side_by_side
 
-ROUNDS = 12
+ROUNDS = {16: 100, 128: 12}  # by the number of tokens
 
 
 class SameStatistics(TorchDispatchMode):
@@ -41,12 +41,11 @@ def measure(dtype: torch.dtype, tokens: int) -> str:
 
         return call
 
-    guards: list[Callable[[], Any]] = [
-        contextlib.nullcontext,
-        lambda: halfwatch.watch(model),
-        SameStatistics,
-    ]
-    plain, ratios = side_by_side([*map(under, guards), lambda: hooked(ids)], ROUNDS)
+    # In pairs, since each checker leaves the caches cold for whatever runs next.
+    unwatched = under(contextlib.nullcontext)
+    plain, ratios = side_by_side([unwatched, under(lambda: halfwatch.watch(model))], ROUNDS[tokens])
+    for other in (under(SameStatistics), lambda: hooked(ids)):
+        ratios += side_by_side([unwatched, other], rounds=6)[1]
     cells = " | ".join(f"{ratio:.2f}" for ratio in ratios)
     return f"| {str(dtype)[6:]} | {tokens} | {plain * 1e3:.0f} ms | {cells} |"
 

@@ -22,6 +22,16 @@ bench::Variant watched(std::string name, const Forward& forward,
   return {std::move(name), [=] { halfwatch::run(forward, {.model = model}); }};
 }
 
+/// A watch whose ops reach the hook, and are neither scanned nor recorded.
+bench::Variant hook_alone(const Forward& forward) {
+  return {"hook_alone", [=] {
+            const halfwatch::Watch watch;
+            const auto frame = halfwatch::detail::enter_unheard();
+            forward();
+            halfwatch::detail::leave(frame);
+          }};
+}
+
 /// A healthy model whose time goes into dispatching small ops.
 example::Encoder tiny() { return example::make_encoder({.layers = 3, .outlier = 1}, at::kHalf); }
 
@@ -46,7 +56,7 @@ struct T5 {
 void t5_small(benchmark::State& state, at::ScalarType dtype) {
   const T5 t5(dtype, state.range(0));
   bench::ratios(state, {plain(t5.forward), watched("watched", t5.forward),
-                        watched("named", t5.forward, t5.module)});
+                        watched("named", t5.forward, t5.module), hook_alone(t5.forward)});
 }
 
 void t5_remedies(benchmark::State& state) {
@@ -77,7 +87,7 @@ void tiny_model(benchmark::State& state) {
   const Forward forward = [&, ids = example::make_ids(8)] { return model.forward(ids); };
   const c10::InferenceMode inference;
   bench::ratios(state, {plain(forward), watched("watched", forward),
-                        watched("named", forward, model.modules)});
+                        watched("named", forward, model.modules), hook_alone(forward)});
   state.counters["ops"] = static_cast<double>(halfwatch::run(forward).report.counts().ops);
 }
 
@@ -150,7 +160,7 @@ void not_watching(benchmark::State& state) {
 }
 
 void few_tokens(benchmark::internal::Benchmark* benchmark) {
-  benchmark->ArgName("tokens")->Arg(16)->Iterations(150)->Unit(benchmark::kMillisecond);
+  benchmark->ArgName("tokens")->Arg(16)->Iterations(120)->Unit(benchmark::kMillisecond);
 }
 
 void many_tokens(benchmark::internal::Benchmark* benchmark) {

@@ -81,9 +81,8 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # The name, the work, its dtypes, threads and rounds.
 ROWS: list[tuple[str, Callable[[torch.dtype], Work], tuple[torch.dtype, ...], int, int]] = [
     ("Op-bound T5 encoder", op_bound_t5, (torch.float16,), 1, 1000),
-    ("t5-small encoder, 16 tokens", t5, FLOATS, 1, 100),
-    ("Decode loop with a KV cache", decode, FLOATS, 1, 10),
-    ("Padded batch through BERT", padded_bert, FLOATS, 1, 10),
+    ("Decode loop with a KV cache", decode, FLOATS, 1, 30),
+    ("Padded batch through BERT", padded_bert, FLOATS, 1, 8),
     ("Training step under autocast", training_step, FLOATS[1:], 1, 6),
     (f"t5-small encoder on {CORES} cores", t5, FLOATS[:1], CORES, 100),
     (f"Padded batch on {CORES} cores", padded_bert, FLOATS[:1], CORES, 20),

@@ -58,11 +58,6 @@ def eagerly(function: Callable[P, T]) -> Callable[P, T]:
     return not_compiled(call)
 
 
-@functools.lru_cache(maxsize=64)
-def _wrapped(wrapper: Callable[[Any], Callable[..., Any]], original: Any) -> Callable[..., Any]:
-    return functools.update_wrapper(not_compiled(wrapper(original)), original)
-
-
 class Patch:
     """Installed by its first user, and undone after its last."""
 
@@ -70,6 +65,7 @@ class Patch:
         self._install = install
         self.users = 0
         self.undo: list[Callable[[], object]] = []
+        self._wrapped: dict[str, Any] = {}  # by name, from the last time
 
     def enter(self) -> None:
         with _lock:
@@ -96,7 +92,10 @@ class Patch:
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Callable[..., Any]]) -> None:
         original = getattr(owner, name)
-        wrapped = _wrapped(wrapper, original)
+        wrapped = self._wrapped.get(name)
+        if wrapped is None or wrapped.__wrapped__ is not original:
+            wrapped = functools.update_wrapper(not_compiled(wrapper(original)), original)
+            self._wrapped[name] = wrapped
         setattr(owner, name, wrapped)
 
         def restore() -> None:

@@ -68,10 +68,10 @@ class Boxed {
   static c10::IValue box(const std::optional<at::Tensor>& tensor) {
     return tensor ? box(*tensor) : c10::IValue();
   }
+  /// IValue would check the range of every alpha.
   static c10::IValue box(const at::Scalar& number) {
     if (number.isSymbolic() || number.type() != at::kLong) return number;
-    return *static_cast<const int64_t*>(
-        number.data_ptr());  // the usual alpha, without a range check
+    return *static_cast<const int64_t*>(number.data_ptr());
   }
   template <class T>
   static c10::IValue box(const T& value) {

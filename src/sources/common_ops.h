@@ -4,7 +4,7 @@
 
 namespace halfwatch::detail {
 
-/// Gives the commonest ops kernels that do what the fallback does, without the cost of boxing the
+/// Gives the commonest ops kernels that take the short way past a lone watch, without boxing the
 /// call onto a stack and unboxing it again.
 void register_common_ops(torch::Library& aten);
 
