@@ -105,16 +105,16 @@ double row_peak(const at::Tensor& tensor, int64_t offset) {
 bool every_row_reaches(const at::Tensor& tensor, double least) {
   if (tensor.is_cpu() && tensor.dim() > 0) return rows_below(tensor, least) == 0;
   try {
-    return !row_norms(tensor, HUGE_VAL).to(at::kDouble).lt(least).any().item<bool>();
+    return !row_peaks(tensor).to(at::kDouble).lt(least).any().item<bool>();
   } catch (const c10::Error&) {
     return false;
   }
 }
 
-at::Tensor row_norms(const at::Tensor& tensor, double order) {
+at::Tensor row_peaks(const at::Tensor& tensor) {
   // Nothing reduces fp8.
   const at::Tensor wide = tensor.itemsize() == 1 ? tensor.to(at::kBFloat16) : tensor;
-  return at::linalg_vector_norm(wide, order, std::array<int64_t, 1>{-1});
+  return at::linalg_vector_norm(wide, HUGE_VAL, std::array<int64_t, 1>{-1});
 }
 
 int64_t rows_below(const at::Tensor& tensor, double least) {

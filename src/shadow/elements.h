@@ -40,8 +40,8 @@ double row_peak(const at::Tensor& tensor, int64_t offset);
 /// if that has failed.
 bool every_row_reaches(const at::Tensor& tensor, double least);
 
-/// On the tensor's device.
-at::Tensor row_norms(const at::Tensor& tensor, double order);
+/// The largest magnitude in each row, on the tensor's device.
+at::Tensor row_peaks(const at::Tensor& tensor);
 
 /// How many rows hold none of at least `least`. The tensor must have a dimension.
 int64_t rows_below(const at::Tensor& tensor, double least);

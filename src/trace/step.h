@@ -104,7 +104,9 @@ struct Step {
   c10::SmallVector<Value, 3> inputs;
   c10::SmallVector<Value, 1> outputs;
   Ticket done;  // for a GPU's op that no scan follows: only after it can its tensors be read
-  Ticket rows;  // of the row norms that its verdict is likely to need (verdict/rows.h)
+  // What its verdict is likely to ask of each row (verdict/rows.h).
+  Ticket row_peaks;
+  Ticket row_zeros;
   std::optional<size_t> scattered;  // the argument whose scan stands for the output's (scatter.h)
   Fp16Sums fp16_sums;
   bool waiting = false;  // in the backlog

@@ -8,6 +8,7 @@
 #include "shadow/replay.h"
 #include "shadow/replayer.h"
 #include "verdict/fused.h"
+#include "verdict/rows.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -108,7 +109,10 @@ double gain(const Operands& operands, const Value& output, std::span<const Bound
     return op.is(kPole) || step.inputs.size() + scalars.size() < 2 ? HUGE_VAL : scale * others(0);
   if (op.is(kMixes)) {
     if (is_bias(op, input)) return scale;
-    return scale * at_most(terms(step, input)) * others(op.is(kBackward) ? 1 : 0);
+    double count = at_most(terms(step, input));
+    if (op.is(kTakesFp8) && input.position == 0 && bounds[i].zeros_only)
+      count = std::min(count, most_zeros_in_a_row(step, operands.scanner));
+    return scale * count * others(op.is(kBackward) ? 1 : 0);
   }
   if (op.is(kAttention) && step.inputs.size() >= 3) {
     // An error in the scores moves each weight by at most twice as large a share.

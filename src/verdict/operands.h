@@ -7,7 +7,7 @@ namespace halfwatch::detail {
 /// The statistics of a step's operands: from the records where those are enough, else by a scan.
 class Operands {
  public:
-  Operands(Step& step, Scanner& scanner) : step(step), scanner_(scanner) {}
+  Operands(Step& step, Scanner& scanner) : step(step), scanner(scanner) {}
 
   /// Of exactly the viewed elements. Null if there is no record, and they are lost.
   const Stats* exactly(Value& input, bool afresh = false) const {
@@ -15,7 +15,7 @@ class Operands {
     if (input.ticket.stats || (recorded != nullptr && recorded->numel == input.numel && !afresh))
       return recorded;
     const at::Tensor tensor = intact(step, input);
-    if (tensor.defined()) input.ticket.stats = scanner_.try_scan(tensor);
+    if (tensor.defined()) input.ticket.stats = scanner.try_scan(tensor);
     if (!input.ticket.stats) return recorded;
     input.storage->scanned_outside(input, *input.ticket.stats);
     return &*input.ticket.stats;
@@ -35,9 +35,7 @@ class Operands {
   }
 
   Step& step;
-
- private:
-  Scanner& scanner_;
+  Scanner& scanner;
 };
 
 }  // namespace halfwatch::detail

@@ -14,4 +14,7 @@ void scan_rows_ahead(Step& step, Scanner& scanner);
 /// Whether every row holds a magnitude of at least `least`. False if the output is lost.
 bool output_rows_reach(const Step& step, const Value& output, double least);
 
+/// Of an fp8 matmul's first operand. Infinite if that is lost.
+double most_zeros_in_a_row(Step& step, Scanner& scanner);
+
 }  // namespace halfwatch::detail

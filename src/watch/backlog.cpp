@@ -7,14 +7,15 @@ namespace halfwatch::detail {
 bool Backlog::ready(const Step& step) {
   const auto arrived = [](const Value& value) { return value.ticket.ready(); };
   return std::ranges::all_of(step.outputs, arrived) && std::ranges::all_of(step.inputs, arrived) &&
-         step.done.ready() && step.rows.ready();
+         step.done.ready() && step.row_peaks.ready() && step.row_zeros.ready();
 }
 
 void Backlog::redeem(Step& step) {
   for (Value& input : step.inputs) input.ticket.redeem();
   for (Value& output : step.outputs) output.ticket.redeem();
   step.done.redeem();
-  step.rows.redeem();
+  step.row_peaks.redeem();
+  step.row_zeros.redeem();
 }
 
 bool Backlog::due(int64_t bytes) const {
