@@ -1,4 +1,4 @@
-"""What people run, from Python: watched over unwatched, with module names and a new watch each time.
+"""What people run, from Python, with module names and a new watch each time.
 
 Usage: python workloads_bench.py [part of a row's name]
 """
