@@ -169,7 +169,7 @@ void bind_names(py::module_& module) {
         return paths.find(part) != nullptr;
       });
   static std::array<PyMethodDef, 2> functions{
-      {{"call_module", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_module)),
+      {{"call_module", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_module)),
         METH_FASTCALL, nullptr}}};
   if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
   module.def("call_in_module", [](const py::str& path, const py::object& fn, const py::tuple& args,

@@ -30,22 +30,21 @@ constexpr Limits limits_of(Format format, std::string_view name) {
 
 }  // namespace
 
-constinit const std::array<Encoding, kFormats> kEncodingOf = [] {
+constexpr std::array<Encoding, kFormats> kEncodingOf = [] {
   std::array<Encoding, kFormats> all{};
   for (size_t i = 0; i < all.size(); ++i) all[i] = encoding(static_cast<Format>(i));
   return all;
 }();
 
-constinit const std::array<Limits, kFormats> kLimitsOf = {
-    limits_of(Format::fp16, "fp16"),
-    limits_of(Format::bf16, "bf16"),
-    limits_of(Format::fp32, "fp32"),
-    limits_of(Format::fp64, "fp64"),
-    limits_of(Format::e4m3fn, "fp8_e4m3fn"),
-    limits_of(Format::e5m2, "fp8_e5m2"),
-    limits_of(Format::e4m3fnuz, "fp8_e4m3fnuz"),
-    limits_of(Format::e5m2fnuz, "fp8_e5m2fnuz"),
-    limits_of(Format::e8m0fnu, "fp8_e8m0fnu")};
+constexpr std::array<Limits, kFormats> kLimitsOf = {limits_of(Format::fp16, "fp16"),
+                                                    limits_of(Format::bf16, "bf16"),
+                                                    limits_of(Format::fp32, "fp32"),
+                                                    limits_of(Format::fp64, "fp64"),
+                                                    limits_of(Format::e4m3fn, "fp8_e4m3fn"),
+                                                    limits_of(Format::e5m2, "fp8_e5m2"),
+                                                    limits_of(Format::e4m3fnuz, "fp8_e4m3fnuz"),
+                                                    limits_of(Format::e5m2fnuz, "fp8_e5m2fnuz"),
+                                                    limits_of(Format::e8m0fnu, "fp8_e8m0fnu")};
 
 const Limits* limits(std::string_view name) {
   for (const Limits& entry : kLimitsOf) {
