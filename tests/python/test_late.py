@@ -219,9 +219,13 @@ def test_an_fp8_flush_is_weighed_by_the_other_operand(weight_there, ok, by_row, 
     weight = torch.cat([torch.full((16, 32), 2**-3), torch.full((16, 32), weight_there)], 1)
     weight = weight.to(torch.float8_e4m3fn).t()
     scales = [torch.ones(16, 1), torch.ones(1, 16)] if by_row else [torch.tensor(1.0)] * 2
-    report = halfwatch.run(
-        lambda: torch._scaled_mm(x.to(torch.float8_e4m3fn), weight, *scales, out_dtype=H)
-    )[1]
+
+    def run():
+        return torch._scaled_mm(x.to(torch.float8_e4m3fn), weight, *scales, out_dtype=H)
+
+    if by_row and torch.__version__ < "2.14":
+        pytest.skip("this torch may have no scales by row on the CPU")
+    report = halfwatch.run(run)[1]
     assert report.ok == ok, report
     assert not report.unobserved
     if not ok:
