@@ -57,7 +57,7 @@ double einsum_terms(const Step& step) {
 /// How many of the input's elements one element of a weighted sum can take in.
 double terms(const Step& step, const Value& input) {
   const Op& op = *step.op;
-  if (op.is(kMatmul) || (op.is(kTakesFp8) && input.position < 2))
+  if (op.is(kMatmul | kTakesFp8))
     return step.inputs[op.is(kAddsBias) && step.inputs[0].position == 0].shape.back();
   if (const double count = einsum_terms(step); count > 0) return count;
   if (!op.is(kPerSample) || input.position != 0) return input.numel;
@@ -109,6 +109,7 @@ double gain(const Operands& operands, const Value& output, std::span<const Bound
     return op.is(kPole) || step.inputs.size() + scalars.size() < 2 ? HUGE_VAL : scale * others(0);
   if (op.is(kMixes)) {
     if (is_bias(op, input)) return scale;
+    if (op.is(kTakesFp8) && input.position > 1) return HUGE_VAL;  // a scale is in every term
     double count = at_most(terms(step, input));
     if (op.is(kTakesFp8) && input.position == 0 && bounds[i].zeros_only)
       count = std::min(count, most_zeros_in_a_row(step, operands.scanner));
