@@ -22,10 +22,6 @@ bool is_ordinary(at::ScalarType dtype) {
   return dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat;
 }
 
-Format ordinary_format(at::ScalarType dtype) {
-  return dtype == at::kHalf ? Format::fp16 : dtype == at::kFloat ? Format::fp32 : Format::bf16;
-}
-
 [[gnu::always_inline]] inline bool in_host_memory(const at::Tensor& tensor) {
   const c10::StorageImpl* const storage = storage_of(tensor);
   return has_only(tensor, kPlainCpuKeys) && storage != nullptr && storage->data() != nullptr &&
@@ -86,7 +82,7 @@ struct Session::RoutineOperands {
 /// Null if the tensor is part of a storage or holds Inf or NaN, which is for the judge to look at.
 [[gnu::hot, gnu::noinline]] const Storage* Session::first_sight(const at::Tensor& outside) {
   if (!covers_storage(outside)) return nullptr;
-  const Stats stats = scan_storage(outside, ordinary_format(outside.scalar_type()));
+  const Stats stats = scan_storage(outside, format_of(outside.scalar_type()).value());
   if (non_finite(stats) > 0) return nullptr;
   Storage& storage = *storages_.add(outside);
   storage.first_scan = {0, outside.numel()};
@@ -153,7 +149,7 @@ struct Session::RoutineOperands {
   if (exact) [[unlikely]] {
     if (operands.floating && dtype != at::kBool) return false;  // it has a number and a name
   } else {
-    const Format format = ordinary_format(dtype);
+    const Format format = format_of(dtype).value();
     stats = scan_storage(output, format);
     if (!judge.mid_range(*stats, limits(format))) [[unlikely]]
       return false;
