@@ -28,6 +28,10 @@ class Scan {
   using V = hn::Vec<D>;
   static constexpr size_t kMaxLanes = 64 / sizeof(T);
   static constexpr size_t kBlock = 4096 / sizeof(T);
+  // A block after one with zeros is longer, to share the cost of adding up the lanes' counts.
+  static constexpr size_t kBlockAmongZeros = 8 * kBlock;
+  static_assert(sizeof(T) == 1 || kBlockAmongZeros <= hwy::LimitsMax<T>());
+  static constexpr bool kMasks = HWY_TARGET <= HWY_AVX3;
   static constexpr T kSign = T{1} << (8 * sizeof(T) - 1);
   static constexpr T kMagnitude = kSign - 1;
 
@@ -56,11 +60,9 @@ class Scan {
     }
   }
 
-  // For the four vectors at `at`. Loads of a whole cache line run far enough ahead by themselves,
-  // and a hint only gets in the way of the CPU's own prefetcher.
+  // For the four vectors at `at`.
   static HWY_INLINE void prefetch(const T* at) {
     constexpr size_t kAhead = 768 / sizeof(T);
-    if (hn::Lanes(D()) == kMaxLanes) return;
     for (size_t i = 0; i < 4 * hn::Lanes(D()); i += kMaxLanes) hwy::Prefetch(at + kAhead + i);
   }
 
@@ -124,7 +126,7 @@ class Scan {
         other_l = hn::Max(other_l, b);
       };
       for (const T* at = data; at < data + kBlock; at += 4 * n) {
-        prefetch(at);
+        if (n < kMaxLanes) prefetch(at);  // whole cache lines run far enough ahead by themselves
         two(at);
         two(at + 2 * n);
       }
@@ -146,14 +148,18 @@ class Scan {
     return static_cast<T>(static_cast<T>(~largest_lane(hn::Not(least))) + 1);
   }
 
-  // Adds one in each lane whose magnitude is zero. Intel's AVX-512 has one port for shifts, minima
-  // and maxima, and another for comparisons.
-  static HWY_INLINE V count_zeros(V counts, V size) {
+  // Takes a vector of magnitudes into a count for each lane and a minimum. With masks, which cost
+  // nothing in AVX-512, they are of the non-zero lanes and of `size`; without, of the zero lanes
+  // and of `size` - 1.
+  static HWY_INLINE void take(V size, V& counts, V& minimum) {
     const D d;
-    if constexpr (HWY_TARGET <= HWY_AVX3) {
-      return hn::IfThenElse(hn::Eq(size, hn::Zero(d)), hn::Add(counts, hn::Set(d, 1)), counts);
+    if constexpr (kMasks) {
+      const auto some = hn::Ne(size, hn::Zero(d));
+      minimum = hn::IfThenElse(some, hn::Min(minimum, size), minimum);
+      counts = hn::IfThenElse(some, hn::Add(counts, hn::Set(d, 1)), counts);
     } else {
-      return hn::Sub(counts, hn::VecFromMask(d, hn::Eq(size, hn::Zero(d))));
+      minimum = hn::Min(minimum, less_one(size));
+      counts = hn::Sub(counts, hn::VecFromMask(d, hn::Eq(size, hn::Zero(d))));
     }
   }
 
@@ -164,37 +170,41 @@ class Scan {
     const D d;
     V h = high;
     V l = kSigns ? low : hn::Zero(d);
-    V m = least;
-    V zeros_by_lane = hn::Zero(d);
+    // Two of each, since a masked instruction takes three cycles.
+    V m = kMasks ? hn::Set(d, kSign) : least;
+    V other_m = m;
+    V counts = hn::Zero(d);
+    V other_counts = counts;
     size_t zeros = 0;
-    const auto one = [&](const T* at) HWY_ATTR {
+    const auto one = [&](const T* at, V& counted, V& minimum) HWY_ATTR {
       const V v = hn::LoadU(d, at);
       const V size = kSigns ? magnitude(v) : v;
       if constexpr (kSigns) h = signed_max(h, v);
       l = hn::Max(l, v);
-      m = hn::Min(m, less_one(size));
-      if constexpr (sizeof(T) > 1) {
-        zeros_by_lane = count_zeros(zeros_by_lane, size);
-      } else {  // a byte cannot count a block's zeros
-        zeros += hn::CountTrue(d, hn::Eq(size, hn::Zero(d)));
-      }
+      take(size, counted, minimum);
+      // A byte cannot count a block's zeros.
+      if constexpr (sizeof(T) == 1) zeros += hn::CountTrue(d, hn::Eq(size, hn::Zero(d)));
     };
     const size_t n = hn::Lanes(d);
-    size_t i = 0;
-    for (; i + 4 * n <= count; i += 4 * n) {
-      prefetch(data + i);
-      one(data + i);
-      one(data + i + n);
-      one(data + i + 2 * n);
-      one(data + i + 3 * n);
+    const T* const end = data + count;
+    for (; end - data >= static_cast<ptrdiff_t>(4 * n); data += 4 * n) {
+      prefetch(data);
+      one(data, counts, m);
+      one(data + n, other_counts, other_m);
+      one(data + 2 * n, counts, m);
+      one(data + 3 * n, other_counts, other_m);
     }
-    for (; i < count; i += n) one(data + i);
+    for (; data < end; data += n) one(data, counts, m);
     if (!at_most(h, l, e.largest) || !(kSigns || hn::AllTrue(d, hn::Eq(l, magnitude(l)))))
       return false;
-    if constexpr (sizeof(T) > 1) zeros = hn::GetLane(hn::SumOfLanes(d, zeros_by_lane));
+    if constexpr (sizeof(T) > 1) {
+      const size_t counted = hn::GetLane(hn::SumOfLanes(d, hn::Add(counts, other_counts)));
+      zeros = kMasks ? count - counted : counted;
+    }
+    m = hn::Min(m, other_m);
     high = kSigns ? h : signed_max(h, l);
     if constexpr (kSigns) low = l;
-    least = m;
+    least = kMasks ? hn::Min(least, less_one(magnitude(m))) : m;
     tally.zeros += zeros;
     return true;
   }
@@ -273,14 +283,17 @@ class Scan {
       count -= head;
     }
     const size_t whole = count - count % lanes;
-    for (size_t i = 0; i < whole; i += kBlock) {
+    for (size_t i = 0; i < whole;) {
       if (bound != 0 && lowered < 2 && !had_zeros && !had_special) {
         const size_t taken = none_below(data + i, whole - i, e, bound, high, low);
         if (taken > 0) lowered = 0;
         i += taken;
         if (i == whole) break;
       }
-      block(data + i, std::min(kBlock, whole - i));
+      const size_t size =
+          std::min(had_zeros && !had_special ? kBlockAmongZeros : kBlock, whole - i);
+      block(data + i, size);
+      i += size;
     }
     partial(data + whole, count - whole);
 

@@ -96,6 +96,17 @@ TEST_P(Scan, OneOddValueAmongWhatAReluLeaves) {
   }
 }
 
+TEST_P(Scan, CountsMoreZerosAndOthersThanALaneHolds) {
+  for (const at::ScalarType dtype : kDtypes) {
+    for (const auto& [most, some] : {std::pair(0.0, 2.0), {0.0, 0.0}, {2.0, 0.0}, {-2.0, -0.0}}) {
+      const at::Tensor x = at::full({150001}, most);
+      x.slice(0, 0, x.numel(), 301).fill_(some);
+      const at::Tensor narrow = x.to(dtype).to(device());
+      ASSERT_EQ(stats(narrow), reference_stats(narrow)) << dtype << " " << most << " " << some;
+    }
+  }
+}
+
 TEST_P(Scan, StretchesOfDifferentRangesInAnyOrder) {
   at::manual_seed(3);
   std::mt19937 random(3);
