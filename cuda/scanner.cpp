@@ -4,12 +4,20 @@
 #include <c10/util/ScopeExit.h>
 
 #include "runtime.h"
-#include "scan/cuda.h"
+#include "scan/backend.h"
 #include "slots.h"
 
-namespace halfwatch::detail::cuda {
+namespace halfwatch::detail::backend {
 
-bool built() { return true; }
+using namespace cuda;
+
+constexpr c10::DeviceType kType = c10::kCUDA;
+constexpr c10::DispatchKeySet kKeys({c10::DispatchKey::CUDA, c10::DispatchKey::AutogradCUDA,
+                                     c10::DispatchKey::AutocastCUDA});
+
+const char* why_not(c10::DeviceType type) {
+  return type == kType ? nullptr : "a device other than CPU and CUDA";
+}
 
 void require_device(int index) {
   int count = 0;
@@ -49,4 +57,4 @@ void on_stream(c10::Device device, void* stream, c10::function_ref<void()> fn) {
 
 std::shared_ptr<Device> acquire(c10::Device device) { return acquire_slots(device.index()); }
 
-}  // namespace halfwatch::detail::cuda
+}  // namespace halfwatch::detail::backend

@@ -8,7 +8,7 @@
 
 #include "launch.h"
 #include "runtime.h"
-#include "scan/cuda.h"
+#include "scan/backend.h"
 
 namespace halfwatch::detail::cuda {
 namespace {
@@ -40,7 +40,7 @@ class Slots final : public Device {
     if (failure_) std::rethrow_exception(failure_);
     const OnDevice on(device_);
     auto* const target = static_cast<cudaStream_t>(stream.handle);
-    if (is_capturing(target)) throw Error(kCaptured);
+    if (is_capturing(target)) throw Error(backend::kCaptured);
     if (view.count > 0)
       HALFWATCH_CUDA(launch_scan, view, of(on_device_, batch) + slot, multiprocessors_, target);
     if (slot == 0) ++in_use_;

@@ -16,7 +16,8 @@ if(HALFWATCH_WITH_CUDA)
   target_sources(halfwatch_tests PRIVATE ${gpu_tests})
   target_link_libraries(halfwatch_tests PRIVATE CUDA::cudart_static "${LibTorch_ROOT}/lib/libc10_cuda.so")
 endif()
-add_custom_target(cpp_tests DEPENDS halfwatch_tests emulated_gpu_tests lines_tests demo repair server)
+add_custom_target(cpp_tests DEPENDS halfwatch_tests emulated_gpu_tests other_device_tests lines_tests
+  demo repair server)
 
 # Programs as users build them.
 add_library(test_plugin MODULE programs/plugin.cpp)
@@ -105,6 +106,15 @@ function(add_emulated_gpu_tests name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT HALFWATCH_REQUIRE_GPU=1)
 endfunction()
 add_emulated_gpu_tests(emulated_gpu)
+
+# A back end that is not CUDA's, with no change to the library.
+add_executable(other_device_tests
+  other_device/backend.cpp other_device/device_test.cpp other_device/torch_device.cpp)
+target_link_libraries(other_device_tests PRIVATE suite halfwatch_objects)
+target_precompile_headers(other_device_tests REUSE_FROM suite)
+target_compile_options(other_device_tests PRIVATE -fPIC)
+halfwatch_unite(other_device_tests)
+add_test(NAME other_device COMMAND other_device_tests --gtest_filter=OtherDevice* --gtest_brief=1)
 
 # `make tsan` instruments all of the library, which takes minutes. This has only the back end, so
 # what the rest allocates and frees must be ignored: its reference counts are not seen.

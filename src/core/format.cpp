@@ -22,8 +22,7 @@ constexpr double power_of_two(int exponent) {
          power_of_two(exponent - e.bias - e.mantissa_bits);
 }
 
-constexpr Limits limits_of(Format format, std::string_view name) {
-  const Encoding e = encoding(format);
+constexpr Limits limits_of(const Encoding& e, std::string_view name) {
   return {name, value_of(e, e.largest), value_of(e, uint64_t{1} << e.mantissa_bits), value_of(e, 1),
           power_of_two(-e.mantissa_bits)};
 }
@@ -36,15 +35,11 @@ constexpr std::array<Encoding, kFormats> kEncodingOf = [] {
   return all;
 }();
 
-constexpr std::array<Limits, kFormats> kLimitsOf = {limits_of(Format::fp16, "fp16"),
-                                                    limits_of(Format::bf16, "bf16"),
-                                                    limits_of(Format::fp32, "fp32"),
-                                                    limits_of(Format::fp64, "fp64"),
-                                                    limits_of(Format::e4m3fn, "fp8_e4m3fn"),
-                                                    limits_of(Format::e5m2, "fp8_e5m2"),
-                                                    limits_of(Format::e4m3fnuz, "fp8_e4m3fnuz"),
-                                                    limits_of(Format::e5m2fnuz, "fp8_e5m2fnuz"),
-                                                    limits_of(Format::e8m0fnu, "fp8_e8m0fnu")};
+constexpr std::array<Limits, kFormats> kLimitsOf = [] {
+  std::array<Limits, kFormats> all{};
+  for (size_t i = 0; i < all.size(); ++i) all[i] = limits_of(kEncodingOf[i], kFormatNames[i]);
+  return all;
+}();
 
 const Limits* limits(std::string_view name) {
   for (const Limits& entry : kLimitsOf) {

@@ -14,8 +14,28 @@
 
 namespace halfwatch::detail {
 
-enum class Format : uint8_t { fp16, bf16, fp32, fp64, e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, e8m0fnu };
-inline constexpr int kFormats = 9;
+// A format, its name in reports, LibTorch's ScalarType for it, and the members of its Encoding.
+// clang-format off
+#define HALFWATCH_FORMATS(ROW)                                                                          \
+  ROW(fp16,     "fp16",         Half,            2, 10, 15,   0x8000,      0x7bff,     true,  false)    \
+  ROW(bf16,     "bf16",         BFloat16,        2, 7,  127,  0x8000,      0x7f7f,     true,  false)    \
+  ROW(fp32,     "fp32",         Float,           4, 23, 127,  0x80000000,  0x7f7fffff, true,  false)    \
+  ROW(fp64,     "fp64",         Double,          8, 52, 1023, 1ULL << 63U, 0x7fefffffffffffff, true, false) \
+  ROW(e4m3fn,   "fp8_e4m3fn",   Float8_e4m3fn,   1, 3,  7,    0x80,        0x7e,       false, false)    \
+  ROW(e5m2,     "fp8_e5m2",     Float8_e5m2,     1, 2,  15,   0x80,        0x7b,       true,  false)    \
+  ROW(e4m3fnuz, "fp8_e4m3fnuz", Float8_e4m3fnuz, 1, 3,  8,    0x80,        0x7f,       false, true)     \
+  ROW(e5m2fnuz, "fp8_e5m2fnuz", Float8_e5m2fnuz, 1, 2,  16,   0x80,        0x7f,       false, true)     \
+  ROW(e8m0fnu,  "fp8_e8m0fnu",  Float8_e8m0fnu,  1, 0,  127,  0,           0xff,       false, false)
+// clang-format on
+
+#define HALFWATCH_ENUMERATOR(format, ...) format,
+enum class Format : uint8_t { HALFWATCH_FORMATS(HALFWATCH_ENUMERATOR) };
+#undef HALFWATCH_ENUMERATOR
+
+#define HALFWATCH_NAME(format, name, ...) std::string_view(name),
+inline constexpr std::array kFormatNames{HALFWATCH_FORMATS(HALFWATCH_NAME)};
+#undef HALFWATCH_NAME
+inline constexpr int kFormats = kFormatNames.size();
 
 struct Encoding {
   int bytes;
@@ -29,26 +49,13 @@ struct Encoding {
 
 HALFWATCH_HD constexpr Encoding encoding(Format format) {
   switch (format) {
-    case Format::fp16:
-      return {2, 10, 15, 0x8000, 0x7bff, true, false};
-    case Format::bf16:
-      return {2, 7, 127, 0x8000, 0x7f7f, true, false};
-    case Format::fp32:
-      return {4, 23, 127, 0x80000000, 0x7f7fffff, true, false};
-    case Format::fp64:
-      return {8, 52, 1023, 0x8000000000000000, 0x7fefffffffffffff, true, false};
-    case Format::e4m3fn:
-      return {1, 3, 7, 0x80, 0x7e, false, false};
-    case Format::e5m2:
-      return {1, 2, 15, 0x80, 0x7b, true, false};
-    case Format::e4m3fnuz:
-      return {1, 3, 8, 0x80, 0x7f, false, true};
-    case Format::e5m2fnuz:
-      return {1, 2, 16, 0x80, 0x7f, false, true};
-    case Format::e8m0fnu:
-      break;
+#define HALFWATCH_CASE(format, name, scalar_type, ...) \
+  case Format::format:                                 \
+    return {__VA_ARGS__};
+    HALFWATCH_FORMATS(HALFWATCH_CASE)
+#undef HALFWATCH_CASE
   }
-  return {1, 0, 127, 0, 0xff, false, false};
+  return {};
 }
 
 /// For the host, where a lookup is quicker.

@@ -8,31 +8,23 @@
 #include <array>
 #include <unordered_set>
 
+#include "core/format.h"
+
 namespace halfwatch::inputs {
 namespace {
 
 using Name = std::pair<std::string_view, at::ScalarType>;
 
 /// A dtype's first name is the one that reports use.
-constexpr auto kNames = std::to_array<Name>({{"fp16", at::kHalf},
-                                             {"float16", at::kHalf},
-                                             {"half", at::kHalf},
-                                             {"bf16", at::kBFloat16},
-                                             {"bfloat16", at::kBFloat16},
-                                             {"fp32", at::kFloat},
-                                             {"float32", at::kFloat},
-                                             {"float", at::kFloat},
-                                             {"fp64", at::kDouble},
-                                             {"float64", at::kDouble},
-                                             {"fp8_e4m3fn", at::kFloat8_e4m3fn},
-                                             {"fp8_e5m2", at::kFloat8_e5m2},
-                                             {"fp8_e4m3fnuz", at::kFloat8_e4m3fnuz},
-                                             {"fp8_e5m2fnuz", at::kFloat8_e5m2fnuz},
-                                             {"int64", at::kLong},
+#define HALFWATCH_NAME(format, name, scalar_type, ...) {name, at::ScalarType::scalar_type},
+constexpr auto kNames = std::to_array<Name>({HALFWATCH_FORMATS(HALFWATCH_NAME) // then other spellings
+{"float16", at::kHalf},{"half", at::kHalf},{"bfloat16", at::kBFloat16},{"float32", at::kFloat},{"float", at::kFloat},{"float64", at::kDouble},
+{"int64", at::kLong},
                                              {"long", at::kLong},
                                              {"int32", at::kInt},
                                              {"uint8", at::kByte},
                                              {"bool", at::kBool}});
+#undef HALFWATCH_NAME
 
 }  // namespace
 

@@ -266,7 +266,7 @@ class Forecast final : public Analysis {
 
 Report forecast(const Computation& fn, c10::ScalarType target, Options options, Casts casts) {
   if (!c10::isFloatingType(target) || c10::elementSize(target) > 2 || !format_of(target) ||
-      target == at::kFloat8_e8m0fnu) {
+      encoding(*format_of(target)).sign == 0) {
     throw Error(
         fmt::format("forecast: the target must be fp16, bf16 or a signed fp8 format, not {}",
                     dtype_name(target)));

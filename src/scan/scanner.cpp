@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "scan/cpu.h"
-#include "scan/cuda.h"
+#include "scan/backend.h"
 #include "scan/tensor.h"
 
 namespace halfwatch {
@@ -23,7 +23,7 @@ Scanner::Scanner(int delay) {
 Scanner::Gpu& Scanner::pools_of(c10::Device gpu) {
   const auto found = gpus_.find(gpu.index());
   if (found != gpus_.end()) return found->second;
-  return gpus_.try_emplace(gpu.index(), SlotPool(cuda::acquire(gpu)), SlotPool(cuda::acquire(gpu)))
+  return gpus_.try_emplace(gpu.index(), SlotPool(backend::acquire(gpu)), SlotPool(backend::acquire(gpu)))
       .first->second;
 }
 
@@ -35,17 +35,17 @@ void Scanner::submit(const at::Tensor& tensor, Ticket& ticket, std::optional<voi
     return;
   }
   SlotPool& pool = on_cpu ? *delayed_ : pools_of(tensor.device()).late;
-  ticket.number = pool.submit(view, on_cpu ? Stream() : cuda::stream_on(tensor.device(), stream));
+  ticket.number = pool.submit(view, on_cpu ? Stream() : backend::stream_on(tensor.device(), stream));
   ticket.pool = &pool;
 }
 
 Stats Scanner::scan(const at::Tensor& tensor, std::optional<void*> stream) {
   const View view = view_of(tensor);
   if (tensor.is_cpu() || view.count == 0) return scan_now(view);
-  if (cuda::capturing(tensor.device(), stream))
+  if (backend::capturing(tensor.device(), stream))
     throw Error("cannot read a tensor while its stream is capturing a CUDA graph");
   SlotPool& pool = pools_of(tensor.device()).at_once;
-  return pool.take(pool.submit(view, cuda::stream_on(tensor.device(), stream)));
+  return pool.take(pool.submit(view, backend::stream_on(tensor.device(), stream)));
 }
 
 std::optional<Stats> Scanner::try_scan(const at::Tensor& tensor) {
@@ -61,18 +61,18 @@ void Scanner::fence(c10::Device gpu, Ticket& ticket, std::optional<void*> stream
   View nothing{};
   set_contiguous(nothing, 0);
   SlotPool& pool = pools_of(gpu).late;
-  ticket.number = pool.submit(nothing, cuda::stream_on(gpu, stream));
+  ticket.number = pool.submit(nothing, backend::stream_on(gpu, stream));
   ticket.pool = &pool;
 }
 
 void Scanner::reading(Gpus::iterator next, c10::function_ref<void()> fn) {
   if (next == gpus_.end()) return fn();
-  cuda::on_stream({at::kCUDA, next->first}, next->second.at_once.device().own_stream(),
+  backend::on_stream({backend::kType, next->first}, next->second.at_once.device().own_stream(),
                   [&] { reading(std::next(next), fn); });
 }
 
 void Scanner::order_reads_after(c10::Device gpu, std::optional<void*> stream) {
-  pools_of(gpu).at_once.device().join(cuda::stream_on(gpu, stream).handle);
+  pools_of(gpu).at_once.device().join(backend::stream_on(gpu, stream).handle);
 }
 
 }  // namespace detail

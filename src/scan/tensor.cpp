@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 
 #include "core/quiet.h"
-#include "scan/cuda.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -27,7 +26,7 @@ at::Tensor stored_values(const at::Tensor& tensor) {
   if (tensor.is_sparse()) return tensor._values();
   if (tensor.is_sparse_csr()) return tensor.values();
   if (tensor.is_mkldnn()) return tensor.to_dense();
-  if (!has_only(tensor, kPlainKeys | kLazyKeys)) return {};
+  if (!has_only(tensor, plain_keys() | kLazyKeys)) return {};
   if (tensor._is_zerotensor()) return tensor.new_zeros(tensor.sizes());
   return tensor.resolve_conj().resolve_neg();
 }
@@ -55,10 +54,11 @@ Readable readable(const at::Tensor& tensor) {
   const char* const wrapper = "a wrapper or fake tensor";
   if (tensor.key_set().has_any(wrappers)) return {{}, wrapper};
   if (tensor.is_meta()) return {{}, "a meta tensor"};
-  if (!tensor.is_cpu() && !tensor.is_cuda()) return {{}, "a device other than CPU and CUDA"};
-  if (tensor.is_cuda() && !cuda::built()) return {{}, "a CUDA tensor, in a build without CUDA"};
+  const char* const elsewhere =
+      tensor.is_cpu() ? nullptr : backend::why_not(tensor.device().type());
+  if (elsewhere != nullptr) return {{}, elsewhere};
   if (is_plain(tensor)) return {tensor};
-  if (tensor.is_cuda() && cuda::capturing(tensor.device())) return {{}, cuda::kCaptured};
+  if (!tensor.is_cpu() && backend::capturing(tensor.device())) return {{}, backend::kCaptured};
   at::Tensor values = stored_values(tensor);
   if (!values.defined() || !is_plain(values)) return {{}, wrapper};
   return {std::move(values)};
@@ -97,10 +97,10 @@ at::Tensor wrap(const Buffer& buffer) {
   if (reinterpret_cast<uintptr_t>(buffer.data) % alignment != 0) {
     throw Error(fmt::format("the buffer's data is not aligned to {} bytes", alignment));
   }
-  if (buffer.device >= 0) cuda::require_device(buffer.device);
+  if (buffer.device >= 0) backend::require_device(buffer.device);
   const at::Device device =
       buffer.device < 0 ? at::Device(at::kCPU)
-                        : at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(buffer.device));
+                        : at::Device(backend::kType, static_cast<c10::DeviceIndex>(buffer.device));
   const Quiet quiet;
   return at::for_blob(const_cast<void*>(buffer.data), {buffer.count})  // only ever read
       .options(at::TensorOptions(buffer.dtype).device(device))

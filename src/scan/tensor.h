@@ -8,32 +8,19 @@
 #include <optional>
 #include <string>
 
+#include "scan/backend.h"
 #include "scan/view.h"
 
 namespace halfwatch::detail {
 
 /// The format of a floating-point dtype, or of a complex dtype's parts.
 inline std::optional<Format> format_of(at::ScalarType dtype) {
-  using T = at::ScalarType;
   switch (dtype) {
-    case T::Half:
-      return Format::fp16;
-    case T::BFloat16:
-      return Format::bf16;
-    case T::Float:
-      return Format::fp32;
-    case T::Double:
-      return Format::fp64;
-    case T::Float8_e4m3fn:
-      return Format::e4m3fn;
-    case T::Float8_e5m2:
-      return Format::e5m2;
-    case T::Float8_e4m3fnuz:
-      return Format::e4m3fnuz;
-    case T::Float8_e5m2fnuz:
-      return Format::e5m2fnuz;
-    case T::Float8_e8m0fnu:
-      return Format::e8m0fnu;
+#define HALFWATCH_CASE(format, name, scalar_type, ...) \
+  case at::ScalarType::scalar_type:                    \
+    return Format::format;
+    HALFWATCH_FORMATS(HALFWATCH_CASE)
+#undef HALFWATCH_CASE
     default:
       if (c10::isComplexType(dtype)) return format_of(c10::toRealValueType(dtype));
       return std::nullopt;
@@ -52,21 +39,20 @@ inline bool is_exact(const at::Tensor& tensor) {
 }
 
 // A list of what is known to be plain, so that a wrapper added to LibTorch later is never read.
-inline constexpr c10::DispatchKeySet kPlainKeys(
-    {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::AutogradCPU,
-     c10::DispatchKey::AutogradCUDA, c10::DispatchKey::ADInplaceOrView,
-     c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA});
+inline constexpr c10::DispatchKeySet kPlainCpuKeys({c10::DispatchKey::CPU,
+                                                    c10::DispatchKey::AutogradCPU,
+                                                    c10::DispatchKey::ADInplaceOrView,
+                                                    c10::DispatchKey::AutocastCPU});
 
-inline constexpr c10::DispatchKeySet kPlainCpuKeys =
-    kPlainKeys.remove_backend(c10::BackendComponent::CUDABit);
+inline c10::DispatchKeySet plain_keys() { return kPlainCpuKeys | backend::kKeys; }
 
 inline bool has_only(const at::Tensor& tensor, c10::DispatchKeySet keys) {
   return (tensor.key_set().raw_repr() & ~keys.raw_repr()) == 0;
 }
 
-/// Strided CPU or CUDA memory that means what it says: no wrapper, no lazy sign.
+/// Strided CPU or GPU memory that means what it says: no wrapper, no lazy sign.
 inline bool is_plain(const at::Tensor& tensor) {
-  return has_only(tensor, kPlainKeys) && tensor.unsafeGetTensorImpl()->unsafe_storage();
+  return has_only(tensor, plain_keys()) && tensor.unsafeGetTensorImpl()->unsafe_storage();
 }
 
 /// Whether a plain tensor views each element of its storage once.

@@ -13,6 +13,7 @@
 #include "core/quiet.h"
 #include "core/torch_version.h"
 #include "naming/host.h"
+#include "scan/backend.h"
 #include "sources/common_ops.h"
 #include "sources/frames.h"
 #include "trace/step.h"
@@ -187,7 +188,7 @@ void deliver_findings() {
 
 void before_resize(const c10::Storage& memory) {
   static const auto* const op = new Op{.name = "resize_", .traits = kMetadata};
-  if (!hook_active() || (memory.device_type() != at::kCPU && memory.device_type() != at::kCUDA))
+  if (!hook_active() || (memory.device_type() != at::kCPU && memory.device_type() != backend::kType))
     return;
   const Frame& frame = *current_frame();
   const c10::IValue tensor = over(memory, at::kByte, {0}, {1}, 0);

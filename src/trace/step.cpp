@@ -7,7 +7,7 @@ namespace halfwatch::detail {
 
 at::Tensor over(c10::Storage memory, at::ScalarType dtype, at::IntArrayRef shape,
                 at::IntArrayRef strides, int64_t offset) {
-  const auto key = memory.device_type() == at::kCUDA ? at::DispatchKey::CUDA : at::DispatchKey::CPU;
+  const auto key = c10::computeDispatchKey(dtype, at::kStrided, memory.device());
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(memory), c10::DispatchKeySet(key), c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, offset);

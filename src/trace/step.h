@@ -11,6 +11,7 @@
 #include "core/diagnosis.h"
 #include "naming/call_stack.h"
 #include "naming/frame.h"
+#include "scan/backend.h"
 #include "scan/scanner.h"
 #include "trace/budget.h"
 #include "trace/storage.h"
@@ -133,7 +134,7 @@ inline bool is_auxiliary(const Step& step, const Value& output) {
   return step.op->is(kAuxiliary) && output.position != (fills ? 1 : 0);
 }
 
-inline bool on_gpu(const Value& value) { return value.device.is_cuda(); }
+inline bool on_gpu(const Value& value) { return value.device.type() == backend::kType; }
 
 inline bool has_non_finite(const Value& output) {
   return output.ticket.stats && non_finite(*output.ticket.stats) > 0;

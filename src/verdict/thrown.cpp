@@ -77,7 +77,7 @@ bool Judge::thrown(Step& step, std::string_view message) {
     diagnosis.format = &limits(dtype);
     for (const Value& input : step.inputs | std::views::reverse) {
       const Narrowed& narrowed = input.storage->narrowed;
-      diagnosis.on_gpu |= input.tensor.is_cuda();
+      diagnosis.on_gpu |= on_gpu(input);
       if (input.dtype != dtype || narrowed.by == nullptr) continue;
       diagnosis.narrowed_by = narrowed.by->name;
       diagnosis.narrowed_at = narrowed.index;

@@ -6,7 +6,7 @@
 
 #include "core/quiet.h"
 #include "naming/host.h"
-#include "scan/cuda.h"
+#include "scan/backend.h"
 #include "scan/tensor.h"
 #include "verdict/rows.h"
 #include "watch/scatter.h"
@@ -42,7 +42,7 @@ void name_weight(Storage& storage, const at::Tensor& tensor, const Compiled& ker
 }  // namespace
 
 std::optional<at::ScalarType> Session::autocast_dtype() {
-  for (const at::DeviceType device : {at::kCUDA, at::kCPU}) {
+  for (const at::DeviceType device : {backend::kType, at::kCPU}) {
     if (at::autocast::is_autocast_enabled(device)) return at::autocast::get_autocast_dtype(device);
   }
   return std::nullopt;
@@ -69,7 +69,7 @@ void Session::adopt(const c10::IValue& filled) {
 
 /// Nothing may be launched or waited for while a stream records a graph.
 void Session::throw_if_capturing(const at::Tensor& tensor, std::optional<void*> stream) {
-  if (tensor.is_cuda() && cuda::capturing(tensor.device(), stream)) throw Error(cuda::kCaptured);
+  if (tensor.device().type() == backend::kType && backend::capturing(tensor.device(), stream)) throw Error(backend::kCaptured);
 }
 
 void Session::package_ran() {

@@ -1,7 +1,7 @@
 // Handing steps to the judge in the order of their ops, at once or as their statistics arrive.
 
 #include "core/quiet.h"
-#include "scan/cuda.h"
+#include "scan/backend.h"
 #include "watch/scatter.h"
 #include "watch/session.h"
 
@@ -17,12 +17,12 @@ void Session::submit(StepPtr step) {
 void Session::catch_up(int64_t room) {
   storages_.most_young = std::max(storages_.most_young, backlog_.size() + 4);
   const auto due = [&] { return backlog_.due(room); };
-  if (due() && !(gpu_ && cuda::capturing(*gpu_))) judge_while(due);
+  if (due() && !(gpu_ && backend::capturing(*gpu_))) judge_while(due);
 }
 
 void Session::judge_all() {
   if (backlog_.empty()) return;
-  if (gpu_ && cuda::capturing(*gpu_)) throw Error(cuda::kCaptured);
+  if (gpu_ && backend::capturing(*gpu_)) throw Error(backend::kCaptured);
   judge_while([] { return true; });
 }
 

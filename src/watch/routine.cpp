@@ -10,7 +10,7 @@
 #include "core/formula.h"
 #include "core/recycle.h"
 #include "scan/cpu.h"
-#include "scan/cuda.h"
+#include "scan/backend.h"
 #include "scan/tensor.h"
 #include "verdict/detect.h"
 #include "watch/session.h"
@@ -31,7 +31,7 @@ bool is_ordinary(at::ScalarType dtype) {
 /// A tensor without dimensions may stand for a number, which only a Step reads.
 bool fits_a_sketch(const at::Tensor& tensor, c10::Device device) {
   return is_plain(tensor) && tensor.device() == device && tensor.numel() > 0 &&
-         tensor.dim() <= Sketch::kMostDimensions && (tensor.dim() > 0 || device.is_cuda()) &&
+         tensor.dim() <= Sketch::kMostDimensions && (tensor.dim() > 0 || !device.is_cpu()) &&
          storage_of(tensor)->resizable();
 }
 
@@ -187,7 +187,7 @@ bool Session::sketch(const Call& call) {
     return false;
   }
   const c10::Device device = output->device();
-  if (!fits_a_sketch(*output, device) || (device.is_cuda() && !cuda::built())) return false;
+  if (!fits_a_sketch(*output, device) || (!device.is_cpu() && backend::why_not(device.type()) != nullptr)) return false;
 
   auto sketch = make_recycled<Sketch>(op);
   for (size_t i = 0; i < call.args.size(); ++i) {
@@ -216,7 +216,7 @@ bool Session::sketch(const Call& call) {
   storage.made_at = sketch->serial = ++serial_;
   storage.begin_write(op, serial_, /*whole=*/true);
   for (const Sketch::Operand& input : sketch->inputs()) input.storage->last_use = serial_;
-  if (device.is_cuda()) gpu_ = device;
+  if (!device.is_cpu()) gpu_ = device;
   sketch->index = ++ledger.data.counts.ops;
   sketch->scope = namer.name(call, call.results);
   sketch->stack = take_call_stack(call.frame);

@@ -8,7 +8,7 @@
 #include "core/quiet.h"
 #include "core/recycle.h"
 #include "naming/host.h"
-#include "scan/cuda.h"
+#include "scan/backend.h"
 #include "scan/tensor.h"
 
 namespace halfwatch::detail {
@@ -293,7 +293,7 @@ void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*>
   if (why_not != nullptr) throw Error(why_not);
   if (values.numel() == 0) return;
   throw_if_capturing(values, stream);
-  if (values.is_cuda()) gpu_ = values.device();
+  if (!values.is_cpu()) gpu_ = values.device();
   // A copy to the host may still be on its way.
   if (const Storage* known = storages_.find(values)) judge_keepers(*known, {});
   const auto checked = make_recycled<Step>(op);

@@ -1,7 +1,7 @@
 // Before memory is overwritten or freed: what the steps that may be replayed still need of it.
 
 #include "core/quiet.h"
-#include "scan/cuda.h"
+#include "scan/backend.h"
 #include "scan/tensor.h"
 #include "watch/session.h"
 
@@ -81,9 +81,9 @@ void Session::judge_keepers(const Storage& storage, const Write& write) {
 
 void Session::copy_in_order(const at::Tensor& like, std::optional<void*> stream,
                             c10::function_ref<void()> copy) {
-  if (!like.is_cuda()) return copy();
+  if (like.device().type() != backend::kType) return copy();
   if (stream) {
-    cuda::on_stream(like.device(), *stream, copy);
+    backend::on_stream(like.device(), *stream, copy);
   } else {
     copy();
   }

@@ -7,10 +7,9 @@
 namespace halfwatch {
 namespace {
 
-constexpr std::array kDtypes = {
-    at::kHalf,          at::kBFloat16,    at::kFloat,           at::kDouble,
-    at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kFloat8_e4m3fnuz, at::kFloat8_e5m2fnuz,
-    at::kFloat8_e8m0fnu};
+#define HALFWATCH_DTYPE(format, name, scalar_type, ...) at::ScalarType::scalar_type,
+constexpr std::array kDtypes = {HALFWATCH_FORMATS(HALFWATCH_DTYPE)};
+#undef HALFWATCH_DTYPE
 
 /// One instruction set of this CPU, or 0 for the GPU.
 class Scan : public ::testing::TestWithParam<int64_t> {

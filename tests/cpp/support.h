@@ -9,7 +9,7 @@
 #include <string>
 
 #include "../reference.h"
-#include "scan/cuda.h"
+#include "scan/backend.h"
 
 namespace halfwatch {
 
@@ -66,7 +66,7 @@ struct Folder {
 
 /// Skips without a GPU, or fails if HALFWATCH_REQUIRE_GPU is set.
 inline void require_gpu() {
-  if (detail::cuda::built() && at::hasCUDA()) return;
+  if (detail::backend::why_not(at::kCUDA) == nullptr && at::hasCUDA()) return;
   // NOLINTNEXTLINE(concurrency-mt-unsafe)
   if (std::getenv("HALFWATCH_REQUIRE_GPU") != nullptr) FAIL() << "no GPU";
   GTEST_SKIP() << "no GPU";

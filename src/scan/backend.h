@@ -1,8 +1,10 @@
 #pragma once
 
-// What the rest of the library needs of CUDA. cuda/scanner.cpp or cuda/absent.cpp implements it.
+// What the library needs of the one kind of device that it scans besides the CPU. cuda/ implements
+// it, and tests/other_device does so for a device that is not CUDA.
 
 #include <c10/core/Device.h>
+#include <c10/core/DispatchKeySet.h>
 #include <c10/util/FunctionRef.h>
 
 #include <memory>
@@ -10,14 +12,19 @@
 
 #include "scan/pool.h"
 
-namespace halfwatch::detail::cuda {
+namespace halfwatch::detail::backend {
 
 inline constexpr const char* kCaptured = "work captured into a CUDA graph";
 
-bool built();
+extern const c10::DeviceType kType;
+/// The keys that an ordinary tensor on such a device has, and one on the CPU has not.
+extern const c10::DispatchKeySet kKeys;
+
+/// Why a tensor on that kind of device cannot be scanned, or null if it can.
+const char* why_not(c10::DeviceType type);
 /// Throws Error if the build or the machine has no such device.
 void require_device(int index);
-/// The `given` cudaStream_t, or else LibTorch's current stream on the device.
+/// The `given` stream, or else LibTorch's current one on the device.
 Stream stream_on(c10::Device device, std::optional<void*> given = {});
 /// Whether that stream is recording a graph, in which case nothing may be launched or waited for.
 /// False once the device has failed.
@@ -28,4 +35,4 @@ void on_stream(c10::Device device, void* stream, c10::function_ref<void()> fn);
 /// Slots on the device, for the caller alone.
 std::shared_ptr<Device> acquire(c10::Device device);
 
-}  // namespace halfwatch::detail::cuda
+}  // namespace halfwatch::detail::backend
