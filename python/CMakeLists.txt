@@ -4,6 +4,11 @@ Python_add_library(halfwatch_python MODULE WITH_SOABI
   binding/host.cpp binding/module.cpp binding/names.cpp binding/probe.cpp binding/repair.cpp
   binding/results.cpp)
 halfwatch_unite(halfwatch_python)
+add_custom_command(OUTPUT docstrings.inc
+  COMMAND Python::Interpreter binding/docstrings.py halfwatch/_C.pyi "${CMAKE_CURRENT_BINARY_DIR}/docstrings.inc"
+  DEPENDS binding/docstrings.py halfwatch/_C.pyi WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}" VERBATIM)
+target_sources(halfwatch_python PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/docstrings.inc")
+target_include_directories(halfwatch_python PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 set_target_properties(halfwatch_python PROPERTIES
   OUTPUT_NAME _C INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR};$ORIGIN/../torch/lib")
 target_link_libraries(halfwatch_python PRIVATE

@@ -9,7 +9,7 @@
 
 namespace halfwatch {
 
-/// For EXPECT_THAT(report, IsOk()).
+/// Matches a report that is ok: `EXPECT_THAT(report, IsOk())`.
 inline auto IsOk() { return ::testing::Property("ok", &Report::ok, true); }
 
 namespace detail {
@@ -56,20 +56,22 @@ template <class Fn>
 
 }  // namespace detail
 
-// Matchers on the first finding. Each takes a value or another matcher.
+/// Matches a report whose first finding has this kind, given as a value or a matcher.
 inline auto FirstKind(const ::testing::Matcher<Kind>& kind) {
   return detail::first_finding("kind", &Finding::kind, kind);
 }
+/// Matches a report whose first finding has an op name that `op` matches.
 inline auto FirstOp(const ::testing::Matcher<const std::string&>& op) {
   return detail::first_finding("op", &Finding::op, op);
 }
-/// Text matches as a rule does: "pow" is aten::pow and aten::pow_.
+/// Matches a report whose first finding matches a rule: "pow" is `aten::pow` and `aten::pow_`.
 template <class Text>
   requires std::is_convertible_v<const Text&, std::string>
 auto FirstOp(const Text& rule) {
   return ::testing::Property("first", &Report::first,
                              ::testing::Optional(detail::MatchesRule{std::string(rule)}));
 }
+/// Matches a report whose first finding has this scope, given as text or a matcher.
 inline auto FirstScope(const ::testing::Matcher<const std::string&>& scope) {
   return detail::first_finding("scope", &Finding::scope, scope);
 }
@@ -82,13 +84,15 @@ inline auto FirstScope(const ::testing::Matcher<const std::string&>& scope) {
                                                  [&] { return __extension__({ __VA_ARGS__; }); }), \
                 on_failure)
 
-/// Fails, printing the report, unless a watch around the statement is ok.
+/// Fails the test, printing the report, unless a watch around the expression or statement is ok.
 #define EXPECT_NO_OVERFLOW(...) HALFWATCH_CHECK_(GTEST_NONFATAL_FAILURE_, (), __VA_ARGS__)
+/// As EXPECT_NO_OVERFLOW, and returns from the test if it fails.
 #define ASSERT_NO_OVERFLOW(...) HALFWATCH_CHECK_(GTEST_FATAL_FAILURE_, (), __VA_ARGS__)
 
-/// The same with Options: a variable, or braces. As in any macro, a comma needs parentheses
-/// around it: (halfwatch::Options{.model = model, .strict = true}).
+/// As EXPECT_NO_OVERFLOW, with Options: a variable, or braces. As in any macro, a comma needs
+/// parentheses around it: `(halfwatch::Options{.model = model, .strict = true})`.
 #define EXPECT_NO_OVERFLOW_WITH(options, ...) \
   HALFWATCH_CHECK_(GTEST_NONFATAL_FAILURE_, (options), __VA_ARGS__)
+/// As EXPECT_NO_OVERFLOW_WITH, and returns from the test if it fails.
 #define ASSERT_NO_OVERFLOW_WITH(options, ...) \
   HALFWATCH_CHECK_(GTEST_FATAL_FAILURE_, (options), __VA_ARGS__)

@@ -37,13 +37,17 @@ struct ModuleTree {
 /// it again after moving the model to another dtype or device.
 class HALFWATCH_API Modules {
  public:
+  /// No model: ops have no module paths.
   Modules() = default;
+  /// For halfwatch's own use.
   explicit Modules(detail::ModuleTree tree);
 
+  /// From a `torch::nn::Module` or a `torch::jit::Module`.
   template <class Model>
     requires requires(const Model& model) { model.named_parameters(); }
   Modules(const Model& model) : Modules(tree_of(model)) {}  // NOLINT(*-explicit-constructor)
 
+  /// From a module holder or a pointer to a module. Throws Error if it is null.
   template <class Holder>
     requires requires(const Holder& holder) { holder->named_parameters(); }
   Modules(const Holder& holder) : Modules(model_in(holder)) {}  // NOLINT(*-explicit-constructor)

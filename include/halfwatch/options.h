@@ -12,9 +12,13 @@
 
 namespace halfwatch {
 
-enum class OnFinding : uint8_t { record, raise };
+/// What a watch does about a finding.
+enum class OnFinding : uint8_t {
+  record,  ///< Put it into the report, and go on.
+  raise,  ///< Throw FindingError.
+};
 
-/// See docs/options.md. A bad value is refused with an Error that names the option.
+/// The settings of a watch. A bad value is refused with an Error that names the option.
 struct Options {
   /// The model that gives ops their module paths: the same as Watch::name_modules.
   Modules model{};
@@ -24,10 +28,12 @@ struct Options {
   /// Called once for each new finding. Its own tensor ops are not watched.
   std::function<void(const Finding&)> callback{};
 
-  /// Rules read "op", "@scope" or "op@scope". `*` is a wildcard, and a scope covers all below it.
+  /// If not empty, only ops that match one of these rules are watched. A rule reads `op`, `@scope`
+  /// or `op@scope`; `*` is a wildcard, and a scope covers all below it.
   std::vector<std::string> include{};
+  /// Ops that match one of these rules are not watched.
   std::vector<std::string> exclude{};
-  /// Findings that match become notes.
+  /// Findings that match one of these rules become notes, and unsettled suspects are accepted.
   std::vector<std::string> allow{};
 
   /// Every note is a finding, unless it is allowed.
@@ -40,24 +46,30 @@ struct Options {
   bool synchronous = false;
   /// Fills memory from `empty` with NaN, so that reading it fails every time.
   bool poison_empty = false;
-  /// Less headroom than this gets a note; 0 turns that off.
+  /// An op with less headroom than this gets a note; 0 turns that off.
   double near_miss_bits = 1;
 
   /// Bounds each of: the operands held for later, one replay, and the true values of suspects.
   int64_t replay_bytes = int64_t{256} << 20;
+  /// How many of the latest ops the report keeps.
   int64_t max_ops = 65536;
+  /// How many findings the report keeps, and how many notes. The earliest stay.
   int64_t max_findings = 100;
+  /// How many sites are totalled.
   int64_t max_sites = 16384;
 
-  /// If set, findings are saved to this folder, which never grows past `capture_bytes`.
+  /// If set, each finding is saved to this folder with its operands, for replay().
   std::filesystem::path capture_dir{};
+  /// The most that `capture_dir` may hold.
   int64_t capture_bytes = int64_t{256} << 20;
 
+  /// A name for the run, which the report and its findings carry.
   std::string label{};
-  /// Defaults to the RANK environment variable, else to the rank in the first collective.
+  /// This process's rank. The default is the RANK environment variable, else the rank in the first
+  /// collective.
   std::optional<int> rank{};
 
-  /// Less headroom than this is a finding.
+  /// An op with less headroom than this is a finding.
   double min_headroom_bits = 0;
   /// A run in which no op computes in this dtype is not ok.
   std::optional<at::ScalarType> require_dtype{};

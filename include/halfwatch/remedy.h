@@ -12,56 +12,67 @@
 
 namespace halfwatch {
 
-/// The sites to compute in fp32. See docs/remedy.md.
+/// The ops to compute in fp32, as find_plan() or repair() found them, or as you write them.
 struct HALFWATCH_API Plan {
+  /// One op in one module, or a pattern for several.
   struct Entry {
-    std::string scope;  ///< a module path; `*` is a wildcard
-    std::string op;     ///< "aten::pow"; `*` is a wildcard
+    std::string scope;  ///< A module path, in which `*` is a wildcard.
+    std::string op;     ///< An op such as "aten::pow", in which `*` is a wildcard.
     /// For torch::nn models, whose module paths are known only in hindsight: the module whose
     /// parameter was read last. Set by find_plan.
     std::optional<std::string> after{};
 
+    /// Compares every member.
     bool operator==(const Entry&) const = default;
   };
 
   /// The entries of like modules, as a person would act on them.
   struct Advice {
-    std::string modules;  ///< a pattern, such as "*.layer_norm"
-    std::vector<std::string> ops;
-    std::string source;  ///< "file:line" of the first of those ops, or empty
-    std::string why;
-    int64_t count = 0;    ///< of the modules that need it
-    int64_t matched = 0;  ///< of the modules that the pattern matches
+    std::string modules;  ///< A pattern for the modules, such as `*.layer_norm`.
+    std::vector<std::string> ops;  ///< The ops to keep in fp32 there.
+    std::string source;  ///< The "file:line" of the first of those ops, or empty.
+    std::string why;  ///< What fails otherwise.
+    int64_t count = 0;    ///< How many modules need it.
+    int64_t matched = 0;  ///< How many modules the pattern matches.
 
+    /// Compares every member.
     bool operator==(const Advice&) const = default;
   };
 
-  std::vector<Entry> entries{};
+  std::vector<Entry> entries{};  ///< What to compute in fp32.
 
-  // What find_plan or repair measured: the one against a wide run, the other against fp32.
-  bool verified = false;          ///< with the plan, the run is ok and within the tolerance
-  std::string reason{};           ///< why no plan helps, if it is not verified
-  std::optional<double> error{};  ///< relative L2 distance, of the output that is furthest off
-  int passes = 0;
-  std::vector<Advice> advice{};
+  bool verified = false;          ///< Whether a run with the plan was ok and within the tolerance.
+  std::string reason{};           ///< Why no plan helps, if it is not verified.
+  /// The relative L2 distance of the output that is furthest off: for find_plan() from a run with
+  /// every op in fp32, and for repair() from the fp32 model.
+  std::optional<double> error{};
+  int passes = 0;  ///< How many forward passes the search took.
+  std::vector<Advice> advice{};  ///< The entries, grouped by kind of module.
 
-  // Set by repair alone.
-  std::string dtype{};                     ///< the narrow format, such as "fp16"
-  std::optional<double> narrow_weights{};  ///< the share of the weights that is in it
-  std::optional<double> narrow_matmuls{};  ///< and of the work of matmuls, convolutions, attention
-  std::vector<std::string> warnings{};     ///< what the verification does not cover
+  std::string dtype{};                     ///< From repair(): the narrow format, such as "fp16".
+  std::optional<double> narrow_weights{};  ///< From repair(): the share of the weights in it.
+  /// From repair(): the share of the work of matmuls, convolutions and attention in it.
+  std::optional<double> narrow_matmuls{};
+  std::vector<std::string> warnings{};     ///< What the verification does not cover.
 
+  /// The number of entries.
   [[nodiscard]] size_t size() const { return entries.size(); }
+  /// The plan in the format that load() reads.
   [[nodiscard]] std::string to_json() const;
+  /// Reads what to_json() gave. Throws Error if the text is no plan.
   static Plan from_json(std::string_view json);
+  /// Reads a saved plan. Throws Error if the file is no plan.
   static Plan load(const std::filesystem::path& path);
+  /// Writes the plan as JSON. A failure leaves the old file whole.
   void save(const std::filesystem::path& path) const;
 };
 
 /// Prints the advice, and then the entries as module and op lists.
 HALFWATCH_API std::ostream& operator<<(std::ostream& out, const Plan& plan);
 
+/// The settings of find_plan().
 struct PlanOptions {
+  /// The options of the watch around each pass.
   Options watch{};
   /// The relative L2 distance from the wide run that the plan must reach.
   double tolerance = 0.01;
@@ -71,8 +82,8 @@ struct PlanOptions {
 
 /// What a forecast takes to become of the model's own casts to fp32.
 enum class Casts : uint8_t {
-  kept,      ///< as with `model.half()`
-  narrowed,  ///< as with a converter that rewrites an fp32 graph
+  kept,      ///< They stay in fp32, as with `model.half()`.
+  narrowed,  ///< They become narrow too, as with a converter that rewrites an fp32 graph.
 };
 
 namespace detail {
@@ -87,6 +98,7 @@ HALFWATCH_API std::optional<Difference> repeat(const Computation& fn, int times,
 /// Enforces a plan on the ops of its lifetime, alone or with a watch. Tensors keep their dtypes.
 class HALFWATCH_API Apply {
  public:
+  /// Starts enforcing. `model` is the one that the plan was found with.
   explicit Apply(const Plan& plan, const Modules& model = {});
   Apply(const Apply&) = delete;
   Apply& operator=(const Apply&) = delete;
@@ -102,6 +114,7 @@ class HALFWATCH_API Apply {
   bool asked_ = false;
 };
 
+/// Enforces a plan while the result lives: `auto guard = halfwatch::apply(plan, model);`
 [[nodiscard]] inline Apply apply(const Plan& plan, const Modules& model = {}) {
   return Apply(plan, model);
 }

@@ -12,6 +12,7 @@ struct Module;
 
 namespace halfwatch {
 
+/// The settings of repair().
 struct RepairOptions {
   /// The relative L2 distance from the fp32 model that every output must be within.
   double tolerance = 0.01;
@@ -21,10 +22,11 @@ struct RepairOptions {
   std::function<void(std::string_view)> progress{};
 };
 
+/// What repair() gives. Unpack it with `auto [fixed, plan]`.
 template <class Program>
 struct Repaired {
-  Program program;
-  Plan plan;
+  Program program;  ///< The repaired copy.
+  Plan plan;  ///< What stayed in fp32 and why, and how close the copy is.
 };
 
 /// A copy of an fp32 model whose `forward` takes, computes in and returns `dtype` (fp16 or bf16),

@@ -23,6 +23,7 @@ struct Access;
 /// thread. Watches nest, and each sees all the ops of its own lifetime.
 class HALFWATCH_API Watch {
  public:
+  /// Starts watching. `where` stands in for the line of an op that has no debug information.
   explicit Watch(Options options = {},
                  std::source_location where = std::source_location::current());
   Watch(const Watch&) = delete;
@@ -30,10 +31,12 @@ class HALFWATCH_API Watch {
   /// Finishes without throwing.
   ~Watch();
 
+  /// Takes module paths and weight names from `model`, as Options::model does.
   void name_modules(const Modules& model);
 
   /// Checks memory that no watched op wrote, such as another runtime's output, as an op `name`.
   void record(std::string_view name, const at::Tensor& tensor);
+  /// Checks raw host or device memory in the same way.
   void record(std::string_view name, const Buffer& buffer);
 
   /// Declares work that bypasses the dispatcher, so that the report is not ok.
@@ -52,10 +55,12 @@ class HALFWATCH_API Watch {
 /// Names the ops of its lifetime on this thread. Nested scopes join with a dot.
 class HALFWATCH_API Scope {
  public:
+  /// Opens the scope. `where` stands in for the line of an op that has no debug information.
   explicit Scope(std::string_view name,
                  std::source_location where = std::source_location::current());
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
+  /// Closes the scope.
   ~Scope();
 
  private:
@@ -65,9 +70,11 @@ class HALFWATCH_API Scope {
 /// Adds the current thread's ops to another thread's watch, for as long as both last.
 class HALFWATCH_API Attach {
  public:
+  /// Joins `watch` on the thread that calls this.
   explicit Attach(const Watch& watch);
   Attach(const Attach&) = delete;
   Attach& operator=(const Attach&) = delete;
+  /// Leaves the watch.
   ~Attach();
 
  private:
@@ -77,10 +84,11 @@ class HALFWATCH_API Attach {
 /// What a callable that returns void gives as its output.
 struct Nothing {};
 
+/// What a watched function returned, and the report on it. Unpack it with `auto [output, report]`.
 template <class Output, class Verdict = Report>
 struct Watched {
-  Output output;
-  Verdict report;
+  Output output;  ///< The result of the function, untouched.
+  Verdict report;  ///< The report; from a Monitor, an optional one.
 };
 
 namespace detail {
@@ -128,6 +136,7 @@ auto run_under(Watch& watch, Fn& fn) {
 HALFWATCH_API Report last_report();
 
 /// Calls `fn` under a watch: `auto [output, report] = halfwatch::run(fn);`
+/// A fault in the tensors that `fn` returns always counts. An exception passes through.
 template <class Fn>
 auto run(Fn&& fn, Options options = {},
          std::source_location where = std::source_location::current()) {

@@ -11,6 +11,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/option_table.h"
+#include "documented.h"
 #include "host.h"
 #include "inputs/arrays.h"
 #include "inputs/dtypes.h"
@@ -45,6 +46,7 @@ py::class_<Held<Guard>> bind_guard(py::module_& module, const char* name) {
 void bind_error(py::module_& module) {
   static const py::handle type =
       py::exception<Error>(module, "Error", PyExc_RuntimeError).release();
+  type.doc() = docstring("Error");
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(std::move(thrown));
@@ -109,9 +111,9 @@ void bind_watching(py::module_& module) {
   module.def("declare_unobserved", detail::declare_unobserved);
   module.def("delay_scans", detail::delay_scans);
   module.def("use_shortcuts", detail::use_shortcuts);
-  module.def("last_report", last_report);
+  module.def("last_report", last_report, docstring("last_report"));
   module.def("set_last_report", detail::set_last_report);
-  module.def("stats", py::overload_cast<const at::Tensor&>(stats), py::arg("tensor"));
+  module.def("stats", py::overload_cast<const at::Tensor&>(stats), py::arg("tensor"), docstring("stats"));
 }
 
 void bind_remedies(py::module_& module) {

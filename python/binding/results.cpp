@@ -10,6 +10,7 @@
 
 #include "cli/checks.h"
 #include "core/files.h"
+#include "documented.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -35,133 +36,134 @@ auto repr_of(std::vector<const char*> names) {
 }
 
 void bind_parts(py::module_& module) {
-  py::class_<Stats>(module, "Stats")
-      .def_readonly("numel", &Stats::numel)
-      .def_readonly("nan", &Stats::nan)
-      .def_readonly("pos_inf", &Stats::pos_inf)
-      .def_readonly("neg_inf", &Stats::neg_inf)
-      .def_readonly("zeros", &Stats::zeros)
-      .def_readonly("min", &Stats::min)
-      .def_readonly("max", &Stats::max)
-      .def_readonly("min_abs", &Stats::min_abs)
-      .def(
+  Documented<Stats>(module, "Stats")
+      .property("numel", &Stats::numel)
+      .property("nan", &Stats::nan)
+      .property("pos_inf", &Stats::pos_inf)
+      .property("neg_inf", &Stats::neg_inf)
+      .property("zeros", &Stats::zeros)
+      .property("min", &Stats::min)
+      .property("max", &Stats::max)
+      .property("min_abs", &Stats::min_abs)
+      .method(
           "__eq__", [](const Stats& a, const Stats& b) { return a == b; }, py::is_operator())
-      .def("__repr__",
+      .method("__repr__",
            repr_of({"numel", "nan", "pos_inf", "neg_inf", "zeros", "min", "max", "min_abs"}));
-  py::class_<TensorSummary>(module, "TensorSummary")
-      .def_readonly("dtype", &TensorSummary::dtype)
-      .def_readonly("shape", &TensorSummary::shape)
-      .def_readonly("stats", &TensorSummary::stats)
-      .def_readonly("name", &TensorSummary::name)
-      .def_readonly("from_", &TensorSummary::from)
-      .def("__repr__", repr_of({"name", "dtype", "shape", "stats", "from_"}));
-  py::class_<OpRecord>(module, "OpRecord")
-      .def_readonly("index", &OpRecord::index)
-      .def_readonly("op", &OpRecord::op)
-      .def_readonly("scope", &OpRecord::scope)
-      .def_readonly("outputs", &OpRecord::outputs)
-      .def("__repr__", repr_of({"index", "op", "scope"}));
-  py::class_<Finding>(module, "Finding")
-      .def_property_readonly("kind", [](const Finding& finding) { return to_string(finding.kind); })
-      .def_readonly("op", &Finding::op)
-      .def_readonly("scope", &Finding::scope)
-      .def_readonly("index", &Finding::index)
-      .def_readonly("source", &Finding::source)
-      .def_readonly("operands", &Finding::operands)
-      .def_readonly("outputs", &Finding::outputs)
-      .def_readonly("reason", &Finding::reason)
-      .def_readonly("consequence", &Finding::consequence)
-      .def_readonly("remedy", &Finding::remedy)
-      .def_readonly("before", &Finding::before)
-      .def_readonly("trail", &Finding::trail)
-      .def_readonly("count", &Finding::count)
-      .def_readonly("received", &Finding::received)
-      .def_readonly("rank", &Finding::rank)
-      .def_readonly("label", &Finding::label)
-      .def_readonly("capture", &Finding::capture)
-      .def_readonly("evidence", &Finding::evidence)
-      .def_readonly("callers", &Finding::callers)
-      .def_readonly("module", &Finding::module)
-      .def_readonly("true_max", &Finding::true_max)
-      .def("__str__", text_of<Finding>)
-      .def("__repr__", repr_of({"kind", "op", "scope", "index"}));
-  py::class_<Site>(module, "Site")
-      .def_readonly("scope", &Site::scope)
-      .def_readonly("op", &Site::op)
-      .def_readonly("dtype", &Site::dtype)
-      .def_readonly("calls", &Site::calls)
-      .def_readonly("stats", &Site::stats)
-      .def_readonly("headroom", &Site::headroom)
-      .def("__repr__", repr_of({"scope", "op", "calls", "headroom"}));
-  py::class_<Unobserved>(module, "Unobserved")
-      .def_readonly("op", &Unobserved::op)
-      .def_readonly("reason", &Unobserved::reason)
-      .def_readonly("count", &Unobserved::count)
-      .def("__repr__", repr_of({"op", "reason", "count"}));
-  py::class_<Counts>(module, "Counts")
-      .def_readonly("ops", &Counts::ops)
-      .def_readonly("observed", &Counts::observed)
-      .def_readonly("excluded", &Counts::excluded)
-      .def_readonly("dropped_ops", &Counts::dropped_ops)
-      .def_readonly("dropped_findings", &Counts::dropped_findings)
-      .def_readonly("dropped_notes", &Counts::dropped_notes)
-      .def_readonly("dropped_sites", &Counts::dropped_sites)
-      .def("__repr__", repr_of({"ops", "observed", "excluded"}));
+  Documented<TensorSummary>(module, "TensorSummary")
+      .property("dtype", &TensorSummary::dtype)
+      .property("shape", &TensorSummary::shape)
+      .property("stats", &TensorSummary::stats)
+      .property("name", &TensorSummary::name)
+      .property("from_", &TensorSummary::from)
+      .method("__repr__", repr_of({"name", "dtype", "shape", "stats", "from_"}));
+  Documented<OpRecord>(module, "OpRecord")
+      .property("index", &OpRecord::index)
+      .property("op", &OpRecord::op)
+      .property("scope", &OpRecord::scope)
+      .property("outputs", &OpRecord::outputs)
+      .method("__repr__", repr_of({"index", "op", "scope"}));
+  Documented<Finding>(module, "Finding")
+      .property("kind", [](const Finding& finding) { return to_string(finding.kind); })
+      .property("op", &Finding::op)
+      .property("scope", &Finding::scope)
+      .property("index", &Finding::index)
+      .property("source", &Finding::source)
+      .property("operands", &Finding::operands)
+      .property("outputs", &Finding::outputs)
+      .property("reason", &Finding::reason)
+      .property("consequence", &Finding::consequence)
+      .property("remedy", &Finding::remedy)
+      .property("before", &Finding::before)
+      .property("trail", &Finding::trail)
+      .property("count", &Finding::count)
+      .property("received", &Finding::received)
+      .property("rank", &Finding::rank)
+      .property("label", &Finding::label)
+      .property("capture", &Finding::capture)
+      .property("evidence", &Finding::evidence)
+      .property("callers", &Finding::callers)
+      .property("module", &Finding::module)
+      .property("true_max", &Finding::true_max)
+      .method("__str__", text_of<Finding>)
+      .method("__repr__", repr_of({"kind", "op", "scope", "index"}));
+  Documented<Site>(module, "Site")
+      .property("scope", &Site::scope)
+      .property("op", &Site::op)
+      .property("dtype", &Site::dtype)
+      .property("calls", &Site::calls)
+      .property("stats", &Site::stats)
+      .property("headroom", &Site::headroom)
+      .method("__repr__", repr_of({"scope", "op", "calls", "headroom"}));
+  Documented<Unobserved>(module, "Unobserved")
+      .property("op", &Unobserved::op)
+      .property("reason", &Unobserved::reason)
+      .property("count", &Unobserved::count)
+      .method("__repr__", repr_of({"op", "reason", "count"}));
+  Documented<Counts>(module, "Counts")
+      .property("ops", &Counts::ops)
+      .property("observed", &Counts::observed)
+      .property("excluded", &Counts::excluded)
+      .property("dropped_ops", &Counts::dropped_ops)
+      .property("dropped_findings", &Counts::dropped_findings)
+      .property("dropped_notes", &Counts::dropped_notes)
+      .property("dropped_sites", &Counts::dropped_sites)
+      .method("__repr__", repr_of({"ops", "observed", "excluded"}));
 }
 
 void bind_report(py::module_& module) {
-  py::class_<Report>(module, "Report")
-      .def_property_readonly("ok", &Report::ok)
-      .def_property_readonly("first", &Report::first)
-      .def_property_readonly("findings", &Report::findings)
-      .def_property_readonly("notes", &Report::notes)
-      .def_property_readonly("ops", &Report::ops)
-      .def_property_readonly("sites", &Report::sites)
-      .def_property_readonly("modules", &Report::modules)
-      .def_property_readonly("unobserved", &Report::unobserved)
-      .def_property_readonly("warnings", &Report::warnings)
-      .def_property_readonly("counts", &Report::counts)
-      .def_property_readonly("label", &Report::label)
-      .def_property_readonly("rank", &Report::rank)
-      .def_property_readonly("target", &Report::target)
-      .def("to_text", &Report::to_text, "colour"_a = false)
-      .def("to_table", &Report::to_table)
-      .def("to_json", &Report::to_json)
-      .def("to_html", &Report::to_html)
-      .def("save", &Report::save, "path"_a)
-      .def_static("from_json", &Report::from_json, "json"_a)
-      .def_static("load", &Report::load, "path"_a)
+  Documented<Report>(module, "Report")
+      .property("ok", &Report::ok)
+      .property("first", &Report::first)
+      .property("findings", &Report::findings)
+      .property("notes", &Report::notes)
+      .property("ops", &Report::ops)
+      .property("sites", &Report::sites)
+      .property("modules", &Report::modules)
+      .property("unobserved", &Report::unobserved)
+      .property("warnings", &Report::warnings)
+      .property("counts", &Report::counts)
+      .property("label", &Report::label)
+      .property("rank", &Report::rank)
+      .property("target", &Report::target)
+      .method("to_text", &Report::to_text, "colour"_a = false)
+      .method("to_table", &Report::to_table)
+      .method("to_json", &Report::to_json)
+      .method("to_html", &Report::to_html)
+      .method("save", &Report::save, "path"_a)
+      .static_method("from_json", &Report::from_json, "json"_a)
+      .static_method("load", &Report::load, "path"_a)
+      .method("__str__", text_of<Report>)
+      .method("__repr__", text_of<Report>)
+      .type()
       .def(py::pickle([](const Report& report) { return report.to_json(); },
-                      [](const std::string& json) { return Report::from_json(json); }))
-      .def("__str__", text_of<Report>)
-      .def("__repr__", text_of<Report>);
-  py::class_<Difference>(module, "Difference")
-      .def_readonly("a", &Difference::a)
-      .def_readonly("b", &Difference::b)
-      .def_readonly("reason", &Difference::reason)
-      .def("__repr__", text_of<Difference>);
-  py::class_<Regression>(module, "Regression")
-      .def_readonly("scope", &Regression::scope)
-      .def_readonly("op", &Regression::op)
-      .def_readonly("finding", &Regression::finding)
-      .def_readonly("dtype", &Regression::dtype)
-      .def_readonly("baseline_headroom", &Regression::baseline_headroom)
-      .def_readonly("headroom", &Regression::headroom)
-      .def("__repr__", text_of<Regression>);
-  py::class_<Replay>(module, "Replay")
-      .def_readonly("report", &Replay::report)
-      .def_readonly("op", &Replay::op)
-      .def_readonly("narrow", &Replay::narrow)
-      .def_readonly("wide", &Replay::wide)
-      .def_readonly("narrow_error", &Replay::narrow_error)
-      .def_readonly("wide_error", &Replay::wide_error)
-      .def_readonly("reproduced", &Replay::reproduced)
-      .def("__repr__", text_of<Replay>);
-  module.def("merge", &merge, "reports"_a);
-  module.def("diff", &diff, "a"_a, "b"_a, "tolerance"_a = 0.05);
-  module.def("regressions", &regressions, "baseline"_a, "report"_a, "bits"_a = 1.0);
+                      [](const std::string& json) { return Report::from_json(json); }));
+  Documented<Difference>(module, "Difference")
+      .property("a", &Difference::a)
+      .property("b", &Difference::b)
+      .property("reason", &Difference::reason)
+      .method("__repr__", text_of<Difference>);
+  Documented<Regression>(module, "Regression")
+      .property("scope", &Regression::scope)
+      .property("op", &Regression::op)
+      .property("finding", &Regression::finding)
+      .property("dtype", &Regression::dtype)
+      .property("baseline_headroom", &Regression::baseline_headroom)
+      .property("headroom", &Regression::headroom)
+      .method("__repr__", text_of<Regression>);
+  Documented<Replay>(module, "Replay")
+      .property("report", &Replay::report)
+      .property("op", &Replay::op)
+      .property("narrow", &Replay::narrow)
+      .property("wide", &Replay::wide)
+      .property("narrow_error", &Replay::narrow_error)
+      .property("wide_error", &Replay::wide_error)
+      .property("reproduced", &Replay::reproduced)
+      .method("__repr__", text_of<Replay>);
+  module.def("merge", &merge, "reports"_a, docstring("merge"));
+  module.def("diff", &diff, "a"_a, "b"_a, "tolerance"_a = 0.05, docstring("diff"));
+  module.def("regressions", &regressions, "baseline"_a, "report"_a, "bits"_a = 1.0, docstring("regressions"));
   module.def("against_baseline", &cli::against_baseline);
-  module.def("replay", &replay, "capture"_a);
+  module.def("replay", &replay, "capture"_a, docstring("replay"));
   module.def("write_file", &detail::write_file);
   module.def("check_outputs", &cli::check_outputs);
   module.def("check_repair_outputs", &cli::check_repair_outputs);
@@ -170,42 +172,43 @@ void bind_report(py::module_& module) {
 
 void bind_plan(py::module_& module) {
   using Entry = Plan::Entry;
-  py::class_<Plan> plan(module, "Plan");
-  py::class_<Entry>(plan, "Entry")
-      .def(py::init<std::string, std::string, std::optional<std::string>>(), "scope"_a, "op"_a,
-           "after"_a = py::none())
-      .def_readonly("scope", &Entry::scope)
-      .def_readonly("op", &Entry::op)
-      .def_readonly("after", &Entry::after)
-      .def(
+  Documented<Plan> plan(module, "Plan");
+  Documented<Entry>(plan.type(), "Entry")
+      .property("scope", &Entry::scope)
+      .property("op", &Entry::op)
+      .property("after", &Entry::after)
+      .method(
           "__eq__", [](const Entry& a, const Entry& b) { return a == b; }, py::is_operator())
-      .def("__repr__", repr_of({"scope", "op"}));
-  py::class_<Plan::Advice>(plan, "Advice")
-      .def_readonly("modules", &Plan::Advice::modules)
-      .def_readonly("ops", &Plan::Advice::ops)
-      .def_readonly("source", &Plan::Advice::source)
-      .def_readonly("why", &Plan::Advice::why)
-      .def_readonly("count", &Plan::Advice::count)
-      .def_readonly("matched", &Plan::Advice::matched)
-      .def("__repr__", repr_of({"modules", "ops", "source"}));
-  plan.def(py::init([](std::vector<Entry> entries) { return Plan{.entries = std::move(entries)}; }),
-           "entries"_a = std::vector<Entry>())
-      .def_readonly("entries", &Plan::entries)
-      .def_readonly("verified", &Plan::verified)
-      .def_readonly("reason", &Plan::reason)
-      .def_readonly("error", &Plan::error)
-      .def_readonly("passes", &Plan::passes)
-      .def_readonly("advice", &Plan::advice)
-      .def_readonly("dtype", &Plan::dtype)
-      .def_readonly("narrow_weights", &Plan::narrow_weights)
-      .def_readonly("narrow_matmuls", &Plan::narrow_matmuls)
-      .def_readonly("warnings", &Plan::warnings)
-      .def("to_json", &Plan::to_json)
-      .def("save", &Plan::save, "path"_a)
-      .def_static("from_json", &Plan::from_json, "json"_a)
-      .def_static("load", &Plan::load, "path"_a)
-      .def("__len__", &Plan::size)
-      .def("__repr__", text_of<Plan>);
+      .method("__repr__", repr_of({"scope", "op"}))
+.type()
+      .def(py::init<std::string, std::string, std::optional<std::string>>(), "scope"_a, "op"_a,
+           "after"_a = py::none());
+  Documented<Plan::Advice>(plan.type(), "Advice")
+      .property("modules", &Plan::Advice::modules)
+      .property("ops", &Plan::Advice::ops)
+      .property("source", &Plan::Advice::source)
+      .property("why", &Plan::Advice::why)
+      .property("count", &Plan::Advice::count)
+      .property("matched", &Plan::Advice::matched)
+      .method("__repr__", repr_of({"modules", "ops", "source"}));
+  plan.type().def(py::init([](std::vector<Entry> entries) { return Plan{.entries = std::move(entries)}; }),
+           "entries"_a = std::vector<Entry>());
+  plan.property("entries", &Plan::entries)
+      .property("verified", &Plan::verified)
+      .property("reason", &Plan::reason)
+      .property("error", &Plan::error)
+      .property("passes", &Plan::passes)
+      .property("advice", &Plan::advice)
+      .property("dtype", &Plan::dtype)
+      .property("narrow_weights", &Plan::narrow_weights)
+      .property("narrow_matmuls", &Plan::narrow_matmuls)
+      .property("warnings", &Plan::warnings)
+      .method("to_json", &Plan::to_json)
+      .method("save", &Plan::save, "path"_a)
+      .static_method("from_json", &Plan::from_json, "json"_a)
+      .static_method("load", &Plan::load, "path"_a)
+      .method("__len__", &Plan::size)
+      .method("__repr__", text_of<Plan>);
 }
 
 }  // namespace

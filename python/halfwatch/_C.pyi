@@ -7,32 +7,58 @@ import torch
 _Path: TypeAlias = str | PathLike[str]
 _Computation: TypeAlias = Callable[[], list[torch.Tensor]]
 
-class Error(RuntimeError): ...
+class Error(RuntimeError):
+    """A bad option, a bad file or a failure of halfwatch's own. An op's error is never wrapped."""
 
 class Stats:
+    """What one pass over a tensor finds. A range is NaN when no element qualifies for it."""
+
     numel: int
+    """How many elements were scanned."""
     nan: int
+    """How many of them are NaN."""
     pos_inf: int
+    """How many are +Inf."""
     neg_inf: int
+    """How many are -Inf."""
     zeros: int
+    """How many are zero, of either sign."""
     min: float
+    """The least finite value."""
     max: float
+    """The largest finite value."""
     min_abs: float
+    """The least magnitude above zero."""
 
 class TensorSummary:
+    """A tensor that an op read or wrote."""
+
     dtype: str
+    """The format's name, such as "fp16" or "fp8_e4m3fn"."""
     shape: list[int]
+    """The size of each dimension."""
     stats: Stats | None
+    """Its statistics, or None if it was never scanned."""
     name: str
+    """For an operand, its argument's name in the op's schema."""
     from_: str
+    """For an operand, the op that wrote it or the weight's name."""
 
 class OpRecord:
+    """One op that a watch saw."""
+
     index: int
+    """Its number, from 1, among the ops on floating-point data."""
     op: str
+    """Its name, such as "aten::pow", with no overload."""
     scope: str
+    """The path of the module or Scope that it ran in."""
     outputs: list[TensorSummary]
+    """What it wrote."""
 
 class Finding:
+    """A fault, blamed on the op where it began. A note has the same form."""
+
     kind: Literal[
         "overflow",
         "underflow",
@@ -46,134 +72,262 @@ class Finding:
         "precision_loss",
         "near_miss",
     ]
+    """What went wrong."""
     op: str
+    """The op's name, such as "aten::pow", with no overload."""
     scope: str
+    """The path of its module or Scope, such as "encoder.block.7.layer.0"."""
     index: int
+    """The op's number, as in OpRecord."""
     source: str
+    """The "file:line" of your code that called the op, or empty."""
     operands: list[TensorSummary]
+    """What the op read."""
     outputs: list[TensorSummary]
+    """What the op wrote."""
     reason: str
+    """Why the value is bad: the `why` line of the text."""
     consequence: str
+    """What became of it: the `effect` line."""
     remedy: str
+    """What to change: the `fix` line."""
     before: list[OpRecord]
+    """The last few ops before this one."""
     trail: list[OpRecord]
+    """The ops that carried the fault to where it was judged."""
     count: int
+    """How often this kind arose at this op and scope."""
     received: bool
+    """Whether the bad value came from another process."""
     rank: int | None
+    """The rank of the process that found it, if that is known."""
     label: str
+    """The label of the watch that found it."""
     capture: str
+    """The file that it was saved to, or empty."""
     evidence: str
+    """What the verdict rests on: "replay", "bound", "mask", "statistics" or "exception"."""
     callers: list[str]
+    """A few of your frames above `source`, innermost first."""
     module: str
+    """The module's path, also where a Scope overrides it."""
     true_max: float | None
+    """For a value that did not fit, the largest magnitude that it should have had."""
 
 class Site:
+    """The totals of one op in one module, or of a module and all below it."""
+
     scope: str
+    """The module's path."""
     op: str
+    """The op's name, or empty for a whole module."""
     dtype: str
+    """The format that the headroom is for; empty for a whole module."""
     calls: int
+    """How many calls were added up."""
     stats: Stats
+    """The statistics of all their outputs together."""
     headroom: float
+    """Bits from the largest value to the format's limit; Inf for no value."""
 
 class Unobserved:
+    """Work that the watch could not read, or a suspect about which it has no evidence."""
+
     op: str
+    """The op, or the name that the work was declared under."""
     reason: str
+    """Why it could not be read or settled."""
     count: int
+    """How often that happened."""
 
 class Counts:
+    """How much a watch saw, and what its limits made it drop."""
+
     ops: int
+    """Ops that read or wrote floating-point data."""
     observed: int
+    """Ops whose output was scanned."""
     excluded: int
+    """Ops left out by `include` and `exclude`."""
     dropped_ops: int
+    """Old ops that are not in `Report.ops`, because of `max_ops`."""
     dropped_findings: int
+    """Findings past `max_findings`."""
     dropped_notes: int
+    """Notes past `max_findings`."""
     dropped_sites: int
+    """Calls that found no room under `max_sites`."""
 
 class Report:
+    """The result of a watch. It is immutable, and can be printed and pickled."""
+
     ok: bool
+    """Whether there is no finding, at least one op was scanned, and nothing went unobserved."""
     first: Finding | None
+    """The finding to look at first, if there is any."""
     findings: list[Finding]
+    """All findings: earliest origin first, and those of `min_headroom_bits` last."""
     notes: list[Finding]
+    """Suspect values that proved harmless or were allowed, and near misses."""
     ops: list[OpRecord]
+    """The most recent ops, oldest first."""
     sites: list[Site]
+    """The totals of each op in each module, tightest headroom first."""
     modules: list[Site]
+    """The totals of each module with all below it, tightest headroom first."""
     unobserved: list[Unobserved]
+    """What could not be read or settled, and why."""
     warnings: list[str]
+    """What you should know although it does not bear on the verdict."""
     counts: Counts
+    """How many ops were seen, and what was dropped."""
     label: str
+    """The name that the `label` option gave the run."""
     rank: int | None
+    """The rank of the process, if that is known."""
     target: str
-    def to_text(self, colour: bool = False) -> str: ...
-    def to_table(self) -> str: ...
-    def to_json(self) -> str: ...
-    def to_html(self) -> str: ...
-    def save(self, path: _Path) -> None: ...
+    """The format that a forecast is for; empty for a watch."""
+    def to_text(self, colour: bool = False) -> str:
+        """The report as it is printed, with ANSI colours if asked."""
+    def to_table(self) -> str:
+        """A table with one line for each op."""
+    def to_json(self) -> str:
+        """The whole report, in the format that `load` reads."""
+    def to_html(self) -> str:
+        """One page with a chart and tables, which works offline."""
+    def save(self, path: _Path) -> None:
+        """Writes HTML if the name ends in ".html", else JSON. A failure leaves the old file."""
     @staticmethod
-    def from_json(json: str) -> Report: ...
+    def from_json(json: str) -> Report:
+        """Reads what `to_json` gave. Raises Error if the text is no report."""
     @staticmethod
-    def load(path: _Path) -> Report: ...
+    def load(path: _Path) -> Report:
+        """Reads a report that was saved as JSON. Raises Error if the file is no report."""
 
 class Difference:
+    """Where two runs part ways. A side is None if that run has no such op."""
+
     a: OpRecord | None
+    """The op in the first run."""
     b: OpRecord | None
+    """The op in the second run."""
     reason: str
+    """How they differ."""
 
 class Regression:
+    """A site that is worse off than in a baseline."""
+
     scope: str
+    """The site's module path."""
     op: str
+    """The site's op."""
     finding: Finding | None
+    """The new finding; None if the site only lost headroom."""
     dtype: str
+    """For lost headroom, the format."""
     baseline_headroom: float
+    """For lost headroom, the bits that the baseline had."""
     headroom: float
+    """For lost headroom, the bits that are left."""
 
 class Replay:
+    """A captured op, run again on the CPU."""
+
     report: Report
+    """The report at the time. Its first finding is the captured one."""
     op: str
+    """The op that was run again."""
     narrow: list[TensorSummary]
+    """Its outputs in the captured dtypes."""
     wide: list[TensorSummary]
+    """Its outputs in fp64."""
     narrow_error: str
+    """The message, if it threw in the captured dtypes."""
     wide_error: str
+    """The message, if it threw in fp64."""
     reproduced: bool
+    """Whether the narrow run failed as the captured one did."""
 
 class Plan:
+    """The ops to compute in fp32, as `find_plan` or `repair` found them, or as you write them."""
+
     class Entry:
+        """One op in one module, or a pattern for several."""
+
         scope: str
+        """A module path, in which `*` is a wildcard."""
         op: str
+        """An op such as "aten::pow", in which `*` is a wildcard."""
         after: str | None
+        """For a C++ torch::nn model, the module whose parameter was read last."""
         def __init__(self, scope: str, op: str, after: str | None = None) -> None: ...
 
     class Advice:
+        """The entries of like modules, as a person would act on them."""
+
         modules: str
+        """A pattern for the modules, such as `*.layer_norm`."""
         ops: list[str]
+        """The ops to keep in fp32 there."""
         source: str
+        """The "file:line" of the first of those ops, or empty."""
         why: str
+        """What fails otherwise."""
         count: int
+        """How many modules need it."""
         matched: int
+        """How many modules the pattern matches."""
 
     entries: list[Entry]
+    """What to compute in fp32."""
     verified: bool
+    """Whether a run with the plan was ok and within the tolerance."""
     reason: str
+    """Why no plan helps, if it is not verified."""
     error: float | None
+    """The relative L2 distance from fp32 of the output that is furthest off."""
     passes: int
+    """How many forward passes the search took."""
     advice: list[Advice]
+    """The entries, grouped by kind of module."""
     dtype: str
+    """From `repair`: the narrow format, such as "fp16"."""
     narrow_weights: float | None
+    """From `repair`: the share of the weights that is narrow."""
     narrow_matmuls: float | None
+    """From `repair`: the narrow share of the work of matmuls, convolutions and attention."""
     warnings: list[str]
+    """What the verification does not cover."""
     def __init__(self, entries: Sequence[Entry] = ...) -> None: ...
     def __len__(self) -> int: ...
-    def to_json(self) -> str: ...
-    def save(self, path: _Path) -> None: ...
+    def to_json(self) -> str:
+        """The plan in the format that `load` reads."""
+    def save(self, path: _Path) -> None:
+        """Writes the plan as JSON. A failure leaves the old file whole."""
     @staticmethod
-    def from_json(json: str) -> Plan: ...
+    def from_json(json: str) -> Plan:
+        """Reads what `to_json` gave. Raises Error if the text is no plan."""
     @staticmethod
-    def load(path: _Path) -> Plan: ...
+    def load(path: _Path) -> Plan:
+        """Reads a saved plan. Raises Error if the file is no plan."""
 
-def stats(tensor: torch.Tensor) -> Stats: ...
-def merge(reports: Sequence[Report]) -> Report: ...
-def diff(a: Report, b: Report, tolerance: float = 0.05) -> Difference | None: ...
-def regressions(baseline: Report, report: Report, bits: float = 1) -> list[Regression]: ...
-def replay(capture: _Path) -> Replay: ...
+def stats(tensor: torch.Tensor) -> Stats:
+    """Scans a tensor, waiting for a GPU if need be. Raises Error for what cannot be read."""
+
+def merge(reports: Sequence[Report]) -> Report:
+    """Joins the reports of several ranks or runs. A fault comes before the ranks that got it."""
+
+def diff(a: Report, b: Report, tolerance: float = 0.05) -> Difference | None:
+    """The first op whose statistics differ by more than `tolerance` of its largest value."""
+
+def regressions(baseline: Report, report: Report, bits: float = 1) -> list[Regression]:
+    """The sites that gained a finding, then those that lost more than `bits` of headroom."""
+
+def replay(capture: _Path) -> Replay:
+    """Runs the op in a file from `capture_dir` again, in its own dtypes and in fp64."""
+
+def last_report() -> Report:
+    """The report of this thread's last `run`, `compare` or `forecast` that an exception ended."""
 
 # The rest is for the package's own use.
 
@@ -257,7 +411,6 @@ def check_hook() -> None: ...
 def declare_unobserved(name: str, reason: str, /) -> None: ...
 def delay_scans(batch: int, /) -> None: ...
 def use_shortcuts(enabled: bool, /) -> None: ...
-def last_report() -> Report: ...
 def set_last_report(report: Report, /) -> None: ...
 def write_file(path: _Path, text: str, /) -> None: ...
 def check_outputs(json: _Path, html: _Path, read: list[str], /) -> None: ...

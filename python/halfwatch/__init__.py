@@ -23,7 +23,7 @@ from ._C import (
     stats,
 )
 from ._onnx import node_block_list
-from ._options import FindingError
+from ._options import FindingError, Options
 from ._package import compile_package
 from ._remedy import Apply, apply, compare, find_plan, forecast, repeat
 from ._repair import repair
@@ -37,6 +37,7 @@ __all__ = [
     "Finding",
     "FindingError",
     "OpRecord",
+    "Options",
     "Plan",
     "Regression",
     "Replay",

@@ -3,8 +3,9 @@
 import dataclasses
 import difflib
 import types
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict, TypeVar, cast
 
 import torch
 
@@ -12,14 +13,64 @@ from . import _C
 
 T = TypeVar("T")
 
-_KEYWORDS = sorted(
-    {name for name in vars(_C.Options) if not name.startswith("_")} - {"model"}
-    | {"on_finding", "compiled"}
-)
+
+class Options(TypedDict, total=False):
+    """The keywords that every kind of watch takes. Those left out have their defaults."""
+
+    on_finding: Literal["record", "raise"]
+    """With "raise", FindingError is raised from the op at which a fault is judged."""
+    callback: Callable[[_C.Finding], object] | None
+    """Called once for each new finding. Its own tensor ops are not watched."""
+    include: str | Sequence[str] | None
+    """Only ops that match one of these rules are watched: `op`, `@scope` or `op@scope`."""
+    exclude: str | Sequence[str] | None
+    """Ops that match one of these rules are not watched."""
+    allow: str | Sequence[str] | None
+    """Findings that match one of these rules become notes, and unsettled suspects are accepted."""
+    strict: bool | None
+    """Every note is a finding, unless it is allowed."""
+    allow_unobserved: bool | None
+    """A run may be ok although part of it could not be read."""
+    nested: bool | None
+    """Watches the ops that custom ops call, too."""
+    synchronous: bool | None
+    """Waits for each GPU op's statistics before the next op starts."""
+    poison_empty: bool | None
+    """Fills memory from `empty` with NaN, so that reading it fails every time."""
+    near_miss_bits: float | None
+    """An op with less headroom than this gets a note; 0 turns that off. The default is 1."""
+    min_headroom_bits: float | None
+    """An op with less headroom than this is a finding."""
+    require_dtype: torch.dtype | str | None
+    """A run in which no op computes in this dtype is not ok."""
+    replay_bytes: int | None
+    """Bounds each of: the operands held for later, one replay, and the true values of suspects."""
+    max_ops: int | None
+    """How many of the latest ops the report keeps."""
+    max_findings: int | None
+    """How many findings the report keeps, and how many notes. The earliest stay."""
+    max_sites: int | None
+    """How many sites are totalled."""
+    capture_dir: str | PathLike[str] | None
+    """If set, each finding is saved to this folder with its operands, for `replay`."""
+    capture_bytes: int | None
+    """The most that `capture_dir` may hold."""
+    compiled: Literal["probes", "eager"] | None
+    """With "eager", code under `torch.compile` runs op by op, in place of kernels with probes."""
+    label: str | None
+    """A name for the run, which the report and its findings carry."""
+    rank: int | None
+    """This process's rank. The default is that of `torch.distributed`, else RANK."""
+
+
+_KEYWORDS = sorted(Options.__annotations__)
 
 
 class FindingError(_C.Error):
-    """What on_finding="raise" raises."""
+    """What `on_finding="raise"` raises."""
+
+    finding: _C.Finding
+    """The finding that was raised."""
 
     def __init__(self, finding: _C.Finding) -> None:
         super().__init__(str(finding))

@@ -18,7 +18,8 @@ def compile_package(
 ) -> Any:
     """torch._inductor.aoti_compile_and_package, with probes that let a watch see the kernels.
 
-    The package gives the same bits as one without them, and needs no halfwatch to run.
+    The package gives the same bits as one without them, and needs no halfwatch to run. `options`
+    are PyTorch's own, such as `inductor_configs`.
     """
     if not isinstance(exported, torch.export.ExportedProgram):
         raise TypeError(f"compile_package takes an ExportedProgram, not {type(exported).__name__}")

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from typing_extensions import Unpack
 
 from . import _C
 from ._names import Patched
-from ._options import make_options, modules_of, tensors_in
+from ._options import Options, make_options, modules_of, tensors_in
 from ._patches import eagerly
 from ._watch import add_diagnosis
 
@@ -22,7 +23,7 @@ def _call(
     function: Callable[[Callable[[], list[torch.Tensor]], _C.Options], T],
     fn: Callable[[], object],
     model: Model,
-    options: dict[str, Any],
+    options: Options,
 ) -> T:
     chosen = make_options(model, options)
     with Patched(model, eagerly=True):
@@ -33,7 +34,7 @@ def _analyse(
     function: Callable[[Callable[[], list[torch.Tensor]], _C.Options], _C.Report],
     fn: Callable[[], object],
     model: Model,
-    options: dict[str, Any],
+    options: Options,
 ) -> _C.Report:
     started = False
 
@@ -56,7 +57,7 @@ def forecast(
     model: Model = None,
     *,
     narrow_casts: bool = False,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> _C.Report:
     """Runs `fn` as it is, and reports what would fail if its model were converted to `dtype`.
 
@@ -68,14 +69,14 @@ def forecast(
 
 
 def compare(
-    fn: Callable[[], object], model: Model = None, *, tolerance: float = 0.1, **options: Any
+    fn: Callable[[], object], model: Model = None, *, tolerance: float = 0.1, **options: Unpack[Options]
 ) -> _C.Report:
     """Watches `fn` beside an fp64 shadow of it, which also finds precision_loss."""
     return _analyse(lambda f, o: _C.compare(f, o, tolerance), fn, model, options)
 
 
 def repeat(
-    fn: Callable[[], object], times: int, model: Model = None, **options: Any
+    fn: Callable[[], object], times: int, model: Model = None, **options: Unpack[Options]
 ) -> _C.Difference | None:
     """Calls `fn` `times` times, and names the first op whose statistics vary."""
     return _call(lambda f, o: _C.repeat(f, times, o), fn, model, options)
@@ -87,7 +88,7 @@ def find_plan(
     *,
     tolerance: float = 0.01,
     progress: Callable[[str], None] | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> _C.Plan:
     """Finds the sites to compute in fp32. If none help, `verified` is false and `reason` tells."""
     return _call(lambda f, o: _C.find_plan(f, o, tolerance, progress), fn, model, options)
@@ -96,9 +97,12 @@ def find_plan(
 class Apply:
     """Enforces a plan in a `with` block, and warns about entries that matched no op."""
 
+    unmatched: list[_C.Plan.Entry]
+    """After the block, the entries that matched no op."""
+
     def __init__(self, plan: _C.Plan, model: Model = None) -> None:
         self._plan, self._model, self._modules = plan, model, modules_of(model)
-        self.unmatched: list[_C.Plan.Entry] = []
+        self.unmatched = []
 
     @eagerly
     def __enter__(self) -> "Apply":
@@ -117,5 +121,5 @@ class Apply:
 
 
 def apply(plan: _C.Plan, model: Model = None) -> Apply:
-    """`with halfwatch.apply(plan, model): ...`, with the model that the plan was found with."""
+    """Makes an Apply: `with halfwatch.apply(plan, model): ...`, for the model it was found with."""
     return Apply(plan, model)

@@ -5,22 +5,23 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from typing_extensions import Unpack
 
 from . import _C
 from ._names import Patched
-from ._options import FindingError, as_utf8, make_options, modules_of, tensors_in
+from ._options import Options, FindingError, as_utf8, make_options, modules_of, tensors_in
 from ._patches import eagerly
 
 T = TypeVar("T")
 
 
 class Watch:
-    """Watches the tensor ops of a `with` block. The options are in docs/options.md."""
+    """Watches the tensor ops of a `with` block. The model gives them their module paths."""
 
     _discover = False
 
     @eagerly
-    def __init__(self, model: torch.nn.Module | None = None, **options: Any) -> None:
+    def __init__(self, model: torch.nn.Module | None = None, **options: Unpack[Options]) -> None:
         self._model = model
         self._options = make_options(model, options)
         self._eagerly = options.get("compiled") == "eager"
@@ -109,14 +110,14 @@ class DiscoveringWatch(Watch):
 
 
 @eagerly
-def watch(model: torch.nn.Module | None = None, **options: Any) -> Watch:
-    """`with halfwatch.watch(model) as watch: ...`, then `watch.report`. The model gives names."""
+def watch(model: torch.nn.Module | None = None, **options: Unpack[Options]) -> Watch:
+    """Makes a Watch: `with halfwatch.watch(model) as watch: ...`, and then `watch.report`."""
     return Watch(model, **options)
 
 
 @eagerly
 def run(
-    fn: Callable[[], T], model: torch.nn.Module | None = None, **options: Any
+    fn: Callable[[], T], model: torch.nn.Module | None = None, **options: Unpack[Options]
 ) -> tuple[T, _C.Report]:
     """Calls `fn` under a watch. A fault in what it returns counts, whatever else has read it."""
     running = Watch(model, **options)

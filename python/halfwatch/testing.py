@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
 import torch
+from typing_extensions import Unpack
 
 from . import _C
-from ._watch import Watch
+from ._options import Options
+from ._watch import Watch, add_diagnosis
 
 __all__ = ["assert_no_overflow"]
 
@@ -21,29 +23,29 @@ def _require_ok(report: _C.Report) -> None:
 
 
 @contextlib.contextmanager
-def _block(model: torch.nn.Module | None, options: dict[str, Any]) -> Iterator[Watch]:
+def _block(model: torch.nn.Module | None, options: Options) -> Iterator[Watch]:
     __tracebackhide__ = True
     watch = Watch(model, **options)
     try:
         with watch:
             yield watch
-    except Exception as error:  # it goes on, with the report if that may explain it
-        if watch._report is not None and watch._report.first and not isinstance(error, _C.Error):
-            error.__dict__.setdefault("__notes__", []).append(str(watch._report))
+    except Exception as error:
+        if watch._report is not None:
+            add_diagnosis(error, watch._report)
         raise
     _require_ok(watch.report)
 
 
 @overload
 def assert_no_overflow(
-    fn: torch.nn.Module | None = None, model: torch.nn.Module | None = None, **options: Any
+    fn: torch.nn.Module | None = None, model: torch.nn.Module | None = None, **options: Unpack[Options]
 ) -> contextlib.AbstractContextManager[Watch]: ...
 @overload
 def assert_no_overflow(
-    fn: Callable[[], T], model: torch.nn.Module | None = None, **options: Any
+    fn: Callable[[], T], model: torch.nn.Module | None = None, **options: Unpack[Options]
 ) -> T: ...
 def assert_no_overflow(
-    fn: Callable[[], Any] | None = None, model: torch.nn.Module | None = None, **options: Any
+    fn: Callable[[], Any] | None = None, model: torch.nn.Module | None = None, **options: Unpack[Options]
 ) -> Any:
     """Raises AssertionError with the report unless a watch is ok.
 

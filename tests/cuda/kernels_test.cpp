@@ -141,10 +141,11 @@ TEST_P(Emulated, EveryExponentAndBoundaryPattern) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Formats, Emulated,
-                         ::testing::Values(Format::fp16, Format::bf16, Format::fp32, Format::fp64,
-                                           Format::e4m3fn, Format::e5m2, Format::e4m3fnuz,
-                                           Format::e5m2fnuz, Format::e8m0fnu),
+#define HALFWATCH_FORMAT(format, ...) Format::format,
+constexpr std::array kAllFormats = {HALFWATCH_FORMATS(HALFWATCH_FORMAT)};
+#undef HALFWATCH_FORMAT
+
+INSTANTIATE_TEST_SUITE_P(Formats, Emulated, ::testing::ValuesIn(kAllFormats),
                          [](const auto& info) { return std::string(limits(info.param).name); });
 
 }  // namespace
