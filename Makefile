@@ -23,23 +23,35 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 configure = torch=$$($(SETUP) torch) && cmake --preset $(1) -B $(2) -DLibTorch_ROOT="$$torch" \
 	--log-level=WARNING $(3) $(CMAKE_ARGS)
 build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
+# Makes that target with one line of progress.
+quietly = @cmake/quietly.sh build/$@.log $(MAKE) $(1)
 
-.PHONY: demo demo-t5 demo-package test test-cpp python bench opinfo random-programs zoo models packages repairs lint format \
-	asan tsan fuzz package-check gpu-deps gpu-check configure clean
+.PHONY: demo demo-t5 demo-package build-demo build-t5 build-package test test-cpp python bench opinfo random-programs zoo \
+	models packages repairs docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
-demo: configure ## A small encoder, broken in fp16 and mended
-	$(call build,demo)
-	$(BUILD)/bin/demo
+demo: ## A small encoder, broken in fp16 and mended
+	$(call quietly,build-demo)
+	@$(BUILD)-demo/bin/demo
 
-demo-t5: configure $(T5)/t5.pt ## The real t5-small encoder
+demo-t5: ## The real t5-small encoder
+	$(call quietly,build-t5)
+	@$(BUILD)/bin/t5 $(T5)
+
+demo-package: ## The flan-t5-small encoder, from its export to a C++ test of the compiled package
+	$(call quietly,build-package)
+	@$(BUILD)/bin/package_test $(PACKAGES)
+
+build-demo:
+	@$(call configure,demo,$(BUILD)-demo)
+	cmake --build $(BUILD)-demo -j $(JOBS) --target demo
+
+build-t5: configure $(T5)/t5.pt
 	$(call build,t5)
-	$(BUILD)/bin/t5 $(T5)
 
-demo-package: python ## The flan-t5-small encoder, from its export to a C++ test of the compiled package
+build-package: python
 	$(call build,package_test)
 	$(PYTHON) examples/export_package.py $(PACKAGES)
-	$(BUILD)/bin/package_test $(PACKAGES)
 
 test: test-cpp ## Every test that needs no GPU; the others are reported as skipped
 	@if $(SETUP) has-python; then \
@@ -104,12 +116,21 @@ fuzz: ## Every parser under libFuzzer and AddressSanitizer
 	mkdir -p build/fuzz/corpus
 	cd build/fuzz && ASAN_OPTIONS=detect_leaks=0 bin/halfwatch_fuzzer corpus -max_total_time=$(FUZZ_SECONDS) -timeout=10
 
+docs: ## The manual with its API reference, in build/docs/html
+	@$(SETUP) system doxygen
+	@command -v doxygen >/dev/null || { echo "The API reference needs Doxygen: install doxygen"; exit 1; }
+	@$(SETUP) tools docs
+	mkdir -p build/docs
+	doxygen docs/Doxyfile
+	$(PYTHON) -m sphinx --quiet --fail-on-warning --fresh-env -d build/docs/doctrees docs build/docs/html
+	@echo "halfwatch: the manual is at build/docs/html/index.html"
+
 lint: python
 	@$(SETUP) pip lint test
 	.ci/lint $(BUILD)
 
 format:
-	@$(SETUP) pip lint
+	@$(SETUP) tools lint
 	.ci/lint --fix
 
 gpu-deps: ## Local copies of the small libraries, for a GPU machine with no network

@@ -8,6 +8,7 @@ declare -A packages=(
   [python]="transformers==5.27.1 numpy pillow scikit-build-core"
   [test]="pytest pytest-xdist expecttest hypothesis onnx onnxscript onnxruntime"
   [lint]="clang-format==22.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0"
+  [docs]="sphinx breathe myst-parser sphinx-autoapi sphinx-book-theme"
 )
 
 say() { echo "halfwatch: $*" >&2; }
@@ -94,8 +95,8 @@ case $1 in
     [[ -e $header ]] || system_packages python3-dev
     [[ -e $header ]] || fail "the binding needs $header: install python3-dev"
     ;;
-  pip)
-    share_torch
+  pip | tools)  # tools need no torch
+    [[ $1 == tools ]] || share_torch
     for group in "${@:2}"; do
       stamp=$VENV/.halfwatch-$group
       [[ $(cat "$stamp" 2>/dev/null) == "${packages[$group]}" ]] && continue

@@ -32,8 +32,8 @@ message(STATUS "halfwatch: CUDA scanner ${with_cuda}")
 set(HALFWATCH_WITH_CUDA ${with_cuda} PARENT_SCOPE)
 
 if(NOT with_cuda)
-  add_library(halfwatch_cuda STATIC absent.cpp)
-  target_link_libraries(halfwatch_cuda PRIVATE halfwatch_internal)
+  add_library(halfwatch_backend STATIC absent.cpp)
+  target_link_libraries(halfwatch_backend PRIVATE halfwatch_internal)
   return()
 endif()
 
@@ -58,6 +58,6 @@ target_link_libraries(halfwatch_kernels PUBLIC CUDA::cudart_static)
 target_compile_options(halfwatch_kernels PRIVATE
   -std=c++20 --threads=0 "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error")
 
-add_library(halfwatch_cuda STATIC scanner.cpp slots.cpp)
-target_link_libraries(halfwatch_cuda PRIVATE
+add_library(halfwatch_backend STATIC scanner.cpp slots.cpp)
+target_link_libraries(halfwatch_backend PRIVATE
   halfwatch_internal halfwatch_kernels "${LibTorch_ROOT}/lib/libc10_cuda.so")

@@ -3,6 +3,7 @@ target_include_directories(example_encoder PUBLIC .)
 # Only its header: the tests link the library's objects in place of the library.
 target_include_directories(example_encoder PUBLIC ../include)
 target_link_libraries(example_encoder PUBLIC halfwatch::torch_cpu)
+target_compile_options(example_encoder PRIVATE -g1)
 
 foreach(example demo repair server t5)
   add_executable(${example} ${example}.cpp)
@@ -22,8 +23,10 @@ target_link_libraries(decode_watched PRIVATE halfwatch::halfwatch example_decode
 add_executable(shipped EXCLUDE_FROM_ALL shipped.cpp)
 target_link_libraries(shipped PRIVATE halfwatch::torch)
 
-add_executable(package_test EXCLUDE_FROM_ALL package_test.cpp)
-target_link_libraries(package_test PRIVATE halfwatch::gtest)
+if(HALFWATCH_BUILD_TESTS)
+  add_executable(package_test EXCLUDE_FROM_ALL package_test.cpp)
+  target_link_libraries(package_test PRIVATE halfwatch::gtest)
+endif()
 
 foreach(example demo repair)
   add_test(NAME example.${example} COMMAND ${example})

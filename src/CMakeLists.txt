@@ -73,7 +73,7 @@ target_sources(halfwatch PUBLIC FILE_SET HEADERS BASE_DIRS ../include FILES ${pu
 # It does not load libtorch.so itself, or `halfwatch exec` would give CUDA to a program without it.
 target_link_libraries(halfwatch
   INTERFACE halfwatch::torch
-  PRIVATE $<BUILD_INTERFACE:halfwatch_objects> $<BUILD_INTERFACE:halfwatch_cuda>)
+  PRIVATE $<BUILD_INTERFACE:halfwatch_objects> $<BUILD_INTERFACE:halfwatch_backend>)
 # The hook stays registered with LibTorch for good, so the library must never be unloaded.
 target_link_options(halfwatch PRIVATE
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" "LINKER:-z,nodelete")

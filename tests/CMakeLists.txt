@@ -10,7 +10,7 @@ halfwatch_unite(suite)
 
 set(gpu_tests cuda/kernel_ops_test.cpp cuda/streams_test.cpp)
 add_executable(halfwatch_tests)
-target_link_libraries(halfwatch_tests PRIVATE suite halfwatch_objects halfwatch::torch halfwatch_cuda)
+target_link_libraries(halfwatch_tests PRIVATE suite halfwatch_objects halfwatch::torch halfwatch_backend)
 if(HALFWATCH_WITH_CUDA)
   find_package(CUDAToolkit REQUIRED)
   target_sources(halfwatch_tests PRIVATE ${gpu_tests})
@@ -52,7 +52,7 @@ if(HALFWATCH_SANITIZE MATCHES fuzzer)
   add_executable(halfwatch_fuzzer fuzz/main.cpp fuzz/parsers.cpp)
   target_compile_definitions(halfwatch_fuzzer PRIVATE HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
   target_link_libraries(halfwatch_fuzzer PRIVATE
-    halfwatch_objects halfwatch_commands halfwatch_cuda -fsanitize=fuzzer)
+    halfwatch_objects halfwatch_commands halfwatch_backend -fsanitize=fuzzer)
 endif()
 
 add_test(NAME cpu COMMAND halfwatch_tests --gtest_filter=-*/gpu:Gpu* --gtest_brief=1)

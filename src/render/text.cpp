@@ -131,7 +131,7 @@ std::string Report::to_text(bool colour) const {
     add_finding(lines, *finding, prefix, one_run || count.observed == 0 ? count.ops : 0);
     lines.list<Finding>("also", std::span(findings()).subspan(1), one_line);
   } else {
-    const std::string verdict = ok() ? fmt::format("ok, {} ops observed", count.observed)
+    const std::string verdict = ok() ? fmt::format("ok, {} op{} observed", count.observed, count.observed == 1 ? "" : "s")
                                 : count.observed == 0 ? "not ok: no floating-point op was observed"
                                                       : "not ok: part of the work was not observed";
     lines.add(fmt::format("{}: {}", prefix, verdict), ok() ? kGreen : kYellow);

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -34,6 +36,12 @@ def is_wanted(item):
 def pytest_collection_modifyitems(items):
     """Unwanted variants are dropped, so that a skip always means a check that did not run."""
     items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(scope="session")
+def missing():
+    """Call it for what could not be downloaded or installed. CI must have it, and may not skip."""
+    return pytest.fail if os.environ.get("CI") else pytest.skip
 
 
 @pytest.fixture(params=DEVICES)

@@ -1,11 +1,9 @@
 """Builds tests/consumer, with the README's snippets, outside the checkout."""
 
-import re
 import shutil
 import subprocess
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from manual import ROOT, blocks
 
 
 def shell(*command, cwd=None, status=0, env=None):
@@ -17,7 +15,7 @@ def shell(*command, cwd=None, status=0, env=None):
 
 
 def snippets(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    return [code for kind, code in blocks("README.md") if kind == language]
 
 
 def build(folder, *definitions):

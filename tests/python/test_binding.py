@@ -353,10 +353,11 @@ def test_the_stubs_match_the_binding():
     for node in stubs.body:
         if (
             isinstance(node, ast.ClassDef)
-            and node.name in halfwatch.__all__
+            and getattr(halfwatch, node.name, None) is getattr(halfwatch._C, node.name)
             and node.name != "Error"
         ):
-            declared = {getattr(item, "name", None) or item.target.id for item in node.body}
+            members = [item for item in node.body if not isinstance(item, ast.Expr)]
+            declared = {getattr(item, "name", None) or item.target.id for item in members}
             actual = set(vars(getattr(halfwatch._C, node.name)))
             public = [{name for name in names if name[0] != "_"} for names in (declared, actual)]
             assert public[0] == public[1], node.name

@@ -212,6 +212,6 @@ def test_the_module_of_an_output_type_is_imported(tmp_path, monkeypatch):
     path = tmp_path / "model.pt2"
     torch.export.save(torch.export.export(Model(), (torch.ones(2),)), path)
     code, _, err = execute(source.parent, *MODULE, path)
-    assert (code, err) == (0, "halfwatch: ok, 1 ops observed\n")
+    assert (code, err) == (0, "halfwatch: ok, 1 op observed\n")
     code, _, err = execute(tmp_path, *MODULE, path)
     assert (code, "own_output.Output" in err, "No module named" in err) == (2, True, True), err

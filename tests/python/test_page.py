@@ -15,7 +15,12 @@ from models import Stack, big
 CHROMIUM = (
     shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 )
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
+
+
+@pytest.fixture(autouse=True)
+def chromium(missing):
+    if CHROMIUM is None:
+        missing("Chromium is not installed")
 
 
 def evaluate(report, script, folder):

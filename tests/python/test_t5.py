@@ -16,11 +16,11 @@ OTHER_SENTENCES = [
 
 
 @pytest.fixture(scope="module")
-def t5():
+def t5(missing):
     try:
         wide = export_t5.Encoder()
     except OSError as error:
-        pytest.skip(f"t5-small cannot be downloaded: {error}")
+        missing(f"t5-small cannot be downloaded: {error}")
     return wide, copy.deepcopy(wide).half(), export_t5.tokenize(export_t5.SENTENCE)
 
 

@@ -1,0 +1,106 @@
+"""The tutorial and the guide by symptom, followed as a reader would, and the API's sentences."""
+
+import inspect
+import os
+import re
+import subprocess
+import sys
+import typing
+from pathlib import Path
+
+import pytest
+
+import halfwatch
+from manual import ROOT, assert_shows, examples
+
+
+def apply_diff(folder, diff):
+    header, *lines = diff.splitlines(keepends=True)
+    old, new = ("".join(line[1:] for line in lines if line[0] == sign) for sign in "-+")
+    file = folder / header.removeprefix("--- ").strip()
+    assert file.read_text().count(old) == 1
+    file.write_text(file.read_text().replace(old, new))
+
+
+def test_the_tutorial(tmp_path):
+    environment = os.environ | {
+        "CMAKE_PREFIX_PATH": str(Path(halfwatch.__file__).parent),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    statuses = []
+
+    def shell(commands, shown=""):
+        done = subprocess.run(
+            ["bash", "-ec", f"exec 2>&1\n{commands}"],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+        assert (done.returncode != 0) == ("FAILED" in shown), done.stdout
+        assert_shows(done.stdout, shown)
+        statuses.append(done.returncode)
+
+    for language, code, shown in examples("docs/tutorial.md"):
+        if language == "sh":
+            shell(code, shown)
+        elif language == "diff":
+            apply_diff(tmp_path, code)
+        elif language == "yaml":
+            shell("\n".join(re.findall(r"run: (.*)", code)), "100% tests passed")
+        else:
+            (tmp_path / code.split()[1]).write_text(code)
+    assert statuses == [1, 0, 0, 0, 0]
+
+
+def test_the_guide_by_symptom(capsys):
+    names = {}
+    checked = 0
+    for _, code, shown in examples("docs/symptoms.md"):
+        exec(code, names)
+        assert_shows(capsys.readouterr().out, shown)
+        checked += bool(shown)
+    assert checked == 7
+
+
+def public_names(owner, names):
+    for name in names:
+        value = inspect.getattr_static(owner, name)
+        value = getattr(value, "__func__", value)
+        yield f"{owner.__name__}.{name}", value
+        if inspect.ismodule(value):
+            yield from public_names(value, value.__all__)
+        elif inspect.isclass(value):
+            yield from public_names(value, (one for one in vars(value) if one[0] != "_"))
+
+
+def test_every_public_name_has_a_sentence():
+    names = dict(public_names(halfwatch, halfwatch.__all__))
+    assert {"Report.ok", "Entry.after", "halfwatch.testing.assert_no_overflow"} <= names.keys()
+    assert [name for name, value in names.items() if not re.search(r"\.\s*$", value.__doc__ or "")] == []
+
+
+def test_the_typed_options_are_the_librarys_and_the_manuals():
+    typed = set(halfwatch.Options.__annotations__)
+    library = {name for name, _, _ in halfwatch._C.OPTIONS}
+    assert typed == library | {"callback", "compiled", "on_finding"}
+    table = (ROOT / "docs/options.md").read_text().split("## Rules")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)))
+    assert set(listed) == typed | {"model"}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        halfwatch.Watch.__init__,
+        halfwatch.watch,
+        halfwatch.run,
+        halfwatch.forecast,
+        halfwatch.compare,
+        halfwatch.repeat,
+        halfwatch.find_plan,
+        halfwatch.testing.assert_no_overflow,
+    ],
+)
+def test_a_function_declares_its_options(function):
+    assert typing.get_args(function.__annotations__["options"]) == (halfwatch.Options,)
