@@ -15,7 +15,7 @@ namespace halfwatch {
 /// What a watch does about a finding.
 enum class OnFinding : uint8_t {
   record,  ///< Put it into the report, and go on.
-  raise,  ///< Throw FindingError.
+  raise,   ///< Throw FindingError.
 };
 
 /// The settings of a watch. A bad value is refused with an Error that names the option.

@@ -28,12 +28,12 @@ struct HALFWATCH_API Plan {
 
   /// The entries of like modules, as a person would act on them.
   struct Advice {
-    std::string modules;  ///< A pattern for the modules, such as `*.layer_norm`.
+    std::string modules;           ///< A pattern for the modules, such as `*.layer_norm`.
     std::vector<std::string> ops;  ///< The ops to keep in fp32 there.
-    std::string source;  ///< The "file:line" of the first of those ops, or empty.
-    std::string why;  ///< What fails otherwise.
-    int64_t count = 0;    ///< How many modules need it.
-    int64_t matched = 0;  ///< How many modules the pattern matches.
+    std::string source;            ///< The "file:line" of the first of those ops, or empty.
+    std::string why;               ///< What fails otherwise.
+    int64_t count = 0;             ///< How many modules need it.
+    int64_t matched = 0;           ///< How many modules the pattern matches.
 
     /// Compares every member.
     bool operator==(const Advice&) const = default;
@@ -41,19 +41,19 @@ struct HALFWATCH_API Plan {
 
   std::vector<Entry> entries{};  ///< What to compute in fp32.
 
-  bool verified = false;          ///< Whether a run with the plan was ok and within the tolerance.
-  std::string reason{};           ///< Why no plan helps, if it is not verified.
+  bool verified = false;  ///< Whether a run with the plan was ok and within the tolerance.
+  std::string reason{};   ///< Why no plan helps, if it is not verified.
   /// The relative L2 distance of the output that is furthest off: for find_plan() from a run with
   /// every op in fp32, and for repair() from the fp32 model.
   std::optional<double> error{};
-  int passes = 0;  ///< How many forward passes the search took.
+  int passes = 0;                ///< How many forward passes the search took.
   std::vector<Advice> advice{};  ///< The entries, grouped by kind of module.
 
   std::string dtype{};                     ///< From repair(): the narrow format, such as "fp16".
   std::optional<double> narrow_weights{};  ///< From repair(): the share of the weights in it.
   /// From repair(): the share of the work of matmuls, convolutions and attention in it.
   std::optional<double> narrow_matmuls{};
-  std::vector<std::string> warnings{};     ///< What the verification does not cover.
+  std::vector<std::string> warnings{};  ///< What the verification does not cover.
 
   /// The number of entries.
   [[nodiscard]] size_t size() const { return entries.size(); }

@@ -26,7 +26,7 @@ struct RepairOptions {
 template <class Program>
 struct Repaired {
   Program program;  ///< The repaired copy.
-  Plan plan;  ///< What stayed in fp32 and why, and how close the copy is.
+  Plan plan;        ///< What stayed in fp32 and why, and how close the copy is.
 };
 
 /// A copy of an fp32 model whose `forward` takes, computes in and returns `dtype` (fp16 or bf16),

@@ -36,7 +36,7 @@ HALFWATCH_API std::ostream& operator<<(std::ostream& out, Kind kind);
 
 /// A tensor that an op read or wrote.
 struct TensorSummary {
-  std::string dtype;  ///< The format's name, such as "fp16" or "fp8_e4m3fn".
+  std::string dtype;           ///< The format's name, such as "fp16" or "fp8_e4m3fn".
   std::vector<int64_t> shape;  ///< The size of each dimension.
   std::optional<Stats> stats;  ///< Its statistics, or none if it was never scanned.
   std::string name;            ///< For an operand, its argument's name in the op's schema.
@@ -46,7 +46,7 @@ struct TensorSummary {
 /// One op that a watch saw.
 struct OpRecord {
   int64_t index = 0;  ///< Its number, from 1, among the ops on floating-point data.
-  std::string op;  ///< Its name, such as "aten::pow", with no overload.
+  std::string op;     ///< Its name, such as "aten::pow", with no overload.
   std::string scope;  ///< The path of the module or Scope that it ran in.
   std::vector<TensorSummary> outputs;  ///< What it wrote.
 };
@@ -54,24 +54,24 @@ struct OpRecord {
 /// A fault, blamed on the op where it began. A note has the same form.
 struct Finding {
   Kind kind = Kind::overflow;  ///< What went wrong.
-  std::string op;     ///< The op's name, such as "aten::pow", with no overload.
+  std::string op;              ///< The op's name, such as "aten::pow", with no overload.
   std::string scope;  ///< The path of its module or Scope, such as "encoder.block.7.layer.0".
   int64_t index = 0;  ///< The op's number, as in OpRecord.
   /// The "file:line" of your code that called the op, or empty. For C++ with no debug information
   /// it is "function (binary+offset), under file:line", with the line of the Scope or watch.
   std::string source;
   std::vector<TensorSummary> operands;  ///< What the op read.
-  std::vector<TensorSummary> outputs;  ///< What the op wrote.
-  std::string reason;  ///< Why the value is bad: the `why` line of the text.
-  std::string consequence;  ///< What became of it: the `effect` line.
-  std::string remedy;  ///< What to change: the `fix` line.
-  std::vector<OpRecord> before;  ///< The last few ops before this one.
-  std::vector<OpRecord> trail;   ///< The ops that carried the fault to where it was judged.
-  int64_t count = 1;             ///< How often this kind arose at this op and scope.
-  bool received = false;         ///< Whether the bad value came from another process.
+  std::vector<TensorSummary> outputs;   ///< What the op wrote.
+  std::string reason;                   ///< Why the value is bad: the `why` line of the text.
+  std::string consequence;              ///< What became of it: the `effect` line.
+  std::string remedy;                   ///< What to change: the `fix` line.
+  std::vector<OpRecord> before;         ///< The last few ops before this one.
+  std::vector<OpRecord> trail;          ///< The ops that carried the fault to where it was judged.
+  int64_t count = 1;                    ///< How often this kind arose at this op and scope.
+  bool received = false;                ///< Whether the bad value came from another process.
   std::optional<int> rank;  ///< The rank of the process that found it, if that is known.
-  std::string label;    ///< The label of the watch that found it.
-  std::string capture;  ///< The file that it was saved to, or empty.
+  std::string label;        ///< The label of the watch that found it.
+  std::string capture;      ///< The file that it was saved to, or empty.
   /// What the verdict rests on: "replay", "bound", "mask", "statistics" or "exception". Empty in a
   /// stored report that does not say.
   std::string evidence;
@@ -83,30 +83,30 @@ struct Finding {
 
 /// The totals of one op in one module, or of a module and all below it.
 struct Site {
-  std::string scope;  ///< The module's path.
-  std::string op;  ///< The op's name, or empty for a whole module.
-  std::string dtype;  ///< The format that the headroom is for; empty for a whole module.
-  int64_t calls = 0;  ///< How many calls were added up.
-  Stats stats;  ///< The statistics of all their outputs together.
+  std::string scope;    ///< The module's path.
+  std::string op;       ///< The op's name, or empty for a whole module.
+  std::string dtype;    ///< The format that the headroom is for; empty for a whole module.
+  int64_t calls = 0;    ///< How many calls were added up.
+  Stats stats;          ///< The statistics of all their outputs together.
   double headroom = 0;  ///< Bits from the largest value to the format's limit; Inf for no value.
 };
 
 /// Work that the watch could not read, or a suspect about which it has no evidence.
 struct Unobserved {
-  std::string op;  ///< The op, or the name that the work was declared under.
+  std::string op;      ///< The op, or the name that the work was declared under.
   std::string reason;  ///< Why it could not be read or settled.
-  int64_t count = 0;  ///< How often that happened.
+  int64_t count = 0;   ///< How often that happened.
 };
 
 /// How much a watch saw, and what its limits made it drop.
 struct Counts {
-  int64_t ops = 0;       ///< Ops that read or wrote floating-point data.
-  int64_t observed = 0;  ///< Ops whose output was scanned.
-  int64_t excluded = 0;  ///< Ops left out by `include` and `exclude`.
-  int64_t dropped_ops = 0;  ///< Old ops that are not in Report::ops(), because of `max_ops`.
+  int64_t ops = 0;               ///< Ops that read or wrote floating-point data.
+  int64_t observed = 0;          ///< Ops whose output was scanned.
+  int64_t excluded = 0;          ///< Ops left out by `include` and `exclude`.
+  int64_t dropped_ops = 0;       ///< Old ops that are not in Report::ops(), because of `max_ops`.
   int64_t dropped_findings = 0;  ///< Findings past `max_findings`.
-  int64_t dropped_notes = 0;  ///< Notes past `max_findings`.
-  int64_t dropped_sites = 0;  ///< Calls that found no room under `max_sites`.
+  int64_t dropped_notes = 0;     ///< Notes past `max_findings`.
+  int64_t dropped_sites = 0;     ///< Calls that found no room under `max_sites`.
 };
 
 namespace detail {
@@ -181,7 +181,7 @@ HALFWATCH_API Report merge(const std::vector<Report>& reports);
 struct Difference {
   std::optional<OpRecord> a;  ///< The op in the first run.
   std::optional<OpRecord> b;  ///< The op in the second run.
-  std::string reason;  ///< How they differ.
+  std::string reason;         ///< How they differ.
 };
 
 /// Prints both ops and how they differ.
@@ -195,12 +195,12 @@ HALFWATCH_API std::optional<Difference> diff(const Report& a, const Report& b,
 
 /// A site that is worse off than in a baseline.
 struct Regression {
-  std::string scope;  ///< The site's module path.
-  std::string op;  ///< The site's op.
+  std::string scope;               ///< The site's module path.
+  std::string op;                  ///< The site's op.
   std::optional<Finding> finding;  ///< The new finding; absent if the site only lost headroom.
   std::string dtype;               ///< For lost headroom, the format.
-  double baseline_headroom = 0;  ///< For lost headroom, the bits that the baseline had.
-  double headroom = 0;  ///< For lost headroom, the bits that are left.
+  double baseline_headroom = 0;    ///< For lost headroom, the bits that the baseline had.
+  double headroom = 0;             ///< For lost headroom, the bits that are left.
 };
 
 /// Prints the site and what got worse.

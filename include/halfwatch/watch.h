@@ -87,7 +87,7 @@ struct Nothing {};
 /// What a watched function returned, and the report on it. Unpack it with `auto [output, report]`.
 template <class Output, class Verdict = Report>
 struct Watched {
-  Output output;  ///< The result of the function, untouched.
+  Output output;   ///< The result of the function, untouched.
   Verdict report;  ///< The report; from a Monitor, an optional one.
 };
 

@@ -23,4 +23,6 @@ def docstrings(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, ob
 if __name__ == "__main__":
     stub, out = map(Path, sys.argv[1:])
     found = docstrings(ast.parse(stub.read_bytes()).body)
-    out.write_text("".join(f"{{{json.dumps(name)}, {json.dumps(text)}}},\n" for name, text in found))
+    out.write_text(
+        "".join(f"{{{json.dumps(name)}, {json.dumps(text)}}},\n" for name, text in found)
+    )

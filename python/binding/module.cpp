@@ -113,7 +113,8 @@ void bind_watching(py::module_& module) {
   module.def("use_shortcuts", detail::use_shortcuts);
   module.def("last_report", last_report, docstring("last_report"));
   module.def("set_last_report", detail::set_last_report);
-  module.def("stats", py::overload_cast<const at::Tensor&>(stats), py::arg("tensor"), docstring("stats"));
+  module.def("stats", py::overload_cast<const at::Tensor&>(stats), py::arg("tensor"),
+             docstring("stats"));
 }
 
 void bind_remedies(py::module_& module) {

@@ -48,7 +48,7 @@ void bind_parts(py::module_& module) {
       .method(
           "__eq__", [](const Stats& a, const Stats& b) { return a == b; }, py::is_operator())
       .method("__repr__",
-           repr_of({"numel", "nan", "pos_inf", "neg_inf", "zeros", "min", "max", "min_abs"}));
+              repr_of({"numel", "nan", "pos_inf", "neg_inf", "zeros", "min", "max", "min_abs"}));
   Documented<TensorSummary>(module, "TensorSummary")
       .property("dtype", &TensorSummary::dtype)
       .property("shape", &TensorSummary::shape)
@@ -161,7 +161,8 @@ void bind_report(py::module_& module) {
       .method("__repr__", text_of<Replay>);
   module.def("merge", &merge, "reports"_a, docstring("merge"));
   module.def("diff", &diff, "a"_a, "b"_a, "tolerance"_a = 0.05, docstring("diff"));
-  module.def("regressions", &regressions, "baseline"_a, "report"_a, "bits"_a = 1.0, docstring("regressions"));
+  module.def("regressions", &regressions, "baseline"_a, "report"_a, "bits"_a = 1.0,
+             docstring("regressions"));
   module.def("against_baseline", &cli::against_baseline);
   module.def("replay", &replay, "capture"_a, docstring("replay"));
   module.def("write_file", &detail::write_file);
@@ -180,7 +181,7 @@ void bind_plan(py::module_& module) {
       .method(
           "__eq__", [](const Entry& a, const Entry& b) { return a == b; }, py::is_operator())
       .method("__repr__", repr_of({"scope", "op"}))
-.type()
+      .type()
       .def(py::init<std::string, std::string, std::optional<std::string>>(), "scope"_a, "op"_a,
            "after"_a = py::none());
   Documented<Plan::Advice>(plan.type(), "Advice")
@@ -191,8 +192,9 @@ void bind_plan(py::module_& module) {
       .property("count", &Plan::Advice::count)
       .property("matched", &Plan::Advice::matched)
       .method("__repr__", repr_of({"modules", "ops", "source"}));
-  plan.type().def(py::init([](std::vector<Entry> entries) { return Plan{.entries = std::move(entries)}; }),
-           "entries"_a = std::vector<Entry>());
+  plan.type().def(
+      py::init([](std::vector<Entry> entries) { return Plan{.entries = std::move(entries)}; }),
+      "entries"_a = std::vector<Entry>());
   plan.property("entries", &Plan::entries)
       .property("verified", &Plan::verified)
       .property("reason", &Plan::reason)

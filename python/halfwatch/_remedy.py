@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from typing_extensions import Unpack
@@ -69,7 +69,11 @@ def forecast(
 
 
 def compare(
-    fn: Callable[[], object], model: Model = None, *, tolerance: float = 0.1, **options: Unpack[Options]
+    fn: Callable[[], object],
+    model: Model = None,
+    *,
+    tolerance: float = 0.1,
+    **options: Unpack[Options],
 ) -> _C.Report:
     """Watches `fn` beside an fp64 shadow of it, which also finds precision_loss."""
     return _analyse(lambda f, o: _C.compare(f, o, tolerance), fn, model, options)

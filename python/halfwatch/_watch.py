@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from typing_extensions import Unpack
 
 from . import _C
 from ._names import Patched
-from ._options import Options, FindingError, as_utf8, make_options, modules_of, tensors_in
+from ._options import FindingError, Options, as_utf8, make_options, modules_of, tensors_in
 from ._patches import eagerly
 
 T = TypeVar("T")

@@ -38,14 +38,18 @@ def _block(model: torch.nn.Module | None, options: Options) -> Iterator[Watch]:
 
 @overload
 def assert_no_overflow(
-    fn: torch.nn.Module | None = None, model: torch.nn.Module | None = None, **options: Unpack[Options]
+    fn: torch.nn.Module | None = None,
+    model: torch.nn.Module | None = None,
+    **options: Unpack[Options],
 ) -> contextlib.AbstractContextManager[Watch]: ...
 @overload
 def assert_no_overflow(
     fn: Callable[[], T], model: torch.nn.Module | None = None, **options: Unpack[Options]
 ) -> T: ...
 def assert_no_overflow(
-    fn: Callable[[], Any] | None = None, model: torch.nn.Module | None = None, **options: Unpack[Options]
+    fn: Callable[[], Any] | None = None,
+    model: torch.nn.Module | None = None,
+    **options: Unpack[Options],
 ) -> Any:
     """Raises AssertionError with the report unless a watch is ok.
 

@@ -17,13 +17,19 @@ using Name = std::pair<std::string_view, at::ScalarType>;
 
 /// A dtype's first name is the one that reports use.
 #define HALFWATCH_NAME(format, name, scalar_type, ...) {name, at::ScalarType::scalar_type},
-constexpr auto kNames = std::to_array<Name>({HALFWATCH_FORMATS(HALFWATCH_NAME) // then other spellings
-{"float16", at::kHalf},{"half", at::kHalf},{"bfloat16", at::kBFloat16},{"float32", at::kFloat},{"float", at::kFloat},{"float64", at::kDouble},
-{"int64", at::kLong},
-                                             {"long", at::kLong},
-                                             {"int32", at::kInt},
-                                             {"uint8", at::kByte},
-                                             {"bool", at::kBool}});
+constexpr auto kNames =
+    std::to_array<Name>({HALFWATCH_FORMATS(HALFWATCH_NAME)  // then other spellings
+                         {"float16", at::kHalf},
+                         {"half", at::kHalf},
+                         {"bfloat16", at::kBFloat16},
+                         {"float32", at::kFloat},
+                         {"float", at::kFloat},
+                         {"float64", at::kDouble},
+                         {"int64", at::kLong},
+                         {"long", at::kLong},
+                         {"int32", at::kInt},
+                         {"uint8", at::kByte},
+                         {"bool", at::kBool}});
 #undef HALFWATCH_NAME
 
 }  // namespace

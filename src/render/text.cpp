@@ -131,9 +131,10 @@ std::string Report::to_text(bool colour) const {
     add_finding(lines, *finding, prefix, one_run || count.observed == 0 ? count.ops : 0);
     lines.list<Finding>("also", std::span(findings()).subspan(1), one_line);
   } else {
-    const std::string verdict = ok() ? fmt::format("ok, {} op{} observed", count.observed, count.observed == 1 ? "" : "s")
-                                : count.observed == 0 ? "not ok: no floating-point op was observed"
-                                                      : "not ok: part of the work was not observed";
+    const std::string verdict =
+        ok() ? fmt::format("ok, {} op{} observed", count.observed, count.observed == 1 ? "" : "s")
+        : count.observed == 0 ? "not ok: no floating-point op was observed"
+                              : "not ok: part of the work was not observed";
     lines.add(fmt::format("{}: {}", prefix, verdict), ok() ? kGreen : kYellow);
     lines.field("run", run_of(label(), rank()));
     if (count.observed == 0 && count.excluded == 0 && unobserved().empty()) {

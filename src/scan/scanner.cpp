@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "scan/cpu.h"
 #include "scan/backend.h"
+#include "scan/cpu.h"
 #include "scan/tensor.h"
 
 namespace halfwatch {
@@ -23,7 +23,8 @@ Scanner::Scanner(int delay) {
 Scanner::Gpu& Scanner::pools_of(c10::Device gpu) {
   const auto found = gpus_.find(gpu.index());
   if (found != gpus_.end()) return found->second;
-  return gpus_.try_emplace(gpu.index(), SlotPool(backend::acquire(gpu)), SlotPool(backend::acquire(gpu)))
+  return gpus_
+      .try_emplace(gpu.index(), SlotPool(backend::acquire(gpu)), SlotPool(backend::acquire(gpu)))
       .first->second;
 }
 
@@ -35,7 +36,8 @@ void Scanner::submit(const at::Tensor& tensor, Ticket& ticket, std::optional<voi
     return;
   }
   SlotPool& pool = on_cpu ? *delayed_ : pools_of(tensor.device()).late;
-  ticket.number = pool.submit(view, on_cpu ? Stream() : backend::stream_on(tensor.device(), stream));
+  ticket.number =
+      pool.submit(view, on_cpu ? Stream() : backend::stream_on(tensor.device(), stream));
   ticket.pool = &pool;
 }
 
@@ -68,7 +70,7 @@ void Scanner::fence(c10::Device gpu, Ticket& ticket, std::optional<void*> stream
 void Scanner::reading(Gpus::iterator next, c10::function_ref<void()> fn) {
   if (next == gpus_.end()) return fn();
   backend::on_stream({backend::kType, next->first}, next->second.at_once.device().own_stream(),
-                  [&] { reading(std::next(next), fn); });
+                     [&] { reading(std::next(next), fn); });
 }
 
 void Scanner::order_reads_after(c10::Device gpu, std::optional<void*> stream) {

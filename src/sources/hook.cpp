@@ -188,7 +188,8 @@ void deliver_findings() {
 
 void before_resize(const c10::Storage& memory) {
   static const auto* const op = new Op{.name = "resize_", .traits = kMetadata};
-  if (!hook_active() || (memory.device_type() != at::kCPU && memory.device_type() != backend::kType))
+  if (!hook_active() ||
+      (memory.device_type() != at::kCPU && memory.device_type() != backend::kType))
     return;
   const Frame& frame = *current_frame();
   const c10::IValue tensor = over(memory, at::kByte, {0}, {1}, 0);

@@ -69,7 +69,8 @@ void Session::adopt(const c10::IValue& filled) {
 
 /// Nothing may be launched or waited for while a stream records a graph.
 void Session::throw_if_capturing(const at::Tensor& tensor, std::optional<void*> stream) {
-  if (tensor.device().type() == backend::kType && backend::capturing(tensor.device(), stream)) throw Error(backend::kCaptured);
+  if (tensor.device().type() == backend::kType && backend::capturing(tensor.device(), stream))
+    throw Error(backend::kCaptured);
 }
 
 void Session::package_ran() {

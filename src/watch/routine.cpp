@@ -9,8 +9,8 @@
 
 #include "core/formula.h"
 #include "core/recycle.h"
-#include "scan/cpu.h"
 #include "scan/backend.h"
+#include "scan/cpu.h"
 #include "scan/tensor.h"
 #include "verdict/detect.h"
 #include "watch/session.h"
@@ -187,7 +187,9 @@ bool Session::sketch(const Call& call) {
     return false;
   }
   const c10::Device device = output->device();
-  if (!fits_a_sketch(*output, device) || (!device.is_cpu() && backend::why_not(device.type()) != nullptr)) return false;
+  if (!fits_a_sketch(*output, device) ||
+      (!device.is_cpu() && backend::why_not(device.type()) != nullptr))
+    return false;
 
   auto sketch = make_recycled<Sketch>(op);
   for (size_t i = 0; i < call.args.size(); ++i) {

@@ -32,7 +32,8 @@ c10::Allocator* allocator() {
 at::Tensor empty(at::IntArrayRef shape, std::optional<at::ScalarType> dtype,
                  std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
                  std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> format) {
-  return at::detail::empty_generic(shape, allocator(), kDense, c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(shape, allocator(), kDense, c10::dtype_or_default(dtype),
+                                   format);
 }
 
 at::Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides,

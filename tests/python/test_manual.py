@@ -77,7 +77,9 @@ def public_names(owner, names):
 def test_every_public_name_has_a_sentence():
     names = dict(public_names(halfwatch, halfwatch.__all__))
     assert {"Report.ok", "Entry.after", "halfwatch.testing.assert_no_overflow"} <= names.keys()
-    assert [name for name, value in names.items() if not re.search(r"\.\s*$", value.__doc__ or "")] == []
+    assert [
+        name for name, value in names.items() if not re.search(r"\.\s*$", value.__doc__ or "")
+    ] == []
 
 
 def test_the_typed_options_are_the_librarys_and_the_manuals():
