@@ -37,10 +37,6 @@ struct Buffer {
   int device = -1;             ///< The CUDA device that holds the memory, or -1 for the host.
   void* stream = nullptr;      ///< The `cudaStream_t` that writes it.
 };
-int64_t count = 0;
-int device = -1;         ///< the CUDA device that holds the memory, or -1 for the host
-void* stream = nullptr;  ///< the cudaStream_t that writes it
-};
 
 /// Scans the viewed elements, waiting for a GPU if need be. A complex element counts as two, and a
 /// sparse tensor as its stored values. Throws Error for what cannot be read.

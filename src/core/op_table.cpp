@@ -93,7 +93,8 @@ constexpr std::array kRows = std::to_array<Row>({
      "embedding_backward embedding_dense_backward max_pool2d_with_indices_backward"},
     {kGentle,
      "relu relu6 leaky_relu elu abs neg tanh sigmoid gelu silu mish softplus erf sin cos mean "
-     "avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d upsample_bilinear2d logsumexp "
+     "avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d "
+     "upsample_bilinear2d logsumexp "
      "clamp clip clamp_min clamp_max hardtanh minimum maximum min max nan_to_num"},
     {kSums,
      "sum cumsum nansum norm linalg_vector_norm index_add scatter_add embedding_backward "

@@ -91,6 +91,8 @@ double gain(const Operands& operands, const Value& output, std::span<const Bound
   if (op.is(kCopies | kGuards)) return 1;
   if (op.is(kAdds)) return input.position == 0 && op.short_name() != "rsub" ? 1 : scale;
   if (op.is(kGentle)) return kGentleSlope * scale;
+  if (op.short_name() == "lerp" && !op.is(kForeach))  // its weight is the third argument
+    return step.inputs.back().position < 2 ? 1 + scale : HUGE_VAL;
   if (op.is(kSums))
     return scale * at_most(op.is(kReduces) ? input.numel / output.numel : input.numel);
   if (op.is(kRandom) &&

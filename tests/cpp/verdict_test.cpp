@@ -96,6 +96,23 @@ TEST_P(Verdict, ADivisionByAFlushedZeroIsTheUnderflowsFault) {
   EXPECT_THAT(run([&] { return tiny * tiny; }).report, Found(Kind::underflow, "aten::mul"));
 }
 
+TEST_P(Verdict, AnAverageNeedsNoReplayOfWhatWasFlushed) {
+  const at::Tensor x = at::cat({full(1e-4, {1, 4, 4, 4}), full(1, {3, 4, 4, 4})});
+  const auto pool = [&] { return at::adaptive_avg_pool3d(x * x, {2, 2, 2}); };
+  EXPECT_THAT(run(pool, {.replay_bytes = 1}).report, IsOk());
+}
+
+TEST_P(Verdict, ALerpCarriesABoundByItsWeight) {
+  const at::Tensor x = at::cat({full(1e-4), full(1)});
+  const at::Tensor zeros = at::zeros_like(x);
+  const auto with = [&](const auto& weight) {
+    return run([&] { return at::lerp(zeros, x * x, weight); }, {.replay_bytes = 1}).report;
+  };
+  EXPECT_THAT(with(0.5), IsOk());
+  EXPECT_THAT(with(60000).unobserved(), SizeIs(1));
+  EXPECT_THAT(with(at::full_like(x, 60000)).unobserved(), SizeIs(1));
+}
+
 TEST_P(Verdict, AKernelThatOverflowsInsideCollapses) {
   const at::Tensor x = full(1e25, {2, 16}, at::kBFloat16);
   EXPECT_THAT(run([&] { return at::rms_norm(x, {16}); }).report,
