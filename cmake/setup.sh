@@ -8,7 +8,7 @@ declare -A packages=(
   [python]="transformers==5.27.1 numpy pillow scikit-build-core"
   [test]="pytest pytest-xdist expecttest hypothesis onnx onnxscript onnxruntime"
   [lint]="clang-format==22.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0"
-  [docs]="sphinx breathe myst-parser sphinx-autoapi sphinx-book-theme"
+  [docs]="sphinx~=9.0 breathe~=5.1 myst-parser~=5.2 sphinx-autoapi~=3.9 sphinx-book-theme~=1.4"
 )
 
 say() { echo "halfwatch: $*" >&2; }

@@ -8,6 +8,7 @@ target_compile_options(example_encoder PRIVATE -g1)
 foreach(example demo repair server t5)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE halfwatch::halfwatch example_encoder)
+  target_compile_options(${example} PRIVATE -g1)
 endforeach()
 
 # With debug information, which gives a finding its line. decode is not linked with halfwatch.

@@ -21,8 +21,7 @@ add_library(halfwatch_plain OBJECT
   shadow/patches.cpp
   verdict/elements.cpp
   render/document.cpp render/fixes.cpp render/html.cpp render/json.cpp render/text.cpp render/wording.cpp
-  watch/packages.cpp
-  exec/ending.cpp)
+  watch/packages.cpp)
 target_link_libraries(halfwatch_plain PRIVATE halfwatch_backtrace)
 set_source_files_properties(scan/simd.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # includes itself
 # The command and the binding use these too.
@@ -46,12 +45,16 @@ add_library(halfwatch_core OBJECT
   watch/ledger.cpp watch/monitor.cpp watch/routine.cpp watch/scatter.cpp
   watch/session.cpp watch/writes.cpp
   sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp
-  sources/kernel.cpp sources/probes.cpp
-  exec/process.cpp
-  remedy/advice.cpp remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp
-  remedy/find_plan.cpp remedy/forecast.cpp remedy/plan.cpp remedy/search.cpp remedy/wide_limits.cpp
-  repair/account.cpp repair/needs.cpp repair/observer.cpp repair/outliers.cpp repair/program.cpp
-  repair/repair.cpp repair/script.cpp repair/script_graph.cpp repair/units.cpp)
+  sources/kernel.cpp sources/probes.cpp)
+# The demo's preset leaves out the folders that a watch does not need.
+if(NOT HALFWATCH_WATCH_ONLY)
+  target_sources(halfwatch_core PRIVATE
+    exec/ending.cpp exec/process.cpp
+    remedy/advice.cpp remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp
+    remedy/find_plan.cpp remedy/forecast.cpp remedy/plan.cpp remedy/search.cpp remedy/wide_limits.cpp
+    repair/account.cpp repair/needs.cpp repair/observer.cpp repair/outliers.cpp repair/program.cpp
+    repair/repair.cpp repair/script.cpp repair/script_graph.cpp repair/units.cpp)
+endif()
 target_precompile_headers(halfwatch_core PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <ATen/record_function.h>
   <fmt/format.h> <algorithm> <filesystem> <map> <span>)

@@ -136,6 +136,7 @@ auto run_under(Watch& watch, Fn& fn) {
 HALFWATCH_API Report last_report();
 
 /// Calls `fn` under a watch: `auto [output, report] = halfwatch::run(fn);`
+///
 /// A fault in the tensors that `fn` returns always counts. An exception passes through.
 template <class Fn>
 auto run(Fn&& fn, Options options = {},

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "core/recycle.h"
 #include "naming/frame.h"
 #include "naming/host.h"
@@ -84,6 +86,8 @@ std::vector<std::string> lines_of(const CallStack& stack, bool read_debug_info) 
     }
   }
   if (lines.empty() && !guard.empty()) lines.push_back(guard);
+  // A lambda or a macro is often called on its own line.
+  lines.erase(std::ranges::unique(lines).begin(), lines.end());
   lines.resize(std::min(lines.size(), kMostLines));
   return lines;
 }

@@ -40,6 +40,7 @@ TEST_P(Lines, AnOverflowAndAnUnderflowHaveTheirOpsLineAndCallers) {
     EXPECT_THAT(finding.source, AtLine(line));
     EXPECT_THAT(finding.callers.at(0), AtLine(calling_line));
     EXPECT_THAT(finding.callers.at(1), AtLine(here));
+    EXPECT_THAT(finding.callers, ::testing::Contains(AtLine(here)).Times(1));
     EXPECT_EQ(halfwatch::Report::from_json(report.to_json()).first()->callers, finding.callers);
   }
 }

@@ -82,6 +82,11 @@ def test_every_public_name_has_a_sentence():
     ] == []
 
 
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r":: halfwatch\.(\w+)", (ROOT / "docs/api/python.rst").read_text())
+    assert sorted(listed) == sorted(halfwatch.__all__)
+
+
 def test_the_typed_options_are_the_librarys_and_the_manuals():
     typed = set(halfwatch.Options.__annotations__)
     library = {name for name, _, _ in halfwatch._C.OPTIONS}
