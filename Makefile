@@ -107,7 +107,7 @@ package-check: python ## Install, FetchContent, wheel and pip, from the committe
 asan tsan:
 	@$(call configure,$@,build/$@)
 	cmake --build --preset $@ -j $(JOBS)
-	ctest --preset $@
+	ctest --preset $@ -j $(JOBS)
 
 fuzz: ## Every parser under libFuzzer and AddressSanitizer
 	@$(SETUP) system clang-19 libclang-rt-19-dev

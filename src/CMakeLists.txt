@@ -99,6 +99,7 @@ if(HALFWATCH_BUILD_CLI)
     cli/commands.cpp cli/exec.cpp cli/main.cpp cli/model.cpp cli/package.cpp)
   halfwatch_unite(halfwatch_cli)
   set_target_properties(halfwatch_cli PROPERTIES OUTPUT_NAME halfwatch)
+  target_compile_options(halfwatch_cli PRIVATE -O0)  # it only parses flags and calls the library
   target_compile_definitions(halfwatch_cli PRIVATE HALFWATCH_VERSION="${PROJECT_VERSION}")
   target_link_libraries(halfwatch_cli PRIVATE
     halfwatch halfwatch_commands halfwatch_files halfwatch_internal CLI11::CLI11)

@@ -94,12 +94,12 @@ add_library(emulated_gpu OBJECT
   emulated_gpu/machine_test.cpp ${gpu_tests})
 target_link_libraries(emulated_gpu PUBLIC suite emulated_launch)
 target_precompile_headers(emulated_gpu REUSE_FROM suite)
-set_target_properties(emulated_gpu PROPERTIES UNITY_BUILD ${HALFWATCH_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+halfwatch_unite(emulated_gpu WHOLE)
 
 function(add_emulated_gpu_tests name)
   add_executable(${name}_tests ../cuda/scanner.cpp ../cuda/slots.cpp $<TARGET_OBJECTS:emulator>)
   target_link_libraries(${name}_tests PRIVATE emulated_gpu emulated_launch suite halfwatch_objects)
-  set_target_properties(${name}_tests PROPERTIES UNITY_BUILD ${HALFWATCH_UNITY})
+  halfwatch_unite(${name}_tests WHOLE)
   # LibTorch has no stand-in here for sparse tensors or for a GPU's compiler.
   add_test(NAME ${name} COMMAND ${name}_tests --gtest_brief=1
     --gtest_filter=*/gpu:Gpu*:Emulat*-*Tensors.MoreThan*:*Tensors.ComplexSparse*:*Fusion*)

@@ -37,7 +37,7 @@ bool from_attention_itself(std::string_view parameter) {
          parameter == "unused" || parameter.starts_with("philox_");
 }
 
-Op describe(const c10::FunctionSchema& schema, const std::optional<c10::OperatorHandle>& handle) {
+Op make_op(const c10::FunctionSchema& schema, const std::optional<c10::OperatorHandle>& handle) {
   Op op{.name = schema.name(), .returns = schema.returns().size(), .handle = handle};
   const std::string_view space = std::string_view(op.name).substr(0, op.name.find("::"));
   if (space == "aten") {
@@ -116,7 +116,7 @@ class Registry final : public c10::OpRegistrationListener {
   static constexpr unsigned kSlotBits = 13;
 
   const Op& add(const c10::OperatorHandle& handle) {
-    Op& op = all_.emplace_back(describe(handle.schema(), handle));
+    Op& op = all_.emplace_back(make_op(handle.schema(), handle));
     const auto flag = std::ranges::find_if(op.parameters, [](const Parameter& parameter) {
       return parameter.name == "training" || parameter.name == "use_input_stats";
     });
@@ -161,7 +161,7 @@ void for_each_tensor_in(const c10::IValue& container,
 }
 
 Op describe(const c10::FunctionSchema& schema) {
-  return describe(schema, c10::Dispatcher::singleton().findSchema(schema.operator_name()));
+  return make_op(schema, c10::Dispatcher::singleton().findSchema(schema.operator_name()));
 }
 
 const Op& recorded_op(std::string_view name) { return Registry::instance().recorded(name); }

@@ -27,7 +27,7 @@ uint64_t loader_generation() {
   return generation;
 }
 
-struct Code {
+struct Segment {
   std::string library;
   uintptr_t begin;
   uintptr_t end;
@@ -50,20 +50,20 @@ bool connect_probes(void* package) {
 }
 
 Packages::Found find_packages() {
-  std::vector<Code> loaded;
+  std::vector<Segment> loaded;
   dl_iterate_phdr(
       [](dl_phdr_info* info, size_t /*size*/, void* out) {
         for (const auto& segment : std::span(info->dlpi_phdr, info->dlpi_phnum)) {
           if (segment.p_type != PT_LOAD || (segment.p_flags & PF_X) == 0) continue;
           const uintptr_t begin = info->dlpi_addr + segment.p_vaddr;
-          static_cast<std::vector<Code>*>(out)->push_back(
+          static_cast<std::vector<Segment>*>(out)->push_back(
               {info->dlpi_name, begin, begin + segment.p_memsz});
         }
         return 0;
       },
       &loaded);
   Packages::Found found;
-  for (const Code& code : loaded) {
+  for (const Segment& code : loaded) {
     void* library = dlopen(code.library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
     if (library == nullptr) continue;
     const auto entry = reinterpret_cast<uintptr_t>(dlsym(library, "AOTInductorModelContainerRun"));
