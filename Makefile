@@ -1,7 +1,7 @@
 # Each target does its own set-up, and says what it installs. To use a LibTorch of your own, pass
-# LIBTORCH=<its folder>; the torch of `python3` is used if there is one; else TORCH goes into .venv.
+# LIBTORCH=<its folder>. TORCH=<version> installs that torch into .venv. With neither, the torch of
+# .venv or of `python3` is used, and one is installed if there is none.
 
-TORCH ?= 2.14.1
 VENV ?= .venv
 BUILD ?= build/release
 CLANG ?= clang++-19

@@ -2,7 +2,8 @@
 # The Makefile's set-up steps. Only `torch` writes to standard output: the folder of the LibTorch.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-: "${VENV:=.venv}" "${TORCH:=2.14.1}" "${LIBTORCH:=}"
+: "${VENV:=.venv}" "${TORCH:=}" "${LIBTORCH:=}"
+requirement=torch==${TORCH:-2.14.1}
 
 declare -A packages=(
   [python]="transformers==5.27.1 numpy pillow scikit-build-core"
@@ -54,8 +55,11 @@ find_torch() {
   if [[ -n $LIBTORCH ]]; then
     [[ -e $LIBTORCH/lib/libtorch_cpu.so ]] || fail "LIBTORCH=$LIBTORCH has no lib/libtorch_cpu.so"
     realpath "$LIBTORCH"
-  elif ! torch_of "$VENV/bin/python" && ! torch_of python3; then
-    install_with_pip "torch==$TORCH"
+  elif torch_of "$VENV/bin/python"; then
+    [[ -z $TORCH ]] || "$VENV/bin/python" -m pip install --quiet --dry-run --no-deps --no-index "$requirement" &>/dev/null ||
+      fail "$VENV has another torch than $TORCH: pass VENV=<a new folder>"
+  elif [[ -n $TORCH ]] || ! torch_of python3; then
+    install_with_pip "$requirement"
     torch_of "$VENV/bin/python"
   fi
 }
@@ -65,7 +69,7 @@ share_torch() {
   local torch site
   torch=$(find_torch)
   if [[ ! -e $torch/__init__.py ]]; then  # a C++ LibTorch; exporting a model needs Python's too
-    torch_of "$VENV/bin/python" >/dev/null || install_with_pip "torch==$TORCH"
+    torch_of "$VENV/bin/python" >/dev/null || install_with_pip "$requirement"
     return
   fi
   make_venv

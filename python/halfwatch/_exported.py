@@ -94,7 +94,7 @@ def load(path: Path) -> torch.export.ExportedProgram:
 def _read(file: str) -> Any:
     if re.fullmatch(r"\d+([x,]\d+)*(:.*)?", file) and not Path(file).exists():
         raise _C.Error(
-            f"{file}: a .pt2 program takes files from torch.save, not shapes; "
+            f"{file}: a .pt2 program takes its inputs from files, not shapes; "
             "give none to run it on its example inputs"
         )
     if (arrays := _C.read_arrays(file)) is not None:

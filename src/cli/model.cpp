@@ -36,9 +36,9 @@ torch::jit::Module read_module(const std::string& file, const std::vector<std::s
     return std::ranges::find(records, name) != records.end();
   };
   if (has("archive_format"))
-    refuse(file,
-           fmt::format("it is an exported program, which needs Python; use: python -m halfwatch {}",
-                       file));
+    refuse(file, fmt::format("it is an exported program, which needs Python and can only be run, "
+                             "compiled or repaired; to run it, use: python -m halfwatch {}",
+                             file));
   if (!has("constants.pkl"))
     refuse(file, fmt::format("it is a state dict or other data from torch.save, with no code; {}",
                              kAdvice));

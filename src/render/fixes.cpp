@@ -146,7 +146,7 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
           op);
     case Cause::bad_operand:
       return finding.received
-                 ? "merge the reports of all ranks to see where it was born"
+                 ? "merge the reports of all ranks to see where it began"
                  : "repair that tensor; if a cast made it infinite, leave it out of the cast";
     case Cause::unwritten_operand:
       return "read only the part that was written, or allocate it with zeros()";

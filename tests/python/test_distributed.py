@@ -20,7 +20,7 @@ import halfwatch
 from modes import delayed
 
 
-def born_on_rank_1(rank):
+def fault_on_rank_1(rank):
     x = torch.full((4,), 300.0 if rank == 1 else 3.0).half()
     for _ in range(3 * rank):  # so that the receiver's op has the lower index
         x = x + 1
@@ -29,7 +29,7 @@ def born_on_rank_1(rank):
     return square / 2
 
 
-def born_in_the_reduction(_):
+def fault_in_the_reduction(_):
     x = torch.full((4,), 40000.0).half()
     dist.all_reduce(x)
     return x
@@ -104,7 +104,7 @@ def watch_wrapped(rank, folder):
 def main(rank, folder):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
-    for scenario in (born_on_rank_1, born_in_the_reduction):
+    for scenario in (fault_on_rank_1, fault_in_the_reduction):
         with halfwatch.watch() as watch:
             kept = scenario(rank)
         watch.report.save(folder / f"{scenario.__name__}.{rank}.json")
@@ -138,8 +138,8 @@ def reports(folder):
     return lambda name: [halfwatch.Report.load(folder / f"{name}.{rank}.json") for rank in range(2)]
 
 
-def test_the_merged_report_names_where_the_fault_was_born(reports):
-    receiver, sender = reports("born_on_rank_1")
+def test_the_merged_report_names_where_the_fault_began(reports):
+    receiver, sender = reports("fault_on_rank_1")
     assert (receiver.rank, sender.rank) == (0, 1)
     assert receiver.first.received
     assert receiver.first.index < sender.first.index
@@ -148,7 +148,7 @@ def test_the_merged_report_names_where_the_fault_was_born(reports):
 
 
 def test_an_overflow_in_the_reduction_itself_is_found(reports):
-    first = halfwatch.merge(reports("born_in_the_reduction")).first
+    first = halfwatch.merge(reports("fault_in_the_reduction")).first
     assert first.op == "c10d::allreduce_"
     assert "reduce in fp32" in first.remedy
 
