@@ -50,7 +50,7 @@ def test_the_tutorial(tmp_path):
             shell("\n".join(re.findall(r"run: (.*)", code)), "100% tests passed")
         else:
             (tmp_path / code.split()[1]).write_text(code)
-    assert statuses == [1, 0, 0, 0, 0]
+    assert statuses == [1, 0, 0, 0, 0, 0]
 
 
 def test_the_guide_by_symptom(capsys):
