@@ -95,7 +95,10 @@ def test_the_typed_options_are_the_librarys_and_the_manuals():
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)))
     assert set(listed) == typed | {"model"}
     header = (ROOT / "include/halfwatch/options.h").read_text()
-    assert listed == [*re.findall(r"^  \w.* (\w+)(?:\{\}| = .*);$", header, re.MULTILINE), "compiled"]
+    assert listed == [
+        *re.findall(r"^  \w.* (\w+)(?:\{\}| = .*);$", header, re.MULTILINE),
+        "compiled",
+    ]
 
 
 @pytest.mark.parametrize(
