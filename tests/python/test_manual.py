@@ -3,10 +3,12 @@
 import inspect
 import os
 import re
+import shutil
 import subprocess
 import sys
 import typing
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -74,12 +76,43 @@ def public_names(owner, names):
             yield from public_names(value, (one for one in vars(value) if one[0] != "_"))
 
 
-def test_every_public_name_has_a_sentence():
+def test_every_public_python_name_has_a_sentence():
     names = dict(public_names(halfwatch, halfwatch.__all__))
     assert {"Report.ok", "Entry.after", "halfwatch.testing.assert_no_overflow"} <= names.keys()
     assert [
         name for name, value in names.items() if not re.search(r"\.\s*$", value.__doc__ or "")
     ] == []
+
+
+def cpp_names_without_comments(folder):
+    """From Doxygen's output, since its warnings pass over free functions and enumerators."""
+    (folder / "build/docs").mkdir(parents=True)
+    subprocess.run(["doxygen", ROOT / "docs/Doxyfile"], cwd=folder, check=True)
+    for file in (folder / "build/docs/doxygen/xml").glob("*.xml"):
+        for node in ElementTree.parse(file).iterfind(".//*[briefdescription]"):
+            comment = [
+                *node.find("briefdescription").itertext(),
+                *node.find("detaileddescription").itertext(),
+            ]
+            if not (
+                "".join(comment).strip()
+                or node.get("prot", "public") != "public"
+                or node.get("kind") in ("dir", "file", "friend", "namespace")
+                or node.findtext("argsstring", "").endswith("=delete")
+            ):
+                yield node.findtext("name") or node.findtext("compoundname")
+
+
+def test_every_public_cpp_name_has_a_comment(tmp_path, missing):
+    if not shutil.which("doxygen"):
+        missing("Doxygen is not installed")
+    shutil.copytree(ROOT / "include", tmp_path / "include")
+    (tmp_path / "include/halfwatch/planted.h").write_text(
+        "#define MACRO 1\n"
+        "namespace halfwatch { int function(); struct Type { int field; }; enum Enum { value }; }\n"
+    )
+    planted = ["Enum", "MACRO", "field", "function", "halfwatch::Type", "value"]
+    assert sorted(cpp_names_without_comments(tmp_path)) == planted
 
 
 def test_the_reference_lists_every_public_name():
