@@ -103,7 +103,7 @@ def serving():
     library.define("accumulate(Tensor(a!) total, Tensor input) -> ()")
     library.impl("accumulate", lambda total, x: (total.add_(x), None)[1], "CPU")
     yield torch.ops.serving
-    del library
+    library._destroy()  # after `del`, torch 2.11 keeps dead ops, which break Inductor
 
 
 STALE = {value: full(value) for value in (0.0, math.inf, math.nan)}
