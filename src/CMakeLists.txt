@@ -14,7 +14,7 @@ target_link_libraries(halfwatch_internal INTERFACE
 
 # These need few or none of LibTorch's headers.
 add_library(halfwatch_plain OBJECT
-  core/format.cpp core/op_table.cpp core/regressions.cpp core/report.cpp core/sites.cpp
+  core/format.cpp core/regressions.cpp core/report.cpp core/sites.cpp
   core/totals.cpp
   naming/native_lines.cpp naming/python_lines.cpp naming/return_addresses.cpp
   scan/pool.cpp scan/simd.cpp scan/view.cpp
@@ -30,26 +30,27 @@ add_library(halfwatch_files OBJECT
 target_include_directories(halfwatch_files INTERFACE .)
 
 add_library(halfwatch_core OBJECT
-  core/filters.cpp core/op.cpp
+  ops/arithmetic.cpp ops/attention.cpp ops/compare.cpp ops/contract.cpp ops/fused.cpp ops/model.cpp
+  ops/move.cpp ops/norm.cpp ops/op.cpp ops/range.cpp ops/reduce.cpp ops/scaled.cpp ops/split.cpp
+  ops/table.cpp ops/unary.cpp
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
-  naming/call_stack.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
+  naming/call_stack.cpp naming/filters.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
   naming/inferred_names.cpp naming/module_index.cpp naming/script_frames.cpp
   naming/script_names.cpp naming/script_stack.cpp
-  trace/estimate.cpp trace/keep.cpp trace/record.cpp trace/sketch.cpp trace/step.cpp trace/storage.cpp
-  shadow/attention.cpp shadow/dense.cpp shadow/elements.cpp shadow/evaluator.cpp shadow/indirect.cpp
-  shadow/layout.cpp shadow/move_map.cpp shadow/replay.cpp shadow/replayer.cpp shadow/split.cpp
-  verdict/bounds.cpp verdict/carriers.cpp verdict/damage.cpp verdict/detect.cpp verdict/docket.cpp
-  verdict/follow.cpp verdict/fused.cpp verdict/judge.cpp verdict/marked.cpp verdict/results.cpp
-  verdict/rows.cpp verdict/settle.cpp verdict/thrown.cpp
-  watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/intake.cpp watch/judging.cpp
-  watch/ledger.cpp watch/monitor.cpp watch/routine.cpp watch/scatter.cpp
-  watch/session.cpp watch/writes.cpp
+  trace/keep.cpp trace/record.cpp trace/step.cpp trace/storage.cpp
+  shadow/dense.cpp shadow/elements.cpp shadow/evaluator.cpp shadow/layout.cpp shadow/move_map.cpp
+  shadow/replay.cpp shadow/replayer.cpp
+  verdict/analyzer.cpp verdict/detect.cpp verdict/fix_trial.cpp verdict/observed.cpp
+  verdict/operands.cpp verdict/origins.cpp verdict/propagate.cpp verdict/shadow_taint.cpp
+  verdict/stats_taint.cpp verdict/taint_table.cpp verdict/thrown.cpp
+  watch/capture.cpp watch/collectives.cpp watch/fast_path.cpp watch/intake.cpp watch/monitor.cpp
+  watch/pipeline.cpp watch/report_builder.cpp watch/scatter.cpp watch/session.cpp watch/writes.cpp
   sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp
   sources/kernel.cpp sources/probes.cpp)
 # The demo's preset leaves out the folders that a watch does not need.
 if(NOT HALFWATCH_WATCH_ONLY)
   target_sources(halfwatch_core PRIVATE
-    exec/ending.cpp exec/process.cpp
+    sources/claims.cpp exec/ending.cpp exec/process.cpp
     remedy/advice.cpp remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp
     remedy/find_plan.cpp remedy/forecast.cpp remedy/plan.cpp remedy/search.cpp remedy/wide_limits.cpp
     repair/account.cpp repair/needs.cpp repair/observer.cpp repair/outliers.cpp repair/program.cpp

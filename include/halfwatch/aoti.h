@@ -9,8 +9,6 @@ namespace halfwatch {
 
 namespace detail {
 HALFWATCH_API Watched<Tensors> run_package(const Computation& fn, const Tensors& inputs,
-                                           Options options);
-HALFWATCH_API Watched<Tensors> run_package(const Computation& fn, const Tensors& inputs,
                                            Options options, bool probed);
 
 template <class Loader>

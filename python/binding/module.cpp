@@ -2,6 +2,7 @@
 
 #include <ATen/core/class_type.h>
 #include <c10/core/SafePyObject.h>
+#include <halfwatch/detail/claims.h>
 #include <halfwatch/detail/host.h>
 #include <halfwatch/halfwatch.h>
 #include <pybind11/functional.h>
@@ -111,6 +112,7 @@ void bind_watching(py::module_& module) {
   module.def("declare_unobserved", detail::declare_unobserved);
   module.def("delay_scans", detail::delay_scans);
   module.def("use_shortcuts", detail::use_shortcuts);
+  module.def("claims", detail::claims);
   module.def("last_report", last_report, docstring("last_report"));
   module.def("set_last_report", detail::set_last_report);
   module.def("stats", py::overload_cast<const at::Tensor&>(stats), py::arg("tensor"),

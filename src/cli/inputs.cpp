@@ -6,7 +6,7 @@
 
 #include <filesystem>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "inputs/arrays.h"
 #include "inputs/made_up.h"
 #include "inputs/torch_archive.h"
@@ -231,7 +231,7 @@ std::string wrong_inputs(const std::string& method, c10::ArrayRef<c10::Argument>
 
 std::vector<IValue> copy_inputs(c10::ArrayRef<c10::Argument> parameters,
                                 const std::vector<IValue>& inputs) {
-  const detail::Quiet quiet;
+  const detail::NoHookGuard no_hook;
   const IValue copy = IValue(c10::ivalue::Tuple::create(inputs)).deepcopy();
   std::vector<IValue> values = copy.toTupleRef().elements().vec();
   for (size_t i = 0; i < values.size(); ++i) {  // deepcopy drops the names of named tuples

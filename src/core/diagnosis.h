@@ -13,7 +13,7 @@
 
 namespace halfwatch::detail {
 
-/// Statistics and exceptions can convict, but never acquit.
+/// Statistics and exceptions can show a fault, but never clear a suspect.
 enum class Evidence : uint8_t { replay, bound, mask, statistics, exception };
 
 /// How the suspect value arose. The comments say what Diagnosis::value then holds.
@@ -23,6 +23,7 @@ enum class Cause : uint8_t {
   flush,           // the largest true value, if it is known
   flushed_scalar,  // that scalar
   collapse,        // the true maximum
+  impossible_draw,
   nan_literal,
   domain,
   pole,
@@ -52,6 +53,7 @@ enum class Effect : uint8_t {
   all_nan,
   nan_replaced,
   made_integer,
+  decided_by_nan,
   mask_faded,
   in_weights,
   threw,
@@ -68,15 +70,22 @@ enum class Effect : uint8_t {
   reaches_limit,
   missing_value,
   only_compared,
+  masked_result,
   step_skipped,
   stays_wide,
   not_in_result,
 };
 
 /// Why there is no evidence about a suspect.
-enum class Obstacle : uint8_t { not_repeatable, no_wide_kernel, over_budget, operand_lost };
+enum class Obstacle : uint8_t {
+  not_repeatable,
+  no_wide_kernel,
+  over_budget,
+  operand_lost,
+  hidden_by_fault
+};
 
-struct Outcome {
+struct Ending {
   Effect effect = Effect::none;
   Evidence evidence = Evidence::statistics;
   Stats stats{};          // of the tensor that shows a fault
@@ -93,6 +102,20 @@ struct Fp16Sums {
   bool accumulation = false;
 };
 
+/// The changes that have been tried, and have worked. A fix line offers no other.
+struct Tried {
+  bool replayed = false;  // if not, nothing could be tried
+  /// How many ops of the trail must be wide with the origin, if the value then fits again.
+  std::optional<size_t> stretch{};
+  std::string stretch_end{};  // the last of those ops, without its namespace
+  bool only_stored = false;   // those ops only copy it
+  bool fp32 = false;          // for that stretch, or for the op that threw
+  bool bf16 = false;          // for the whole trail
+  bool converted = false;     // the one operand, of an op that threw
+  double constant = 0;        // if not 0, works in place of the scalar or the mask
+  double loss_scale = 0;      // if not 0, the factor that works
+};
+
 struct Diagnosis {
   Cause cause = Cause::overflow;
   double value = std::numeric_limits<double>::quiet_NaN();
@@ -100,17 +123,16 @@ struct Diagnosis {
   size_t operand = 0;              // the one that the cause speaks of
   std::string other_operand{};     // with mixed dtypes, the name of one that has the format
   bool cast = false;               // the op converts to the format
-  bool only_stored = false;        // until it is back in range, ops only copy it
+  bool subnormal = false;          // what was flushed is not all zero
   bool backward = false;           // the op belongs to a backward pass
   bool on_gpu = false;
   bool in_fp32 = false;       // the op is in a fused kernel, which computes so whatever it stores
   std::string narrowed_by{};  // the op that made the operand narrow, and its number
   int64_t narrowed_at = 0;
-  /// The place in the trail of the first op whose true result fits its format.
-  std::optional<size_t> back_in_range{};
+  Tried tried{};
   std::string_view fused{};  // the ops of the kernel that it arose in, as in "add+pow+mean"
   Fp16Sums fp16_sums{};      // those that were on, for such a matmul
-  Outcome outcome{};
+  Ending ending{};
 };
 
 constexpr Kind kind_of(Cause cause) {
@@ -122,6 +144,7 @@ constexpr Kind kind_of(Cause cause) {
       return Kind::overflow;
     case Cause::flush:
     case Cause::flushed_scalar:
+    case Cause::impossible_draw:
     case Cause::operand_too_small:
       return Kind::underflow;
     case Cause::collapse:

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/op_table.h"
 #include "core/thresholds.h"
 
 namespace halfwatch::detail {
@@ -35,64 +34,77 @@ constexpr std::array kFunctions = std::to_array<Function>({
     {"add", add, BINARY(a + b)},
     {"sub", subtract, BINARY(a - b)},
     {"mul", multiply, BINARY(a * b)},
-    {"div", divide, BINARY(a / b), kPole},
-    {"minimum", lesser, BINARY(a < b || std::isnan(a) ? a : b), kGuards | kLimits},
-    {"maximum", greater, BINARY(a > b || std::isnan(a) ? a : b), kGuards | kLimits},
-    {"exp", monotone, UNARY(std::exp(a)), kPositive | kLimits | kGrows},
-    {"exp2", monotone, UNARY(std::exp2(a)), kPositive | kLimits | kGrows},
-    {"expm1", monotone, UNARY(std::expm1(a)), kLimits | kGrows},
-    {"sinh", monotone, UNARY(std::sinh(a)), kGrows},
-    {"sqrt", monotone, UNARY(std::sqrt(a))},
-    {"rsqrt", monotone, UNARY(1 / std::sqrt(a)), kPositive | kPole},
-    {"log", monotone, UNARY(std::log(a)), kPole},
-    {"log2", monotone, UNARY(std::log2(a)), kPole},
-    {"log10", monotone, UNARY(std::log10(a)), kPole},
-    {"log1p", monotone, UNARY(std::log1p(a))},
+    {"div", divide, BINARY(a / b), {Handling::pole}},
+    {"minimum",
+     lesser,
+     BINARY(a < b || std::isnan(a) ? a : b),
+     {Handling::clamps | Handling::absorbs}},
+    {"maximum",
+     greater,
+     BINARY(a > b || std::isnan(a) ? a : b),
+     {Handling::clamps | Handling::absorbs}},
+    {"exp", monotone, UNARY(std::exp(a)), {Handling::absorbs | Handling::grows}, /*positive=*/true},
+    {"exp2",
+     monotone,
+     UNARY(std::exp2(a)),
+     {Handling::absorbs | Handling::grows},
+     /*positive=*/true},
+    {"expm1", monotone, UNARY(std::expm1(a)), {Handling::absorbs | Handling::grows}},
+    {"sinh", monotone, UNARY(std::sinh(a)), {Handling::grows}},
+    {"sqrt", monotone, UNARY(std::sqrt(a)), {Handling::shows}},
+    {"rsqrt", monotone, UNARY(1 / std::sqrt(a)), {Handling::pole}, /*positive=*/true},
+    {"log", monotone, UNARY(std::log(a)), {Handling::pole}},
+    {"log2", monotone, UNARY(std::log2(a)), {Handling::pole}},
+    {"log10", monotone, UNARY(std::log10(a)), {Handling::pole}},
+    {"log1p", monotone, UNARY(std::log1p(a)), {Handling::pole}},
     {"asin", monotone, UNARY(std::asin(a))},
     {"acos", monotone, UNARY(std::acos(a))},
-    {"atanh", monotone, UNARY(std::atanh(a))},
+    {"atanh", monotone, UNARY(std::atanh(a)), {Handling::pole}},
     {"acosh", monotone, UNARY(std::acosh(a))},
-    {"tanh", saturating, UNARY(std::tanh(a)), kLimits},
-    {"atan", saturating, UNARY(std::atan(a)), kLimits},
+    {"tanh", saturating, UNARY(std::tanh(a)), {Handling::absorbs}},
+    {"atan", saturating, UNARY(std::atan(a)), {Handling::absorbs}},
     {"asinh", saturating, UNARY(std::asinh(a))},
-    {"erf", saturating, UNARY(std::erf(a)), kLimits},
-    {"erfc", saturating, UNARY(std::erfc(a)), kPositive | kLimits},
-    {"sigmoid", saturating, UNARY(1 / (1 + std::exp(-a))), kPositive | kLimits},
+    {"erf", saturating, UNARY(std::erf(a)), {Handling::absorbs}},
+    {"erfc", saturating, UNARY(std::erfc(a)), {Handling::absorbs}, /*positive=*/true},
+    {"sigmoid", saturating, UNARY(1 / (1 + std::exp(-a))), {Handling::absorbs}, /*positive=*/true},
     {"sin", wave, UNARY(std::sin(a))},
     {"cos", wave, UNARY(std::cos(a))},
-    {"eq", test, BINARY(a == b), kLimits | kCleansNan},
-    {"ne", test, BINARY(a != b), kLimits | kCleansNan},
-    {"lt", test, BINARY(a < b), kLimits},
-    {"le", test, BINARY(a <= b), kLimits},
-    {"gt", test, BINARY(a > b), kLimits},
-    {"ge", test, BINARY(a >= b), kLimits},
-    {"isnan", test, UNARY(std::isnan(a)), kLimits | kCleansNan | kTestsFinite},
-    {"isinf", test, UNARY(std::isinf(a)), kLimits | kTestsFinite},
-    {"signbit", test, UNARY(std::signbit(a)), kLimits},
-    {"logical_not", test, UNARY(a == 0), kLimits},
-    {"logical_and", test, BINARY(a != 0 && b != 0), kLimits},
-    {"logical_or", test, BINARY(a != 0 || b != 0), kLimits},
-    {"logical_xor", test, BINARY((a != 0) != (b != 0)), kLimits},
+    {"eq", test, BINARY(a == b), {Handling::absorbs | Handling::cleans_nan}},
+    {"ne", test, BINARY(a != b), {Handling::absorbs | Handling::cleans_nan}},
+    {"lt", test, BINARY(a < b), {Handling::absorbs}},
+    {"le", test, BINARY(a <= b), {Handling::absorbs}},
+    {"gt", test, BINARY(a > b), {Handling::absorbs}},
+    {"ge", test, BINARY(a >= b), {Handling::absorbs}},
+    {"isnan",
+     test,
+     UNARY(std::isnan(a)),
+     {Handling::absorbs | Handling::cleans_nan | Handling::tests}},
+    {"isinf", test, UNARY(std::isinf(a)), {Handling::absorbs | Handling::tests}},
+    {"signbit", test, UNARY(std::signbit(a)), {Handling::absorbs}},
+    {"logical_not", test, UNARY(a == 0), {Handling::absorbs}},
+    {"logical_and", test, BINARY(a != 0 && b != 0), {Handling::absorbs}},
+    {"logical_or", test, BINARY(a != 0 || b != 0), {Handling::absorbs}},
+    {"logical_xor", test, BINARY((a != 0) != (b != 0)), {Handling::absorbs}},
     {"floor", whole, UNARY(std::floor(a))},
     {"ceil", whole, UNARY(std::ceil(a))},
     {"trunc", whole, UNARY(std::trunc(a))},
     {"round", whole, UNARY(std::nearbyint(a))},
-    {"sign", whole, UNARY((a > 0) - (a < 0)), kLimits},
-    {"floordiv", whole, BINARY(std::floor(a / b)), kPole},
-    {"truncdiv", whole, BINARY(std::trunc(a / b)), kPole},
+    {"sign", whole, UNARY((a > 0) - (a < 0)), {Handling::absorbs}},
+    {"floordiv", whole, BINARY(std::floor(a / b)), {Handling::pole}},
+    {"truncdiv", whole, BINARY(std::trunc(a / b)), {Handling::pole}},
     {"bitwise_not", whole, UNARY(~bits_of(a))},
     {"bitwise_and", whole, BINARY(bits_of(a) & bits_of(b))},
     {"bitwise_or", whole, BINARY(bits_of(a) | bits_of(b))},
     {"bitwise_xor", whole, BINARY(bits_of(a) ^ bits_of(b))},
     {"bitwise_right_shift", whole, BINARY(bits_of(a) >> (bits_of(b) & 63))},
-    {"fmod", other, BINARY(std::fmod(a, b)), kLimits},
-    {"remainder", other, BINARY(floored_remainder(a, b)), kLimits},
-    {"pow", other, BINARY(std::pow(a, b)), kPole | kGrows},
-    {"cosh", other, UNARY(std::cosh(a)), kGrows},
+    {"fmod", other, BINARY(std::fmod(a, b)), {Handling::absorbs}},
+    {"remainder", other, BINARY(floored_remainder(a, b)), {Handling::absorbs}},
+    {"pow", other, BINARY(std::pow(a, b)), {Handling::pole | Handling::grows}},
+    {"cosh", other, UNARY(std::cosh(a)), {Handling::grows}},
     {"tan", other, UNARY(std::tan(a))},
-    {"atan2", other, BINARY(std::atan2(a, b)), kLimits},
+    {"atan2", other, BINARY(std::atan2(a, b)), {Handling::absorbs}},
     {"hypot", other, BINARY(std::hypot(a, b))},
-    {"copysign", other, BINARY(std::copysign(a, b)), kLimits},
+    {"copysign", other, BINARY(std::copysign(a, b)), {Handling::absorbs}},
 });
 
 #undef UNARY
@@ -125,20 +137,21 @@ void Formula::finish(size_t arguments) {
     replayable &= one.code != Code::unknown && one.code != Code::reorder;
   }
 
-  // From the result backwards: the traits that each value has yet to meet.
-  std::vector<std::optional<uint64_t>> ahead(instructions.size());
+  // From the result backwards: the handling that each value has yet to meet.
+  std::vector<std::optional<unsigned>> ahead(instructions.size());
   ahead[result] = 0;
-  traits.assign(arguments, 0);
+  handling.assign(arguments, {});
   only_copies = !scatter || !scatter->accumulates;
   for (size_t i = instructions.size(); i-- > 0;) {
     const Instruction& one = instructions[i];
-    const std::optional<uint64_t> later = ahead[i];
+    const std::optional<unsigned> later = ahead[i];
     if (!later) continue;
-    if (one.code == Code::load) traits[one.argument] |= *later;
+    if (one.code == Code::load) handling[one.argument].flags |= *later;
     const Function* function = one.function;
     const bool opaque = one.code == Code::unknown || one.code == Code::reorder;
-    const uint64_t own = opaque ? kPole : function != nullptr ? function->traits : 0;
-    all_traits |= own;
+    const unsigned own = opaque                ? Handling::pole
+                         : function != nullptr ? function->handling.flags
+                                               : 0U;
     has_huge_literal |= std::abs(one.constant) >= kMaskMagnitude;
     only_copies &= !opaque && one.code != Code::reduce &&
                    (function == nullptr || function->shape == cast || function->shape == test);

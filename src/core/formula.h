@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/handling.h"
 #include "core/name.h"
 
 namespace halfwatch::detail {
@@ -46,7 +47,8 @@ struct Function {
   Shape shape;
   int arity;
   double (*apply)(double, double);
-  uint64_t traits = 0;
+  Handling handling{};
+  bool positive = false;  // its exact result is never zero
 };
 
 /// Null if there is none of that name.
@@ -103,9 +105,8 @@ struct Formula {
   bool replayable = true;
   bool only_copies = true;
   bool has_huge_literal = false;  // as a mask has
-  /// For each argument, the traits of the functions that its values go through.
-  std::vector<uint64_t> traits;
-  uint64_t all_traits = 0;
+  /// For each argument, of all the functions that its values go through.
+  std::vector<Handling> handling;
 };
 
 /// Of an op that stands for several: "fused::add+pow+mean".

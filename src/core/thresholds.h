@@ -3,6 +3,7 @@
 // Every threshold of the verdict, with its reason. docs/findings.md says how they are used.
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/format.h"
 
@@ -27,6 +28,16 @@ inline double flush_limit(const Limits& format) {
   return has_wide_range(format) ? format.min_normal : kTwoRoundings * format.min_subnormal;
 }
 
+/// Below this, to round among the subnormals can move a value by more than 3%. fp8 rounds by as
+/// much anywhere, so for it that is where its normal values end.
+inline double coarse_limit(const Limits& format) {
+  return std::min(16 * format.min_subnormal, format.min_normal);
+}
+
+/// A tensor whose largest value is below this many times the smallest normal one is mostly
+/// subnormal.
+inline constexpr double kMostlySubnormal = 8;
+
 /// What is left of a cancellation, as a share of the operands, is no true value: first in fp64,
 /// then in a kernel that sums in fp32.
 inline constexpr double kWideNoise = 1e-12;
@@ -42,8 +53,12 @@ inline constexpr double kSurelyFits = 1e-3;
 /// Norm kernels sum squares in fp32, which operands beyond this can overflow.
 inline constexpr double kSquaresOverflow = 1e17;
 
-/// Far enough past an fp8 limit that rounding does not explain it.
-inline constexpr double kSaturation = 1.1;
+/// Between this and its reciprocal, three factors still fit fp32.
+inline constexpr double kModerate = 1e10;
+
+/// Far enough past an fp8 limit that neither rounding explains it, nor a scale that is a power of
+/// two, with which the MX formats clip values of up to 512 to 448.
+inline constexpr double kSaturation = 1.15;
 
 /// The smallest magnitude in common use for a mask is BERT's 10,000, which bf16 rounds to this.
 inline constexpr double kMaskMagnitude = 9984;
@@ -52,9 +67,35 @@ inline constexpr double kMaskMagnitude = 9984;
 /// above -128.
 inline constexpr double kMaskFades = 1.0 / 512;
 
+/// The mask value that a fix line offers.
+inline constexpr double kUsualMask = 1e4;
+
+/// A mask stays one under a temperature of down to 0.01.
+inline constexpr double kLargestMaskFactor = 100;
+
+/// In a row that is all masked, rounding can move the scores this far apart: two steps of fp16.
+inline constexpr double kRoundedMask = 64;
+
 /// A mask or a clamp beyond this share of the format's limit stands for that limit, and is as much
 /// larger in a wider format. T5's guard, the limit less 1,000, is among them.
 inline constexpr double kAtLimit = 0.9;
+
+/// The narrow format at whose limit a clamp of this size lies, if there is one.
+inline const Limits* limit_near(double size) {
+  for (const Format format : {Format::e4m3fnuz, Format::e4m3fn, Format::e5m2, Format::fp16}) {
+    const double share = size / limits(format).max;
+    if (share >= kAtLimit && share <= 1 + kNegligible) return &limits(format);
+  }
+  return nullptr;
+}
+
+/// By how many bits a value must be scaled `up` or down to be a normal one, with one to spare.
+inline double bits_to_fit(double size, const Limits& format, bool up) {
+  return std::max(std::ceil(std::log2(up ? format.min_normal / size : size / format.max)), 0.0) + 1;
+}
+
+/// An outside tensor of up to so many elements, as a norm's weights are, is scanned at first use.
+inline constexpr int64_t kSmallTensor = 8192;
 
 /// Beyond this lie only the limits of fp32 and bf16, which mark places and are no data.
 inline constexpr double kWideLimit = 1e38;
@@ -62,12 +103,18 @@ inline constexpr double kWideLimit = 1e38;
 /// Takes a value at fp16's limit to about fp32's.
 inline constexpr double kWiden = 1e33;
 
-/// Of the ops with kGentle, and the factors of those with kScalesGradient.
-inline constexpr double kGentleSlope = 1.2;
+/// No slope of tanh, sigmoid, GELU and the like is steeper.
+inline constexpr double kLipschitzBound = 1.2;
 
-/// For this many ops, the first wrong output of a run is followed in case it does no harm: about a
-/// layer.
-inline constexpr int kLongestReprieve = 64;
+/// For this many ops, a wrong output is followed in case it does no harm: about a layer.
+inline constexpr int kLongestPending = 64;
+
+/// Up to this share of NaN, it costs little to work out the true values at once.
+inline constexpr double kFewNan = 1.0 / 64;
+
+/// Patches that do not fit are worked out again for each reader. Past this many such ops in a row,
+/// that would take time out of all proportion, and only the largest error is kept.
+inline constexpr int kMostReworked = 4;
 
 /// How many ops may wait, each for the true values of the one before, which are worked out by
 /// recursion. Halfway there they are worked out, unless they are those of a NaN.

@@ -9,9 +9,9 @@
 #include <thread>
 #include <vector>
 
-#include "core/call.h"
 #include "core/formula.h"
 #include "core/name.h"
+#include "naming/call.h"
 
 namespace halfwatch::detail {
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "core/call.h"
+#include "naming/call.h"
 #include "naming/module_index.h"
 
 namespace halfwatch::detail {

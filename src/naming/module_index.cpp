@@ -1,6 +1,6 @@
 #include "naming/module_index.h"
 
-#include "core/op.h"
+#include "ops/op.h"
 
 namespace halfwatch {
 

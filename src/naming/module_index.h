@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "core/name.h"
-#include "core/op.h"
+#include "ops/op.h"
 
 namespace halfwatch::detail {
 

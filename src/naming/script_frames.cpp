@@ -12,7 +12,7 @@
 #include <cstring>
 #include <optional>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -85,7 +85,7 @@ std::optional<InterpreterLayout> recognise(const void* interpreter, const torch:
 
 std::optional<InterpreterLayout> find_layout() {
   namespace jit = torch::jit;
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   std::function<void()> look;
   const auto graph = std::make_shared<jit::Graph>();
   jit::Node* const node =

@@ -7,7 +7,7 @@
 #include <map>
 #include <ranges>
 
-#include "core/filters.h"
+#include "naming/filters.h"
 
 namespace halfwatch::detail {
 namespace {

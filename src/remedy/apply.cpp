@@ -11,8 +11,8 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "core/filters.h"
-#include "core/quiet.h"
+#include "core/no_hook.h"
+#include "naming/filters.h"
 #include "naming/host.h"
 #include "naming/namer.h"
 #include "remedy/wide_limits.h"
@@ -56,7 +56,7 @@ class Enforcer final : public Listener {
     }
     if (!wide && !call.op.is(kMutates | kCollective)) return;
     const auto lock = lock_politely(mutex_);
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     const bool widened = wide && take_values(call, *wide);
     for (Rule* rule : matches) rule->hit |= widened || replaced;
     if (widened) return;
@@ -116,7 +116,7 @@ class Enforcer final : public Listener {
     for_each_input(call.op, call.args, [&](const at::Tensor& tensor, size_t /*position*/) {
       has_fp64 |= tensor.scalar_type() == at::kDouble && tensor.dim() > 0;
     });
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     return widen(call.op, call.args, has_fp64 ? at::kDouble : at::kFloat,
                  std::numeric_limits<int64_t>::max(),
                  [&](const at::Tensor& operand) { return shadows_.values(operand); });
@@ -132,7 +132,7 @@ class Enforcer final : public Listener {
       needs_grad |= tensor.requires_grad() && c10::GradMode::is_enabled();
     });
     if (!narrow || needs_grad || call.op.is(kMutates)) return false;
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     torch::jit::Stack results = wide;
     try {
       call.op.handle.value().callBoxed(results);

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "remedy/distance.h"
 #include "remedy/search.h"
 #include "scan/tensor.h"
@@ -21,7 +21,7 @@ namespace {
 
 /// A rounding error that an op has blown up.
 struct Ruin {
-  Lead culprit;
+  Provenance culprit;
   int64_t index;  // of that op, which is the last on the culprit's trail
   double error;
   int unread = 0;  // tensors that it has ruined and that no op has read
@@ -31,7 +31,7 @@ struct Ruin {
 struct Drift : Shadowed {
   using Shadowed::Shadowed;
 
-  Lead culprit;
+  Provenance culprit;
   std::shared_ptr<Ruin> ruin;
   double relative = 0;
   double absolute = 0;
@@ -48,20 +48,20 @@ class Comparison final : public Analysis {
 
   void after(Step& step) override {
     auto early = prepared_.extract(step.serial);
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     if (step.op->is(kCollective)) {
       for (const Value& output : step.outputs) drifts_.forget(output.tensor);
       return;
     }
     if (step.float_outputs().empty()) return follow_integers(step);
     if (step.index == 0) return;
-    session_.judge.trace(step);
+    Observed(step, &session_.scanner).trace();
     const Operands operands = early ? std::move(early.mapped()) : prepare(step);
     const auto wide = try_op(*step.op, operands.shadows);
     const auto from_actual = operands.actual ? try_op(*step.op, operands.actual) : wide;
     const Inherited inherited = inherit(step);
     if (wide.empty() && !step.float_inputs().empty()) {
-      session_.ledger.warn(fmt::format(
+      session_.builder.warn(fmt::format(
           "{} cannot be run again in fp64, so its shadow restarts from the narrow result",
           step.op->name));
     }
@@ -78,16 +78,17 @@ class Comparison final : public Analysis {
 
   /// An index that rounding has put out of range.
   void thrown(Step& step, std::string_view message) override {
-    const Quiet quiet;
-    const Lead culprit = culprit_of_integers(step);
+    const NoHookGuard no_hook;
+    const Provenance culprit = culprit_of_integers(step);
     if (!culprit || try_op(*step.op, with_true_integers(step)).empty()) return;
-    session_.judge.docket.convict(culprit.through(step), {.effect = Effect::wide_run_does_not_throw,
-                                                          .evidence = Evidence::replay,
-                                                          .message = std::string(message)});
+    session_.analyzer.origins.commit(
+        {{culprit.through(step), Fault{{.effect = Effect::wide_run_does_not_throw,
+                                        .evidence = Evidence::replay,
+                                        .message = std::string(message)}}}});
   }
 
   void result(const at::Tensor& tensor) override {
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     has_results_ = true;
     const Drift* drift = drifts_.find(tensor);
     if (drift == nullptr || !drift->culprit) return;
@@ -100,32 +101,34 @@ class Comparison final : public Analysis {
   }
 
   void finish() override {
-    Ledger& ledger = session_.ledger;
+    ReportBuilder& builder = session_.builder;
     const auto guilty = [&](const auto& ruin) {
       // Whether an Inf that no op read is a fault, the watch has judged.
-      const bool acquitted = std::isinf(ruin->error) && ledger.first_finding() == nullptr;
-      return has_results_ ? ruin->in_result : ruin->unread > 0 && !acquitted;
+      const bool harmless = std::isinf(ruin->error) && builder.first_finding() == nullptr;
+      return has_results_ ? ruin->in_result : ruin->unread > 0 && !harmless;
     };
     const auto found = std::ranges::find_if(ruins_, guilty);
     // A range fault explains a wrong result by itself. A pole may be rounding's doing.
-    const Origin* first = ledger.first_finding();
+    const Origin* first = builder.first_finding();
     if (found != ruins_.end() && (first == nullptr || first->kind() == Kind::nan)) {
       const Ruin& ruin = **found;
       if (std::isinf(ruin.error)) {
-        ledger.retract([&](const Origin& origin) {
+        builder.retract([&](const Origin& origin) {
           return origin.kind() == Kind::nan && origin.record.index == ruin.index;
         });
       }
-      session_.judge.docket.convict(ruin.culprit, {.effect = Effect::far_from_wide,
-                                                   .evidence = Evidence::replay,
-                                                   .error = ruin.error,
-                                                   .result_error = result_error_});
+      session_.analyzer.origins.commit({{ruin.culprit, Fault{{.effect = Effect::far_from_wide,
+                                                              .evidence = Evidence::replay,
+                                                              .error = ruin.error,
+                                                              .result_error = result_error_}}}});
     }
     for (const auto& ruin : std::exchange(ruins_, {})) {
       if (std::isinf(ruin->error) || first != nullptr) continue;
-      Docket::note(
-          ruin->culprit,
-          {.effect = Effect::not_in_result, .evidence = Evidence::replay, .error = ruin->error});
+      const Ending harmless{
+          .effect = Effect::not_in_result, .evidence = Evidence::replay, .error = ruin->error};
+      session_.analyzer.origins.commit(
+          {{ruin->culprit,
+            Clear{Proof::assumed(Assumption::not_a_result), harmless, /*with_trail=*/true}}});
     }
     integers_.clear();
     drifts_.clear();
@@ -137,7 +140,7 @@ class Comparison final : public Analysis {
     std::optional<std::vector<c10::IValue>> actual;  // absent if the same
   };
   struct Inherited {
-    Lead culprit;
+    Provenance culprit;
     std::shared_ptr<Ruin> ruin;
   };
 
@@ -157,7 +160,7 @@ class Comparison final : public Analysis {
   }
 
   Operands prepare(const Step& step) {
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     constexpr int64_t kAny = std::numeric_limits<int64_t>::max();
     bool drifted = false;
     Operands operands;
@@ -175,7 +178,7 @@ class Comparison final : public Analysis {
 
   /// The arguments as the fp64 run would have them, integers included.
   std::optional<std::vector<c10::IValue>> with_true_integers(const Step& step) {
-    if (step.opaque || !repeatable(*step.op, step.args)) return std::nullopt;
+    if (step.opaque || !step.op->repeatable(step.args)) return std::nullopt;
     return wide_arguments(step, at::kDouble,
                           [&](const Value* input, const at::Tensor& given, size_t) {
                             if (given.is_floating_point())
@@ -184,7 +187,7 @@ class Comparison final : public Analysis {
                           });
   }
 
-  Lead culprit_of_integers(const Step& step) {
+  Provenance culprit_of_integers(const Step& step) {
     for (const Value& input : step.inputs) {
       if (!input.floating() && integers_.has(input.tensor))
         return integers_.find(input.tensor)->culprit;
@@ -195,7 +198,7 @@ class Comparison final : public Analysis {
   /// Integers that were cast from drifted values. They are not put into the shadow run, where a
   /// tie that fell the other way would count as an error.
   void follow_integers(const Step& step) {
-    Lead culprit = culprit_of_integers(step);
+    Provenance culprit = culprit_of_integers(step);
     if (!culprit && step.op->is(kCasts)) culprit = inherit(step).culprit;
     const auto wide = culprit && !step.op->is(kMutates) ? try_op(*step.op, with_true_integers(step))
                                                         : std::vector<at::Tensor>();
@@ -225,7 +228,7 @@ class Comparison final : public Analysis {
     return inherited;
   }
 
-  std::shared_ptr<Ruin> new_ruin(Lead culprit, int64_t index, const Distance& distance) {
+  std::shared_ptr<Ruin> new_ruin(Provenance culprit, int64_t index, const Distance& distance) {
     return ruins_.emplace_back(
         std::make_shared<Ruin>(Ruin{std::move(culprit), index, distance.relative()}));
   }
@@ -251,8 +254,8 @@ class Comparison final : public Analysis {
     // Of two like errors the earlier is to blame, since widening the later one alone would not
     // help.
     if (!inherited.culprit || own.squares > 4 * brought.squares) {
-      drift.culprit = session_.judge.docket.open(
-          step, &output, {.cause = Cause::rounding, .value = own.largest}, /*routine=*/true);
+      drift.culprit = session_.analyzer.origins.describe(
+          step, &output, {.cause = Cause::rounding, .value = own.largest}, /*minor=*/true);
     }
     drift.ruin = !too_far(total)  ? nullptr
                  : inherited.ruin ? inherited.ruin

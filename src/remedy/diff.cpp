@@ -5,9 +5,9 @@
 #include <span>
 
 #include "core/format.h"
-#include "core/op_table.h"
 #include "core/summary.h"
 #include "core/thresholds.h"
+#include "ops/facts.h"
 #include "render/words.h"
 
 namespace halfwatch {
@@ -19,7 +19,7 @@ std::string_view out_of_place(std::string_view op) {
 }
 
 bool is_cast(const OpRecord& op) {
-  return op.op.starts_with("aten::") && (traits_of(out_of_place(op.op).substr(6)) & kCasts) != 0;
+  return op.op.starts_with("aten::") && (facts_of(out_of_place(op.op).substr(6)) & kCasts) != 0;
 }
 
 /// Masks are as low as their format goes, so they differ between formats and mean the same.

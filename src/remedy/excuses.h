@@ -7,7 +7,7 @@
 #include <set>
 #include <tuple>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "core/summary.h"
 #include "core/thresholds.h"
 
@@ -21,7 +21,7 @@ class Excuses {
   Excuses() = default;
   /// `leaks` if an op that no plan can widen has read an Inf.
   Excuses(const Report& wide, bool leaks, const Tensors& results) {
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     const bool ruined = std::ranges::any_of(results, [](const at::Tensor& result) {
       if (!result.is_floating_point()) return false;
       const Stats seen = stats(result);

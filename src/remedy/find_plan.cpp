@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "core/summary.h"
 #include "remedy/advice.h"
 #include "remedy/distance.h"
@@ -61,7 +61,7 @@ class Flow final : public Analysis {
       node.out_of_range |= input.storage->stats && infinite(*input.storage->stats) > 0;
       narrow |= c10::elementSize(input.dtype) < 4;
     }
-    const bool plannable = repeatable(*step.op, step.args) && !step.opaque && !step.reads_out;
+    const bool plannable = step.op->repeatable(step.args) && !step.opaque && !step.reads_out;
     leaks |= narrow && node.out_of_range && !plannable;
     for (const Value& output : step.float_outputs()) {
       node.out_of_range |= output.ticket.stats && infinite(*output.ticket.stats) > 0;
@@ -158,7 +158,7 @@ class Search {
         analyse(caught, options_.watch, [&](Session& /*session*/) { return trial.flow; });
     guard.unmatched();
     trial.report = std::move(report);
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     for (const at::Tensor& tensor : output)
       trial.output.push_back(tensor.clone());  // fn may reuse it
     const bool comparable =

@@ -1,5 +1,5 @@
 // forecast(): wherever a value would not fit the target format, the op gets a twin in that format,
-// and so do the ops that read it. A second judge watches the twins, so a forecast acquits and
+// and so do the ops that read it. A second analyzer watches the twins, so a forecast clears and
 // blames by the same rules as a real run.
 
 #include <ATen/TensorOperators.h>
@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "core/summary.h"
 #include "scan/tensor.h"
 #include "shadow/dense.h"
@@ -41,8 +41,8 @@ class Forecast final : public Analysis {
         target_(target),
         narrows_all_(casts == Casts::narrowed),
         format_(limits(target)),
-        judge_(session.options, session.ledger, session.scanner, session.namer, session.shortcuts) {
-    session.ledger.data.target = format_.name;
+        analyzer_(session.settings(), session.builder, session.scanner, session.namer) {
+    session.builder.data.target = format_.name;
   }
 
   void before(Step& step) override {
@@ -52,13 +52,13 @@ class Forecast final : public Analysis {
 
   void after(Step& step) override {
     auto early = prepared_.extract(step.serial);
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     if (step.outputs.empty()) return note_cast(step);
     if (step.op->is(kAllocates | kCollective)) {
       for (const Value& output : step.outputs) twins_.forget(output.tensor);
       return;
     }
-    session_.judge.trace(step);
+    Observed(step, &session_.scanner).trace();
     const bool wide = stays_wide(step);
     const bool sound = check_operands(step, wide);
     bool wanted = std::ranges::any_of(step.inputs,
@@ -80,7 +80,7 @@ class Forecast final : public Analysis {
       }
       output.reach = static_cast<float>(largest / format_.max);
       wanted |= peak(stats) > format_.max || stats.min_abs <= format_.min_subnormal / 2;
-      if (!step.op->is(kCopies)) judge_.note_near_miss(step, output, largest, format_);
+      if (!step.op->is(kCopies)) analyzer_.note_near_miss(step, output, largest, format_);
     }
     if ((wanted || (!wide && needs_kernel(step))) && !broken) {
       Step twin = early ? std::move(early.mapped()) : twin_step(step);
@@ -92,7 +92,7 @@ class Forecast final : public Analysis {
 
   void finish() override {
     twins_.sweep();
-    judge_.finish();
+    analyzer_.finish();
     twins_.clear();
     storages_.clear();
   }
@@ -150,32 +150,33 @@ class Forecast final : public Analysis {
       const at::Tensor tensor = intact(step, input);
       if (twin.checked || (!tensor.defined() && !input.ticket.stats)) continue;
       twin.checked = input.whole;
-      const Stats stats = *Operands(step, session_.scanner).exactly(input);
-      const double largest =
-          largest_of(stats, input.storage->mask || stats.neg_inf > 0 || stats.min <= -kWideLimit);
+      const Stats stats = *Observed(step, &session_.scanner).exactly(input);
+      const double largest = largest_of(
+          stats, input.storage->lineage.mask || stats.neg_inf > 0 || stats.min <= -kWideLimit);
       const bool overflows = largest > format_.max;
       const bool vanishes =
           largest > 0 && largest <= format_.min_subnormal / 2 && !input.shape.empty();
       if ((wide && (has_narrow_ || input.storage->writer != nullptr)) || (!overflows && !vanishes))
         continue;
-      const Lead lead = session_.judge.open(
+      const Provenance provenance = session_.analyzer.open(
           step, nullptr,
           {.cause = overflows ? Cause::operand_too_large : Cause::operand_too_small,
            .value = largest,
            .format = &format_,
            .operand = static_cast<size_t>(&input - step.inputs.data())});
-      lead->record.outputs.clear();
-      session_.judge.docket.convict(lead, {.effect = Effect::lost_in_cast});
+      provenance->record.outputs.clear();
+      session_.analyzer.origins.commit({{provenance, Fault{{.effect = Effect::lost_in_cast}}}});
       sound = false;
     }
     return sound;
   }
 
   void note_wide(Step& step, double largest) {
-    const Lead lead = session_.judge.open(
+    const Provenance provenance = session_.analyzer.open(
         step, nullptr, {.cause = Cause::kept_wide, .value = largest, .format = &format_});
-    lead->record.outputs.clear();
-    lead.acquit(step, Effect::stays_wide, Evidence::bound);
+    provenance->record.outputs.clear();
+    const Proof fits = Proof::by_bound(largest, limits(Format::fp64).max).value();
+    session_.analyzer.origins.commit({{provenance, cleared(fits, Effect::stays_wide, &step)}});
   }
 
   [[nodiscard]] at::Tensor narrowed(const at::Tensor& values) const {
@@ -191,7 +192,8 @@ class Forecast final : public Analysis {
     value.storage->last_use = serial_;
     if (!real.output && value.storage->writer == nullptr) {
       const Storage& original = *real.storage;
-      const Provenance from{.narrowed = {}, .mask = original.mask};
+      Lineage from = original.lineage;
+      from.narrowed = {};
       if (original.writer != nullptr)
         value.storage->end_write(*original.writer, original.writer_index, value, value.ticket.stats,
                                  from);
@@ -201,7 +203,7 @@ class Forecast final : public Analysis {
 
   /// The step with its operands as the converted model would have them.
   Step twin_step(const Step& step) {
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     Step twin(*step.op);
     twin.serial = ++serial_;
     twin.kept = std::make_shared<Step::Kept>();
@@ -241,11 +243,11 @@ class Forecast final : public Analysis {
                            wide || !output.floating() ? values.to(output.dtype) : narrowed(values));
       twin.outputs.push_back(twin_value(state.shadow->view(output.tensor), output));
     }
-    judge_.judge(twin);
+    analyzer_.analyze(twin);
     for (size_t i = 0; i < step.outputs.size(); ++i) {
       const Storage& judged = *twin.outputs[i].storage;
-      const bool masks = judged.mask && infinite(*judged.stats) > 0;
-      if (!judged.suspect() && !masks) twins_.forget(step.outputs[i].tensor);
+      const bool masks = judged.lineage.mask && infinite(*judged.stats) > 0;
+      if (!judged.tainted() && !masks) twins_.forget(step.outputs[i].tensor);
     }
   }
 
@@ -253,7 +255,7 @@ class Forecast final : public Analysis {
   at::ScalarType target_;
   bool narrows_all_;
   const Limits& format_;
-  Judge judge_;
+  Analyzer analyzer_;
   Shadows<Twin> twins_;
   Storages storages_;  // the twins' own
   std::map<int64_t, Step> prepared_;

@@ -60,7 +60,7 @@ bool widen_limits(const Call& call, std::vector<c10::IValue>& wide) {
       const bool wrapped = is_wrapped_number(old);
       arg = old.new_full(old.sizes(), widened, wrapped ? at::kDouble : old.scalar_type());
       if (wrapped) arg.toTensor().unsafeGetTensorImpl()->set_wrapped_number(true);
-    } else if (narrow && arg.isTensor() && parameter.read && Lineage::passes_mask(op, i) &&
+    } else if (narrow && arg.isTensor() && parameter.read && op.passes_mask(i) &&
                is_narrow_mask(arg.toTensor(), limit)) {
       arg = arg.toTensor().masked_fill(arg.toTensor() == -limit, -wide_limit);
       has_mask = true;

@@ -1,11 +1,11 @@
 #pragma once
 
 // A model that asks for the limit of its dtype, for a mask or a clamp, would get fp32's in fp32.
-// So a planned op gets that in place of fp16's. Everything here needs a Quiet around it.
+// So a planned op gets that in place of fp16's. Everything here needs a NoHookGuard around it.
 
 #include <vector>
 
-#include "core/call.h"
+#include "naming/call.h"
 
 namespace halfwatch::detail {
 

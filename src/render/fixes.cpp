@@ -14,25 +14,18 @@
 namespace halfwatch::detail {
 namespace {
 
-/// The op at which the value is back in range, if there is one. Where its true values were not
-/// needed, that is the op that absorbs it or makes NaN of it.
-const OpRecord* end_of_stretch(const Finding& finding, const Diagnosis& d) {
-  if (d.back_in_range) return &finding.trail.at(*d.back_in_range);
-  const auto end = std::ranges::find_if(finding.trail, [&](const OpRecord& op) {
-    const Stats stats = op.outputs.empty() ? Stats() : op.outputs[0].stats.value_or(Stats());
-    return finding.kind == Kind::overflow ? stats.nan > 0 || infinite(stats) == 0
-                                          : non_finite(stats) > 0;
-  });
-  return end != finding.trail.end() ? &*end : nullptr;
+/// "compute pow .. mean in fp32", or empty if that has not worked.
+std::string wide_stretch(const Finding& finding, const Diagnosis& d) {
+  if (!d.tried.fp32) return {};
+  const std::string& end = d.tried.stretch_end;
+  return fmt::format("compute {}{}{} in fp32", without_namespace(finding.op),
+                     end.empty() ? "" : " .. ", end);
 }
 
-/// "by 2^3 or more", with a bit to spare. Empty if the true value is not known.
-std::string how_much(const Finding& finding, const Diagnosis& d) {
-  const double factor =
-      finding.kind == Kind::underflow ? d.format->min_normal / d.value : d.value / d.format->max;
-  if (!std::isfinite(factor)) return {};
-  return fmt::format(" by {} or more",
-                     number(std::exp2(std::max(std::ceil(std::log2(factor)), 0.0) + 1)));
+/// "down by 8 or more", or only the direction if the true value is not known.
+std::string how_far(bool up, double factor) {
+  return fmt::format("{}{}", up ? "up" : "down",
+                     std::isfinite(factor) ? fmt::format(" by {} or more", number(factor)) : "");
 }
 
 /// Empty unless the true result of a matmul fits, and cuBLAS was allowed to sum it in fp16.
@@ -61,8 +54,7 @@ std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
   const std::string_view op = without_namespace(finding.op);
   const std::string_view format = d.format->name;
   const bool small = finding.kind == Kind::underflow;
-  const std::string scale = fmt::format("{}{}", small ? "up" : "down", how_much(finding, d));
-  const OpRecord* end = end_of_stretch(finding, d);
+  const std::string scale = how_far(small, std::exp2(bits_to_fit(d.value, *d.format, small)));
   const bool past_fp32 =
       d.in_fp32 && !small && finding.kind != Kind::near_miss && d.value <= d.format->max;
   if (has_wide_range(*d.format) || past_fp32) {
@@ -76,32 +68,33 @@ std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
         "no wider format has more range: rescale the operands of {}, or work with their logarithms",
         op);
   }
-  if (d.backward && format == "fp16") {
-    return small ? fmt::format("scale the loss {}, as a GradScaler does, or use bf16", scale)
-                 : fmt::format("scale the loss {}, or let a GradScaler do so", scale);
-  }
+  const Tried& tried = d.tried;
   const bool from_bf16 = std::ranges::count(finding.operands, "bf16", &TensorSummary::dtype) > 0;
+  const bool bf16 = tried.bf16 && !from_bf16;
+  const std::string_view or_bf16 = bf16 ? ", or use bf16" : "";
+  if (tried.loss_scale != 0) {
+    const std::string by = how_far(small, small ? tried.loss_scale : 1 / tried.loss_scale);
+    return small ? fmt::format("scale the loss {}, as a GradScaler does{}", by, or_bf16)
+                 : fmt::format("scale the loss {}, or let a GradScaler do so", by);
+  }
   const bool fp8 = format != "fp16";
   if (d.cast || fp8) {
     // A tensor that is only copied until it is widened again is narrow because it is stored so.
-    if (end != nullptr && !fp8 && !d.only_stored)
+    if (tried.fp32 && !fp8 && !tried.only_stored)
       return fmt::format("cast to {} only after {}, where the value is back in range", format,
-                         without_namespace(end->op));
+                         tried.stretch_end);
     return fmt::format(
         "scale the tensor {} before it is stored as {}, and undo that where it is read{}", scale,
-        format, from_bf16 || fp8 ? "" : ", or store it as bf16");
+        format, bf16 && !fp8 ? ", or store it as bf16" : "");
   }
-  const bool fits = d.value <= d.format->max && d.value >= d.format->min_normal;
-  if (end == nullptr && !fits && finding.kind != Kind::near_miss) {
+  if (tried.fp32) return fmt::format("{}{}", wide_stretch(finding, d), or_bf16);
+  if (tried.stretch && !tried.bf16)
     return fmt::format(
-        "the true result does not fit {}: scale the result of {} {} through its operands, or use "
-        "bf16",
-        format, op, scale);
-  }
-  const std::string stretch = end != nullptr && !fits
-                                  ? fmt::format("{} .. {}", op, without_namespace(end->op))
-                                  : std::string(op);
-  return fmt::format("compute {} in fp32{}", stretch, from_bf16 ? "" : ", or use bf16");
+        "a wider format fails too: rescale the operands of {}, or work with their logarithms", op);
+  const bool beyond = tried.replayed && !tried.stretch;
+  return fmt::format("{}scale the result of {} {} through its operands{}",
+                     beyond ? fmt::format("the true result does not fit {}: ", format) : "", op,
+                     scale, or_bf16);
 }
 
 }  // namespace
@@ -111,33 +104,36 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
   const Limits& format = *d.format;
   const std::string operand =
       d.operand < finding.operands.size() ? finding.operands[d.operand].name : "";
-  const std::string mask = number(-std::min(1e4, format.max / 4));
+  const std::string works =
+      d.tried.constant != 0 ? fmt::format(": {} works", number(d.tried.constant)) : "";
   switch (d.cause) {
     case Cause::overflow:
     case Cause::flush:
     case Cause::collapse:
     case Cause::near_limit:
       return fix_for_range(finding, d);
+    case Cause::impossible_draw:
+      return "convert the weights to a wider format before they are sampled";
     case Cause::mask_overflow:
-      return fmt::format("use a mask value that still fits after {}: {} works", op, mask);
+      return fmt::format("use a mask value that still fits after {}{}", op, works);
     case Cause::flushed_scalar: {
-      const OpRecord* end = end_of_stretch(finding, d);
-      const bool wider_helps = end != nullptr && !has_wide_range(format);
-      return fmt::format(
-          "raise the constant {} to {}{}", number(d.value),
-          number(std::copysign(1.01 * format.min_normal, d.value)),
-          wider_helps ? fmt::format(", or compute {} .. {} in fp32", op, without_namespace(end->op))
-                      : "");
+      const std::string wide = wide_stretch(finding, d);
+      if (d.tried.constant == 0 || has_wide_range(format))
+        return !wide.empty() ? wide
+                             : fmt::format(
+                                   "rescale the operands of {} and its constant, or work with "
+                                   "their logarithms",
+                                   op);
+      return fmt::format("raise the constant {} to {}{}{}", number(d.value),
+                         number(d.tried.constant), wide.empty() ? "" : ", or ", wide);
     }
     case Cause::masked_row:
-      return fmt::format(
-          "leave one place of each row unmasked, or mask with a finite value: {} works", mask);
+      return fmt::format("leave one place of each row unmasked{}{}",
+                         works.empty() ? "" : ", or mask with a finite value", works);
     case Cause::infinite_operand:
     case Cause::literal_inf_summed:
-      return fmt::format(
-          "select with where or masked_fill in place of {}, or use a finite value for the Inf: {} "
-          "works",
-          op, mask);
+      return fmt::format("select with where or masked_fill in place of {}{}{}", op,
+                         works.empty() ? "" : ", or use a finite value for the Inf", works);
     case Cause::nan_literal:
     case Cause::domain:
     case Cause::pole:
@@ -151,14 +147,21 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
     case Cause::unwritten_operand:
       return "read only the part that was written, or allocate it with zeros()";
     case Cause::scalar_too_large:
+      if (d.tried.constant == 0)
+        return "take the value from finfo(tensor.dtype) of the tensor that it goes into";
       return fmt::format(
           "replace {:.8g} with {:.8g}: finfo(tensor.dtype).{} of the tensor that it goes into",
-          d.value, std::copysign(format.max, d.value), d.value < 0 ? "min" : "max");
+          d.value, d.tried.constant, d.value < 0 ? "min" : "max");
     case Cause::mixed_dtypes:
-      return fmt::format("convert '{}' to {}, or run the op with all its operands in fp32", operand,
-                         format.name);
+      if (!d.tried.converted)
+        return d.tried.fp32
+                   ? "run the op with all its operands in fp32"
+                   : fmt::format("give '{}' and '{}' the same dtype", operand, d.other_operand);
+      return fmt::format("convert '{}' to {}{}", operand, format.name,
+                         d.tried.fp32 ? ", or run the op with all its operands in fp32" : "");
     case Cause::no_kernel:
-      return fmt::format("convert the operands of {} to fp32, and its result back", op);
+      return fmt::format("convert the operands of {} to {}, and its result back", op,
+                         d.tried.fp32 ? "fp32" : "a dtype that it has a kernel for");
     case Cause::rounding:
       return fmt::format("keep the result of {} in fp32, up to {}", op,
                          finding.trail.empty() ? "the op that amplifies its error"

@@ -43,11 +43,18 @@ std::string reason_for(const Finding& finding, const Diagnosis& d) {
       return overflow_reason(d, limit);
     case Cause::mask_overflow:
       return fmt::format("a mask went past {}", limit);
+    case Cause::impossible_draw:
+      return fmt::format(
+          "an element of weight zero was drawn: a random number inside the op was below {}",
+          smallest);
     case Cause::flush:
+      if (d.subnormal && d.value < format.min_normal)
+        return fmt::format("results up to {} are subnormal in {}, and are rounded to steps of {}",
+                           number(d.value), format.name, number(format.min_subnormal));
       if (std::isnan(d.value))
         return fmt::format("results below {}, became zero{}", smallest, kFromRecords);
       if (d.value > format.min_normal || (d.value > format.min_subnormal && format.max < 1e30))
-        return fmt::format("results up to {} became zero: a value inside the op was below {}",
+        return fmt::format("results up to {} were lost: a value inside the op was below {}",
                            number(d.value), smallest);
       return fmt::format("results up to {} became zero, being below {}", number(d.value),
                          d.value > format.min_subnormal
@@ -115,14 +122,14 @@ std::string chain(const std::vector<OpRecord>& trail, std::string_view effect) {
                      trail.back().index, effect);
 }
 
-std::string distance_from_wide(const Outcome& outcome) {
+std::string distance_from_wide(const Ending& outcome) {
   return std::isinf(outcome.error)
              ? "the output is Inf or NaN where the fp64 run's is finite"
              : fmt::format("the output is {} off the fp64 run's", percent(outcome.error));
 }
 
 std::string consequence_of(const Finding& finding, const Diagnosis& d) {
-  const Outcome& outcome = d.outcome;
+  const Ending& outcome = d.ending;
   const auto at_end = [&](std::string_view effect) { return chain(finding.trail, effect); };
   const auto harmless = [&](std::string_view how) {
     if (outcome.op.empty()) return std::string("harmless: it is not in the result");
@@ -145,6 +152,10 @@ std::string consequence_of(const Finding& finding, const Diagnosis& d) {
       return at_end("its NaN was replaced by a number");
     case Effect::made_integer:
       return at_end("it was turned into an integer");
+    case Effect::decided_by_nan:
+      return at_end("its NaN decided a comparison");
+    case Effect::masked_result:
+      return "harmless: the result holds -Inf where it is masked";
     case Effect::mask_faded:
       return at_end("its -Inf no longer acts as a mask, but as a number");
     case Effect::in_weights:
@@ -198,7 +209,7 @@ void put_into_words(Finding& finding, const Diagnosis& diagnosis) {
     finding.reason += fmt::format("; stored by a kernel that fuses {}", diagnosis.fused);
   finding.consequence = consequence_of(finding, diagnosis);
   finding.remedy = fix_for(finding, diagnosis);
-  finding.evidence = kEvidenceNames.at(static_cast<size_t>(diagnosis.outcome.evidence));
+  finding.evidence = kEvidenceNames.at(static_cast<size_t>(diagnosis.ending.evidence));
 }
 
 std::string below_least_headroom(double bits) {
@@ -217,7 +228,8 @@ std::string why_unsettled(const Finding& suspect, Obstacle obstacle, std::string
   constexpr auto kObstacles = std::to_array<std::string_view>(
       {"cannot be run again", "cannot be run in fp64",
        "is too large to run again; raise replay_bytes",
-       "has lost the operands to run it again; raising replay_bytes may help"});
+       "has lost the operands to run it again; raising replay_bytes may help",
+       "has a fault that the options hide, and this was lost in it"});
   return fmt::format("unsettled {}{}{}: {} {}", to_string(suspect.kind),
                      suspect.scope.empty() ? "" : " at ", suspect.scope, at,
                      kObstacles.at(static_cast<size_t>(obstacle)));

@@ -13,11 +13,11 @@ namespace {
 
 /// The length of the character at the start of `text`, or 0 if it is not one to print.
 size_t printable_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  const size_t length = std::countl_one(lead);
+  const auto provenance = static_cast<unsigned char>(text[0]);
+  if (provenance < 0x80) return provenance >= 0x20 && provenance != 0x7f ? 1 : 0;
+  const size_t length = std::countl_one(provenance);
   if (length < 2 || length > 4 || length > text.size()) return 0;
-  uint32_t code = lead & (0x7fU >> length);
+  uint32_t code = provenance & (0x7fU >> length);
   for (const unsigned char next : text.substr(1, length - 1)) {
     if ((next & 0xc0U) != 0x80) return 0;
     code = code << 6U | (next & 0x3fU);

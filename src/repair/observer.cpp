@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "core/summary.h"
 #include "scan/tensor.h"
 
@@ -85,7 +85,7 @@ void note_work(Facts::Node& node, const Op& op, Arguments args, const at::Tensor
   if (const double largest = peak(stats(result));
       largest > node.outlier && has_outlier(result, largest))
     node.outlier = largest;
-  if (op.is(kPerSample)) {  // a convolution
+  if (op.is(kConvolves)) {  // a convolution
     node.work += count(result) * count(right) / static_cast<double>(right.size(0));
   } else if (left.dim() > 0) {
     node.work += count(result) * static_cast<double>(left.size(-1));
@@ -136,7 +136,7 @@ Observer::Observer(const Graph& graph, const Room& room, Experiment experiment)
 
 void Observer::saw(size_t index, Arguments args, Arguments results) {
   using Kind = Graph::Node::Kind;
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   Tensors made;
   for (const c10::IValue& result : results)
     std::ranges::move(tensors_in(result), std::back_inserter(made));

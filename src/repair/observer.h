@@ -10,7 +10,7 @@
 #include <set>
 
 #include "core/format.h"
-#include "core/op.h"
+#include "ops/op.h"
 
 namespace halfwatch::detail {
 

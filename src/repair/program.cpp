@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/op.h"
-#include "core/quiet.h"
+#include "core/no_hook.h"
+#include "ops/op.h"
 
 namespace halfwatch::detail {
 
@@ -26,7 +26,7 @@ bool Graph::Node::only_asks() const {
 }
 
 at::Tensor Conversion::stored(const at::Tensor& weight, size_t value) const {
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   if (weight.scalar_type() != at::kFloat || !is_narrow(value)) return weight.clone();
   return (types[value] == Type::narrow_mask ? weight.clamp_min(lowest) : weight).to(narrow);
 }

@@ -9,7 +9,7 @@
 #include <span>
 
 #include "core/cause.h"
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "core/summary.h"
 #include "remedy/distance.h"
 #include "remedy/search.h"
@@ -30,7 +30,7 @@ constexpr int kMostPasses = 100;
 constexpr double kHarmlessShare = 0.1;
 
 Tensors copied(Tensors tensors) {
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   for (at::Tensor& tensor : tensors) tensor = tensor.clone();  // the program may write it again
   return tensors;
 }
@@ -115,7 +115,7 @@ class Narrowing {
   }
 
   [[nodiscard]] std::string fault_in_fp32() const {
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     for (size_t i = 0; i < program_.inputs; ++i) {
       for (const at::Tensor& output : repair_.truth_[i]) {
         if (output.isnan().any().item<bool>())
@@ -142,7 +142,7 @@ class Narrowing {
     Observer observer(program_.graph, room_, std::move(experiment));
     return std::ranges::equal(outputs_under(observer), truth,
                               [&](const auto& got, const auto& want) {
-                                const Quiet quiet;
+                                const NoHookGuard no_hook;
                                 return furthest(got, want, &Distance::relative_largest) <=
                                        kHarmlessShare * repair_.options_.tolerance;
                               });
@@ -289,7 +289,7 @@ class Narrowing {
       if (program_.graph.nodes[i].kind == Graph::Node::Kind::input && !units_.nodes[i].carries_mask)
         in = std::max(in, range.peak());
     }
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     for (const Tensors& outputs : repair_.truth_) {
       for (const at::Tensor& output : outputs) {
         if (output.scalar_type() != at::kFloat) continue;
@@ -356,7 +356,7 @@ Repair::Repair(const Program& program, at::ScalarType dtype, RepairOptions optio
 }
 
 double Repair::error_of(const Tensors& outputs, size_t input) const {
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   Tensors got = outputs;
   Tensors want = truth_.at(input);
   // Masks agree if both are as low as their formats need.

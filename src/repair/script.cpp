@@ -13,7 +13,7 @@
 #include <torch/csrc/jit/runtime/interpreter.h>
 
 #include "core/cause.h"
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "repair/script_graph.h"
 
 namespace halfwatch::detail {
@@ -27,7 +27,7 @@ using Convert = c10::function_ref<at::Tensor(const at::Tensor&)>;
 
 /// Gives each tensor in the value that has no copy yet the one that `convert` makes.
 void convert_tensors(const c10::IValue& value, Memo& memo, Convert convert) {
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   value.visit([&](const c10::IValue& part) {
     if (part.isTensor() && !memo.contains(part))
       memo[part] = part.toTensor().defined() ? convert(part.toTensor()) : at::Tensor();
@@ -116,7 +116,7 @@ class Writer {
     for (const size_t position : edit.masks) {
       const size_t input = place.inputs[position];
       const c10::TypePtr type = node->input(input)->type();
-      const Quiet quiet;
+      const NoHookGuard no_hook;
       node->replaceInput(
           input,
           code_.insertConstant(type->kind() == c10::TensorType::Kind

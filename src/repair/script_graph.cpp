@@ -28,7 +28,7 @@ struct Submodule {
   std::string path;
 };
 
-/// The module that a value is, if attributes alone lead to it from `self`.
+/// The module that a value is, if attributes alone provenance to it from `self`.
 std::optional<Submodule> submodule_of(const jit::Module& top, jit::Value* value) {
   if (!value->type()->is_module()) return std::nullopt;
   if (value == value->owningGraph()->inputs()[0]) return Submodule{top, ""};

@@ -7,7 +7,7 @@
 
 #include <unordered_map>
 
-#include "core/op.h"
+#include "ops/op.h"
 
 namespace halfwatch::detail {
 

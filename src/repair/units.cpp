@@ -187,7 +187,7 @@ void Units::find_masks(size_t index) {
   const bool passes =
       node.role == Role::store || op.is(kAdds | kCopies | kGuards | kAddsBias | kProduct);
   for (const Operand& operand : node.operands) {
-    node.carries_mask |= passes && operand.read && Lineage::passes_mask(op, operand.position) &&
+    node.carries_mask |= passes && operand.read && op.passes_mask(operand.position) &&
                          units[unit_of(operand.value)].mask;
   }
   units[node.unit].mask |= node.carries_mask;

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <vector>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "scan/simd.h"
 
 namespace halfwatch::detail {
@@ -76,7 +76,7 @@ void scan_range(const View& view, int64_t begin, int64_t end, Tally& tally) {
 /// at::parallel_for is inline and would need this library to link the very OpenMP runtime that
 /// LibTorch does. TensorIterator runs the same loop inside LibTorch, here over one byte per part.
 Tally scan_parallel(const View& view, int64_t parts) {
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   std::vector<Tally> tallies(parts, Tally{});
   std::vector<char> marks(parts);
   const at::Tensor indices = at::from_blob(marks.data(), {parts}, at::kByte);

@@ -4,7 +4,7 @@
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -14,7 +14,7 @@ using Key = c10::DispatchKey;
 constexpr c10::DispatchKeySet kLazyKeys({Key::Conjugate, Key::Negative, Key::ZeroTensor});
 
 at::Tensor stored_values(const at::Tensor& tensor) {
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   if (tensor.is_nested()) {
     const auto* nested = at::native::get_nested_tensor_impl(tensor);
     // A view of a nested tensor leaves gaps in its buffer.
@@ -101,7 +101,7 @@ at::Tensor wrap(const Buffer& buffer) {
   const at::Device device =
       buffer.device < 0 ? at::Device(at::kCPU)
                         : at::Device(backend::kType, static_cast<c10::DeviceIndex>(buffer.device));
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   return at::for_blob(const_cast<void*>(buffer.data), {buffer.count})  // only ever read
       .options(at::TensorOptions(buffer.dtype).device(device))
       .target_device(device)

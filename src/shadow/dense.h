@@ -1,7 +1,7 @@
 #pragma once
 
 // Other values for whole storages, on their own device: what plans, compare and forecast carry
-// from op to op. Everything here needs a Quiet around it.
+// from op to op. Everything here needs a NoHookGuard around it.
 
 #include <optional>
 

@@ -103,12 +103,7 @@ double row_peak(const at::Tensor& tensor, int64_t offset) {
 }
 
 bool every_row_reaches(const at::Tensor& tensor, double least) {
-  if (tensor.is_cpu() && tensor.dim() > 0) return rows_below(tensor, least) == 0;
-  try {
-    return !row_peaks(tensor).to(at::kDouble).lt(least).any().item<bool>();
-  } catch (const c10::Error&) {
-    return false;
-  }
+  return count_rows_below(tensor.dim() > 0 ? tensor : tensor.unsqueeze(0), least) == 0;
 }
 
 at::Tensor row_peaks(const at::Tensor& tensor) {
@@ -117,7 +112,13 @@ at::Tensor row_peaks(const at::Tensor& tensor) {
   return at::linalg_vector_norm(wide, HUGE_VAL, std::array<int64_t, 1>{-1});
 }
 
-int64_t rows_below(const at::Tensor& tensor, double least) {
+std::optional<int64_t> count_rows_below(const at::Tensor& tensor, double least) {
+  try {
+    if (!tensor.is_cpu() || tensor.is_complex())
+      return row_peaks(tensor).to(at::kDouble).lt(least).sum().item<int64_t>();
+  } catch (const c10::Error&) {
+    return std::nullopt;
+  }
   const int64_t last = tensor.dim() - 1;
   Cut cut{{}, {{tensor.size(last), last}}};
   for (int64_t d = 0; d < last; ++d) cut.parts.push_back({tensor.size(d), d});

@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "shadow/split.h"
+#include "shadow/layout.h"
 
 namespace halfwatch::detail {
 
@@ -43,7 +43,7 @@ bool every_row_reaches(const at::Tensor& tensor, double least);
 /// The largest magnitude in each row, on the tensor's device.
 at::Tensor row_peaks(const at::Tensor& tensor);
 
-/// How many rows hold none of at least `least`. The tensor must have a dimension.
-int64_t rows_below(const at::Tensor& tensor, double least);
+/// How many rows hold none of at least `least`, unless a GPU has failed. There must be a dimension.
+std::optional<int64_t> count_rows_below(const at::Tensor& tensor, double least);
 
 }  // namespace halfwatch::detail

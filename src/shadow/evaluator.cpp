@@ -43,12 +43,12 @@ double start_of(const Function& function) {
 
 }  // namespace
 
-Evaluator::Evaluator(const Step& step, const Value& output, Fetch fetch, bool wide_limits)
+Evaluator::Evaluator(const Step& step, const Value& output, Fetch fetch, const Limits* limit)
     : step_(step),
       formula_(*step.op->formula),
       output_(output),
       fetch_(std::move(fetch)),
-      wide_limits_(wide_limits) {}
+      limit_(limit) {}
 
 Evaluator::Lanes Evaluator::lanes_for(Column elements) const {
   Lanes lanes{elements.size(), std::vector<Column>(formula_.instructions.size())};
@@ -71,9 +71,10 @@ int64_t Evaluator::count_of(int32_t number) const {
 }
 
 double Evaluator::widened(double limit) const {
-  for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16}) {
-    const double share = std::abs(limit) / limits(dtype).max;
-    if (wide_limits_ && share >= kAtLimit && share <= kSaturation) return limit * kWiden;
+  if (limit_ == nullptr) return limit;
+  for (const Limits* format : {&limits(Format::fp16), &limits(Format::bf16), limit_}) {
+    const double share = std::abs(limit) / format->max;
+    if (share >= kAtLimit && share <= kSaturation) return limit * kWiden;
   }
   return limit;
 }
@@ -83,8 +84,9 @@ Evaluator::Column Evaluator::compute(const Instruction& instruction, Lanes& lane
   Column values(lanes.count);
   switch (instruction.code) {
     case Code::constant:
-      std::ranges::fill(
-          values, instruction.constant < 0 ? widened(instruction.constant) : instruction.constant);
+      std::ranges::fill(values, instruction.constant <= -kMaskMagnitude
+                                    ? widened(instruction.constant)
+                                    : instruction.constant);
       return values;
     case Code::size:
       std::ranges::fill(values, step_.args[instruction.argument].toDouble());
@@ -109,7 +111,8 @@ Evaluator::Column Evaluator::compute(const Instruction& instruction, Lanes& lane
   const int32_t last = instruction.operands[function.arity - 1];
   const Column& a = column(first, lanes);
   const Column& b = column(last, lanes);
-  const bool clamps = (function.traits & kGuards) != 0 && formula_.instructions[last].literal;
+  const bool clamps =
+      function.handling.any(Handling::clamps) && formula_.instructions[last].literal;
   for (size_t i = 0; i < values.size(); ++i)
     values[i] = function.apply(a[i], clamps ? widened(b[i]) : b[i]);
   return values;

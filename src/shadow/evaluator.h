@@ -18,8 +18,9 @@ class Evaluator {
   /// Gives an operand's elements on the host.
   using Fetch = std::function<const at::Tensor&(const Value&)>;
 
-  /// With `wide_limits`, masks and clamps at a narrow format's limit widen with the format.
-  Evaluator(const Step& step, const Value& output, Fetch fetch, bool wide_limits);
+  /// With `limit`, masks and clamps at its limit, or at that of fp16 or bf16, widen with the
+  /// format.
+  Evaluator(const Step& step, const Value& output, Fetch fetch, const Limits* limit);
 
   /// The elements at these offsets of the output's storage, which hold `actual`. `correct` is
   /// empty, or has an entry for each input, and must be alike in all calls.
@@ -60,7 +61,7 @@ class Evaluator {
   const Formula& formula_;
   const Value& output_;
   Fetch fetch_;
-  bool wide_limits_;
+  const Limits* limit_;
   std::span<const Correction> correct_;
   bool corrected_ = false;
   std::map<const Instruction*, ska::flat_hash_map<double, double>> reduced_;  // by key

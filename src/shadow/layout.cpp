@@ -1,8 +1,6 @@
-// Parts and Layout.
+#include "shadow/layout.h"
 
 #include <algorithm>
-
-#include "shadow/split.h"
 
 namespace halfwatch::detail {
 
@@ -29,6 +27,12 @@ int64_t Parts::size() const {
   int64_t count = 0;
   for (const uint64_t word : words_) count += word == 0 ? 0 : std::popcount(word);
   return count;
+}
+
+std::optional<int64_t> Parts::first() const {
+  const auto word = std::ranges::find_if(words_, std::identity());
+  if (word == words_.end()) return std::nullopt;
+  return 64 * (word - words_.begin()) + std::countr_zero(*word);
 }
 
 Layout::Dims Layout::merged(const Dims& dims) {

@@ -24,11 +24,11 @@ void Patches::Writer::set(int64_t offset, double held, double truth, uint16_t so
   }
 }
 
-void Patches::set_all(const Patches& other, uint16_t source) {
+void Patches::set_all(const Patches& other, std::span<const uint16_t> sources) {
   Writer writer(*this);
   for (const auto& [number, page] : other.pages_) {
     for (const Patch& patch : page)
-      writer.set(number * kPage + patch.place, patch.held, patch.truth, source);
+      writer.set(number * kPage + patch.place, patch.held, patch.truth, sources[patch.source]);
   }
 }
 

@@ -33,8 +33,8 @@ class Patches {
     Page* page_ = nullptr;
   };
 
-  /// `source` is the caller's number for where they came from.
-  void set_all(const Patches& other, uint16_t source);
+  /// A source is the caller's number for where a patch came from. `sources` renumbers the other's.
+  void set_all(const Patches& other, std::span<const uint16_t> sources);
 
   /// Puts the true values in place of `values`, which the elements at `offsets` hold now.
   /// Returns whether there were any.

@@ -1,43 +1,19 @@
 #include "shadow/replay.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
-#include <halfwatch/error.h>
 
 #include "scan/tensor.h"
-#include "shadow/attention.h"
+#include "trace/keep.h"
 
 namespace halfwatch::detail {
 namespace {
-
-/// Attention and recurrent ops are marked random for the sake of a dropout that is mostly off.
-bool dropout_is_off(const Op& op, Arguments args) {
-  for (size_t i = 0; i < args.size(); ++i) {
-    const std::string& name = op.parameters[i].name;
-    if (name.starts_with("dropout") && args[i].isDouble() && args[i].toDouble() == 0) return true;
-    if (name.starts_with("train") && args[i].isBool() && !args[i].toBool()) return true;
-  }
-  return false;
-}
 
 c10::IValue widened_option(const c10::IValue& value, const Parameter& parameter,
                            at::ScalarType wide) {
   if (parameter.dtype && value.isInt() && c10::isFloatingType(value.toScalarType())) return wide;
   if (parameter.name == "half_to_float") return false;
   return value;
-}
-
-/// What `_scaled_mm` computes. Its own kernels take only fp8.
-at::Tensor scaled_product(Arguments args) {
-  const auto scaled = [&](size_t operand) {
-    const at::Tensor& matrix = args[operand].toTensor();
-    const at::Tensor& scale = args[operand + 2].toTensor();
-    const bool by_line = scale.dim() == 2 && scale.size(operand == 0 ? 1 : 0) == 1;
-    if (scale.numel() != 1 && !by_line) throw Error("scales by block have no counterpart");
-    return matrix.mul(scale);
-  };
-  if (args[5].isTensor()) throw Error("a scaled result has no counterpart");
-  const at::Tensor product = scaled(0).mm(scaled(1));
-  return args[4].isTensor() ? product.add(args[4].toTensor()) : product;
 }
 
 struct Widener {
@@ -75,7 +51,56 @@ struct Widener {
   }
 };
 
+std::vector<at::Tensor> run_in(const Step& step, at::ScalarType dtype) {
+  const at::Device device = step.outputs[0].device;
+  return step.model().run(
+      *step.op,
+      wide_arguments(step, dtype, [&](const Value* input, const at::Tensor& given, size_t) {
+        const at::ScalarType type = given.is_floating_point() ? dtype : given.scalar_type();
+        if (input == nullptr) return at::empty(given.sizes(), at::device(device).dtype(type));
+        return intact(step, *input).to(type, /*non_blocking=*/false, /*copy=*/true);
+      }));
+}
+
+/// The largest error of a finite element, as a share of the largest true value in its row.
+double largest_share(const at::Tensor& values, const at::Tensor& truth) {
+  const double floor = 2 * flush_limit(limits(Format::fp16)) / kTolerance;
+  const at::Tensor peaks = truth.nan_to_num(0, 0, 0).abs_().amax(-1, /*keepdim=*/true).add_(floor);
+  const at::Tensor shares = truth.sub(values).abs_().div_(peaks);
+  return shares.masked_fill_(~values.isfinite(), 0).nan_to_num_(kWideLimit).max().item<double>();
+}
+
 }  // namespace
+
+std::vector<bool> fails_in_fp16(const Step& step, int64_t budget) {
+  for (const Value& input : step.inputs) budget -= input.numel * int64_t{sizeof(float)};
+  for (const Value& output : step.outputs) budget -= 2 * output.numel * int64_t{sizeof(float)};
+  if (budget < 0) return {};
+  try {
+    const std::vector<at::Tensor> wide = run_in(step, at::kFloat);
+    std::vector<bool> fails(step.outputs.size());
+    for (const Value& output : step.float_outputs()) {
+      if (step.op->is_auxiliary(output.position)) continue;
+      const at::Tensor truth = wide.at(output.position).reshape(output.shape);
+      const double share = largest_share(intact(step, output).to(at::kFloat), truth);
+      if (share <= kTolerance) continue;
+      // bf16 has the range and rounds eight times as coarsely. If it does better, range is at
+      // fault.
+      const auto control = [&] {
+        try {
+          return largest_share(
+              run_in(step, at::kBFloat16).at(output.position).reshape(output.shape), truth);
+        } catch (const c10::Error&) {
+          return 0.0;
+        }
+      };
+      fails[&output - step.outputs.data()] = share >= kWideLimit || share > 2 * control();
+    }
+    return fails;
+  } catch (const std::exception&) {  // a lost operand, no fp32 kernel, or no room
+    return {};
+  }
+}
 
 std::vector<c10::IValue> wide_arguments(
     const Step& step, at::ScalarType wide,
@@ -86,15 +111,9 @@ std::vector<c10::IValue> wide_arguments(
   return args;
 }
 
-bool repeatable(const Op& op, Arguments args) {
-  if (!op.handle || op.is(kCustom | kCollective | kUnrepeatable | kAllocates | kMetadata))
-    return false;
-  return !op.is(kRandom) || dropout_is_off(op, args);
-}
-
 std::optional<std::vector<c10::IValue>> widen(const Op& op, Arguments args, at::ScalarType wide,
                                               int64_t budget, Substitute substitute) {
-  if (!repeatable(op, args)) return std::nullopt;
+  if (!op.repeatable(args)) return std::nullopt;
   Widener widener{wide, budget, substitute};
   std::vector<c10::IValue> widened;
   try {
@@ -107,20 +126,9 @@ std::optional<std::vector<c10::IValue>> widen(const Op& op, Arguments args, at::
   return widened;
 }
 
-std::vector<at::Tensor> call_op(const Op& op, const std::vector<c10::IValue>& args) {
-  if (op.is(kPadsStatistics) && !op.is(kUnrepeatable)) return attend(op, args);
-  if (op.is(kTakesFp8) && args[0].toTensor().element_size() > 1) return {scaled_product(args)};
-  torch::jit::Stack stack = args;
-  op.handle.value().callBoxed(stack);
-  std::vector<at::Tensor> outputs;
-  for_each_output(op, args, stack,
-                  [&](const at::Tensor& tensor, size_t /*ordinal*/) { outputs.push_back(tensor); });
-  return outputs;
-}
-
 std::vector<at::Tensor> try_op(const Op& op, const std::optional<std::vector<c10::IValue>>& args) {
   try {
-    return args ? call_op(op, *args) : std::vector<at::Tensor>();
+    return args ? op.model->run(op, *args) : std::vector<at::Tensor>();
   } catch (const std::exception&) {  // no wide kernel: the caller does without
     return {};
   }

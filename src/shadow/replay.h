@@ -1,6 +1,6 @@
 #pragma once
 
-// Running a whole op again in a wider type. Everything here needs a Quiet around it.
+// Running a whole op again in a wider type. Everything here needs a NoHookGuard around it.
 
 #include <c10/util/FunctionRef.h>
 
@@ -10,9 +10,6 @@
 #include "trace/step.h"
 
 namespace halfwatch::detail {
-
-/// Whether running the op again would have no effect but its result.
-bool repeatable(const Op& op, Arguments args);
 
 /// Gives the values to use for a floating-point operand, in any floating dtype, or an undefined
 /// tensor if they are lost.
@@ -28,14 +25,16 @@ std::vector<c10::IValue> wide_arguments(
     const Step& step, at::ScalarType wide,
     c10::function_ref<at::Tensor(const Value*, const at::Tensor&, size_t)> make);
 
-/// The op's outputs, numbered as by for_each_output. Throws what the op throws.
-std::vector<at::Tensor> call_op(const Op& op, const std::vector<c10::IValue>& args);
-
-/// Like call_op, but empty if there are no arguments or the op throws.
+/// What OpModel::run() gives, or nothing if there are no arguments or the op throws.
 std::vector<at::Tensor> try_op(const Op& op, const std::optional<std::vector<c10::IValue>>& args);
 
 /// The wide counterpart of an output in fp64, or an undefined tensor.
 at::Tensor counterpart(const std::vector<at::Tensor>& wide, const Value& output);
+
+/// For each output of an fp16 step: whether it is wrong, and by far more than rounding explains.
+/// The op runs again in fp32, whole and on its own device. Empty if it cannot, or not in `budget`
+/// bytes.
+std::vector<bool> fails_in_fp16(const Step& step, int64_t budget);
 
 /// All of the tensor's storage, as a flat tensor of its dtype.
 at::Tensor whole_storage(const at::Tensor& tensor);

@@ -1,6 +1,9 @@
 #include "shadow/replayer.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+
+#include <c10/core/DynamicCast.h>
 
 #include <algorithm>
 #include <numeric>
@@ -21,32 +24,26 @@ at::Tensor doubles(at::IntArrayRef shape) { return at::empty(shape, at::kDouble)
 
 }  // namespace
 
-bool replayable(const Step& step) {
-  if (step.op->formula != nullptr) return !step.opaque && step.op->formula->replayable;
-  return !step.opaque && (step.recorded || repeatable(*step.op, step.args));
-}
-
-Replayer::Replayer(const Step& step, const Value& output, int64_t budget, bool wide_limits,
+Replayer::Replayer(const Step& step, const Value& output, int64_t budget, const Limits* limit,
                    bool in_parts)
     : step_(step),
       output_(output),
       budget_(budget),
       tile_(std::clamp<int64_t>(budget / (4 * kBytesPerElement), 1, kTileElements)),
-      wide_limits_(wide_limits),
+      limit_(limit),
+      split_(Cut()),
       operands_(step.inputs.size()) {
-  if (!replayable(step)) throw NoReplay(Obstacle::not_repeatable, step_.op);
-  if (step.op->formula != nullptr) {
-    split_ = by_formula(step, output);
-    return;
-  }
+  if (!step.replayable()) throw NoReplay(Obstacle::not_repeatable, step_.op);
+  const StepCall call(step, output);
   int64_t elements = output.numel;
   for (const Value& input : step.inputs) elements += input.numel;
-  const bool whole =
-      !in_parts && !step.recorded && !step.op->is(kRanks) && elements * kBytesPerElement <= budget;
-  split_ = whole ? unsplit(step, output) : split(step, output, tile_);
+  const std::optional<Split> split = step.model().split(call, tile_);
+  const bool whole = !split || (!in_parts && split->way == Split::Way::call && !split->ranks &&
+                                elements * kBytesPerElement <= budget);
+  split_ = whole ? unsplit(call) : *split;
   const Footprint most = footprint([](size_t /*input*/) { return true; });
   if ((most.shared + most.each) * kBytesPerElement > budget)
-    split_ = split_further(step, output, std::move(split_));
+    split_ = step.model().split_further(call, std::move(split_));
 }
 
 const at::Tensor& Replayer::host(const Value& value) {
@@ -73,8 +70,8 @@ Parts Replayer::with_row_below(double least) {
 
 Parts Replayer::reading(size_t input, c10::function_ref<void(Parts&)> mark) {
   const Value& value = step_.inputs[input];
-  if (split_.call == Split::Call::formula) return Parts(parts(), /*all=*/true);
-  const bool moved = split_.call == Split::Call::moved;
+  if (split_.way == Split::Way::formula) return Parts(parts(), /*all=*/true);
+  const bool moved = split_.way == Split::Way::moved;
   const Window* window = input == 0 && split_.window ? &*split_.window : nullptr;
   if (moved && !value.floating()) throw NoReplay(Obstacle::over_budget, step_.op);
   Parts marked(moved               ? value.numel
@@ -99,12 +96,12 @@ Parts Replayer::in_input(size_t input, Magnitudes wanted) {
   });
 }
 
-Parts Replayer::in_input(size_t input, const Patches& patches) {
+Parts Replayer::in_input(size_t input, const Patches& patches, std::optional<uint16_t> source) {
   const Value& value = step_.inputs[input];
   return reading(input, [&](Parts& found) {
     Layout(split_.inputs[input], value.strides, value.offset).for_each_run([&](const auto& run) {
-      patches.for_each(run.offset, run.stride, run.count, [&](int64_t i, uint16_t /*source*/) {
-        found.add(run.part + i * run.part_stride);
+      patches.for_each(run.offset, run.stride, run.count, [&](int64_t i, uint16_t its) {
+        if (its == source.value_or(its)) found.add(run.part + i * run.part_stride);
       });
     });
   });
@@ -126,7 +123,7 @@ Replayer::Footprint Replayer::footprint(c10::function_ref<bool(size_t)> correcte
 
 int64_t Replayer::parts_per_tile(Correct correct) const {
   const Footprint held =
-      split_.call == Split::Call::folded
+      split_.way == Split::Way::folded
           ? Footprint{.shared = split_.inputs[0].inner_size() / tile_, .each = tile_}
           : footprint([&](size_t input) { return bool(correct[input]); });
   if ((held.shared + held.each) * kBytesPerElement > budget_)
@@ -156,8 +153,8 @@ void Replayer::run(std::span<const int64_t> parts, Correct correct,
   }
 }
 
-Replayer::Operand Replayer::read(size_t input, const Cut& cut, std::span<const int64_t> parts,
-                                 Correct correct) {
+Replayer::Values Replayer::read(size_t input, const Cut& cut, std::span<const int64_t> parts,
+                                Correct correct) {
   const Value& value = step_.inputs[input];
   const at::Tensor& tensor = host(value);
   Shape shape(split_.leading, 1);
@@ -168,7 +165,7 @@ Replayer::Operand Replayer::read(size_t input, const Cut& cut, std::span<const i
   }
   for (const Axis& axis : cut.inner) shape.push_back(axis.size);
 
-  Operand operand{doubles(shape), {}, parts[0] / split_.group};
+  Values operand{doubles(shape), {}, parts[0] / split_.group};
   const std::span<double> values = elements_of(operand.wide);
   const Layout in_memory(cut, tensor.strides(), tensor.storage_offset());
   if (cut.shared) {  // LibTorch converts a block of weights faster
@@ -186,10 +183,9 @@ Replayer::Operand Replayer::read(size_t input, const Cut& cut, std::span<const i
       operand.truth = std::move(truth);
   }
 
-  const bool bound = step_.op->is(kGuards) && value.position > 0 && value.numel == 1;
-  if (wide_limits_ && value.floating() && (value.mask || bound)) {
-    const double at_limit =
-        kAtLimit * limits(output_.floating() && bound ? output_.dtype : value.dtype).max;
+  const bool bound = value.numel == 1 && step_.handling(value).any(Handling::limit);
+  if (limit_ != nullptr && value.floating() && (value.mask || bound)) {
+    const double at_limit = kAtLimit * (bound ? *limit_ : limits(value.dtype)).max;
     const std::span<double> corrected = elements_of(operand.truth);
     for (size_t i = 0; i < values.size(); ++i) {
       if (bound ? std::abs(values[i]) >= at_limit
@@ -201,63 +197,24 @@ Replayer::Operand Replayer::read(size_t input, const Cut& cut, std::span<const i
 }
 
 void Replayer::adapt(std::vector<c10::IValue>& args, std::span<const int64_t> parts) const {
-  const Op& op = *step_.op;
-  const bool one_item = op.is(kForeach) && !split_.output.shared;
   for (size_t i = 0; i < args.size(); ++i) {
+    const Parameter& parameter = step_.op->parameters[i];
     c10::IValue& arg = args[i];
     if (arg.isDevice()) arg = at::Device(at::kCPU);
-    if (wide_limits_ && op.is(kGuards) && output_.floating() && op.parameters[i].number &&
-        arg.isScalar() &&
-        std::abs(arg.toScalar().toDouble()) >= kAtLimit * limits(output_.dtype).max) {
-      arg = arg.toScalar().toDouble() * kWiden;
-    }
-    if (one_item && arg.isList()) {
-      c10::impl::GenericList one(arg.toList().elementType());
-      one.push_back(arg.toListRef()[output_.position]);
-      arg = one;
-    } else if (one_item && op.parameters[i].name == "scalars" && arg.isTensor()) {
-      arg = arg.toTensor().narrow(0, output_.position, 1);
-    }
+    const std::optional<double> given =
+        parameter.number || arg.isTensor() ? number_in(arg) : std::nullopt;
+    if (!given) continue;
+    const bool widens = limit_ != nullptr && parameter.handling.any(Handling::limit) &&
+                        std::abs(*given) >= kAtLimit * limit_->max;
+    const double value = literal_ ? literal_(*given) : widens ? *given * kWiden : *given;
+    if (value != *given) arg = arg.isTensor() ? c10::IValue(doubles({}).fill_(value)) : value;
   }
-  if (split_.window) {
-    c10::IValue& padding = args[op.find("padding").value()];
-    std::vector<int64_t> sizes = padding.toIntVector();
-    sizes.resize(output_.shape.size() - 2, sizes[0]);
-    sizes[0] = 0;
-    padding = sizes;
-  }
-  if (split_.call == Split::Call::along_dim) {
-    c10::IValue& dim = args[op.find("dim").value()];
-    std::vector<int64_t> inner(split_.inputs[0].inner.size());
-    std::iota(inner.begin(), inner.end(), 1);
-    if (const auto sizes = op.find("input_sizes"))
-      args[*sizes] = std::vector{std::ssize(parts), split_.output.inner_size()};
-    dim = dim.isInt() ? c10::IValue(1) : c10::IValue(inner);
-  }
-  if (const auto dim = op.find("dim");
-      dim && split_.call == Split::Call::folded && !args[*dim].isNone())
-    args[*dim] = args[*dim].isInt() ? c10::IValue(0) : c10::IValue(std::vector<int64_t>{0});
-  if (const auto groups = op.find("num_groups"); groups && split_.call == Split::Call::channels)
-    args[*groups] = 1;
-  if (split_.call == Split::Call::attention && args[op.find("is_causal").value()].toBool()) {
-    const int64_t keys = split_.inputs[1].inner[0].size;
-    const at::Tensor seen = at::empty({1, 1, std::ssize(parts), keys}, at::kBool);
-    bool* next = seen.mutable_data_ptr<bool>();
-    for (const int64_t part : parts) {
-      for (int64_t key = 0; key < keys; ++key) *next++ = key <= part % split_.group;
-    }
-    c10::IValue& mask = args[op.find("attn_mask").value()];
-    mask = !mask.isTensor() || !mask.toTensor().defined() ? seen
-           : mask.toTensor().is_floating_point()
-               ? mask.toTensor().masked_fill(~seen, -Magnitudes::kInfinity)
-               : mask.toTensor().logical_and(seen);
-    args[op.find("is_causal").value()] = false;
-  }
+  if (split_.adapt) split_.adapt(args, parts);
 }
 
 /// The output's elements, or an undefined tensor if the op gives another number of them.
-at::Tensor Replayer::call(std::span<const int64_t> parts, at::Tensor Operand::* which) {
-  if (split_.call == Split::Call::none) {
+at::Tensor Replayer::call(std::span<const int64_t> parts, at::Tensor Values::* which) {
+  if (split_.way == Split::Way::copy) {
     const at::Tensor& values = operands_[0].*which;
     return output_.floating()           ? values
            : output_.dtype == at::kBool ? values.ne(0).to(at::kDouble)
@@ -267,7 +224,7 @@ at::Tensor Replayer::call(std::span<const int64_t> parts, at::Tensor Operand::* 
   const bool whole = split_.output.shared;
   auto args =
       wide_arguments(step_, wide_, [&](const Value* input, const at::Tensor& given, size_t place) {
-        const bool partial = input != nullptr && split_.call == Split::Call::folded;
+        const bool partial = input != nullptr && split_.way == Split::Way::folded;
         const at::ScalarType dtype =
             given.is_floating_point() || partial ? wide_ : given.scalar_type();
         if (input == nullptr) {
@@ -280,8 +237,8 @@ at::Tensor Replayer::call(std::span<const int64_t> parts, at::Tensor Operand::* 
         return values.to(dtype, /*non_blocking=*/false, /*copy=*/op.parameters[place].written);
       });
   adapt(args, parts);
-  const std::vector<at::Tensor> results = call_op(op, args);
-  const size_t ordinal = op.is(kForeach) && !whole ? 0 : output_.position;
+  const std::vector<at::Tensor> results = step_.model().run(op, args);
+  const size_t ordinal = split_.by_item ? 0 : output_.position;
   if (ordinal >= results.size() || !is_plain(results[ordinal]) ||
       results[ordinal].numel() != std::ssize(parts) * split_.output.inner_size()) {
     return {};
@@ -303,28 +260,29 @@ void Replayer::forgive_ties(const at::Tensor& truth, std::span<const double> act
   }
 }
 
-Replayer::Operand Replayer::evaluate(std::span<const int64_t> parts) {
-  const bool corrected = std::ranges::any_of(operands_, &Operand::corrected);
-  const auto attempt = [&](at::Tensor Operand::* which) {
+Replayer::Values Replayer::evaluate(std::span<const int64_t> parts) {
+  const bool corrected = std::ranges::any_of(operands_, &Values::corrected);
+  const auto attempt = [&](at::Tensor Values::* which) {
     try {
       return call(parts, which);
     } catch (const std::exception&) {
       return at::Tensor();
     }
   };
-  at::Tensor wide = attempt(&Operand::wide);
-  if (!wide.defined() && output_.dtype != at::kDouble &&
-      std::exchange(wide_, at::kFloat) != at::kFloat)
-    wide = attempt(&Operand::wide);
+  at::Tensor wide = attempt(&Values::wide);
+  if (!wide.defined() && output_.dtype != at::kDouble && wide_ == at::kDouble) {
+    wide_ = at::kFloat;
+    wide = attempt(&Values::wide);
+  }
   if (!wide.defined()) throw NoReplay(Obstacle::no_wide_kernel, step_.op);
-  at::Tensor truth = corrected ? attempt(&Operand::truth) : wide;
+  at::Tensor truth = corrected ? attempt(&Values::truth) : wide;
   // With the true values the op gives another shape, or none: no element is then what it should be.
   if (!truth.defined()) truth = doubles(wide.sizes()).fill_(Magnitudes::kInfinity);
   return {std::move(wide), std::move(truth)};
 }
 
-Replayer::Operand Replayer::compute(std::span<const int64_t> parts, Correct correct) {
-  if (split_.call == Split::Call::folded) return fold(parts[0], correct);
+Replayer::Values Replayer::compute(std::span<const int64_t> parts, Correct correct) {
+  if (split_.way == Split::Way::folded) return fold(parts[0], correct);
   for (size_t i = 0; i < operands_.size(); ++i) {
     const Cut& cut = split_.inputs[i];
     if (!split_.output.shared && !step_.feeds(step_.inputs[i], output_)) continue;
@@ -339,11 +297,11 @@ Evaluator& Replayer::evaluator(std::optional<Evaluator>& which) {
   if (which) return *which;
   return which.emplace(
       step_, output_, [this](const Value& input) -> const at::Tensor& { return host(input); },
-      wide_limits_);
+      limit_);
 }
 
-Replayer::Operand Replayer::interpret(std::span<const int64_t> parts,
-                                      std::span<const double> actual, Correct correct) {
+Replayer::Values Replayer::interpret(std::span<const int64_t> parts, std::span<const double> actual,
+                                     Correct correct) {
   const std::vector<int64_t> offsets = output_layout().offsets(parts);
   const auto run = [&](Evaluator& evaluator, Correct corrections) {
     at::Tensor values = doubles(std::ssize(offsets));
@@ -356,8 +314,30 @@ Replayer::Operand Replayer::interpret(std::span<const int64_t> parts,
   return {std::move(wide), std::move(truth)};
 }
 
+std::vector<double> Replayer::run_in(at::ScalarType dtype, int64_t part, Correct correct,
+                                     std::function<double(double)> literal) {
+  literal_ = std::move(literal);
+  wide_ = dtype;
+  if (dtype == at::kHalf) limit_ = nullptr;  // a wider limit would not fit
+  std::ranges::fill(operands_, Values());
+  on_true_values_.reset();
+  std::vector<double> values;
+  try {
+    run({&part, 1}, correct,
+        [&](const Tile& tile) { values.assign(tile.truth.begin(), tile.truth.end()); });
+  } catch (const NoReplay&) {
+    return {};
+  }
+  for (double& value : values) {  // a copy and a formula are worked out in fp64 all the same
+    double stored = 0;
+    c10::cast_and_store(output_.floating() ? dtype : at::kDouble, &stored, value);
+    value = c10::fetch_and_cast<double>(output_.floating() ? dtype : at::kDouble, &stored);
+  }
+  return values;
+}
+
 const Place* Replayer::origin_of(int64_t offset, c10::function_ref<bool(double)> wrong) {
-  if (split_.call != Split::Call::formula) return nullptr;
+  if (split_.way != Split::Way::formula) return nullptr;
   return evaluator(on_actual_values_).origin_of(offset, wrong);
 }
 
@@ -368,12 +348,10 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
       Layout(split_.output, tensor.strides(), tensor.storage_offset()).offsets(parts);
   std::vector<double> actual(in_memory.size());
   gather(tensor, in_memory, actual.data());
-  const Operand result = split_.call == Split::Call::moved     ? move(parts, actual, correct)
-                         : split_.call == Split::Call::formula ? interpret(parts, actual, correct)
-                                                               : compute(parts, correct);
-  if (result.corrected() && step_.op->is(kRanks) &&
-      (output_.position == 1 || step_.op->short_name().starts_with("arg")))
-    forgive_ties(result.truth, actual);
+  const Values result = split_.way == Split::Way::moved     ? move(parts, actual, correct)
+                        : split_.way == Split::Way::formula ? interpret(parts, actual, correct)
+                                                            : compute(parts, correct);
+  if (result.corrected() && split_.ranks) forgive_ties(result.truth, actual);
   std::vector<int64_t> rows;
   int64_t last_row = -1;
   double last_peak = 0;
@@ -389,8 +367,98 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
     if (added) entry->second = row_peak(tensor, rows[i]);
     return last_peak = entry->second;
   };
-  visit({output_layout().offsets(parts), actual, elements_of(result.wide),
+  visit({parts, output_layout().offsets(parts), actual, elements_of(result.wide),
          elements_of(result.truth), peak_of});
+}
+
+/// The input's rows in the window of each part, and -1 for padding.
+std::vector<int64_t> Replayer::rows_under(std::span<const int64_t> parts) const {
+  const Window& window = split_.window.value();
+  std::vector<int64_t> rows;
+  for (const int64_t part : parts) {
+    for (int64_t tap = 0; tap < window.taps; ++tap) {
+      const int64_t row = part % window.output_rows * window.stride - window.padding + tap;
+      rows.push_back(row < 0 || row >= window.input_rows
+                         ? -1
+                         : part / window.output_rows * window.input_rows + row);
+    }
+  }
+  return rows;
+}
+
+/// Each part's window, as an image of its own.
+Replayer::Values Replayer::read_windows(std::span<const int64_t> parts, Correct correct) {
+  std::vector<int64_t> rows = rows_under(parts);
+  const std::vector<int64_t> wanted = rows;
+  for (int64_t& row : rows) row = std::max<int64_t>(row, 0);
+  Values operand = read(0, split_.inputs[0], rows, correct);
+  const bool corrected = operand.corrected();
+  for (at::Tensor* values : {&operand.wide, &operand.truth}) {
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (wanted[i] < 0) values->select(0, i).zero_();
+    }
+    *values = values->squeeze(2).unflatten(0, {std::ssize(parts), -1}).transpose(1, 2);
+  }
+  if (!corrected) operand.truth = operand.wide;
+  return operand;
+}
+
+Replayer::Values Replayer::fold(int64_t part, Correct correct) {
+  const Cut cut = split_.inputs[0].by_element();
+  const int64_t length = split_.inputs[0].inner_size();
+  const int64_t stretches = (length + tile_ - 1) / tile_;
+  std::vector<at::Tensor> wide;
+  std::vector<at::Tensor> truth;
+  for (int64_t begin = 0; begin < length; begin += tile_) {
+    std::vector<int64_t> elements(std::min(tile_, length - begin));
+    std::iota(elements.begin(), elements.end(), part * length + begin);
+    operands_[0] = read(0, cut, elements, correct);
+    const Values partial = evaluate({&part, 1});
+    // The last stretch may be shorter, and then counts for less in a mean.
+    const double weight =
+        split_.averages ? static_cast<double>(std::ssize(elements) * stretches) / length : 1;
+    wide.push_back(partial.wide.flatten().mul(weight));
+    truth.push_back(partial.truth.flatten().mul(weight));
+  }
+  operands_[0] = {at::cat(wide), at::cat(truth)};
+  return evaluate({&part, 1});
+}
+
+const MoveMap& Replayer::move_map() {
+  if (move_map_) return *move_map_;
+  if (MoveMap::bytes(step_, output_) > std::min(budget_, MoveMap::kMostBytes))
+    throw NoReplay(Obstacle::over_budget, step_.op);
+  move_map_ = MoveMap::of(step_, output_, [&](const Value& input) { return host(input); });
+  if (!move_map_) throw NoReplay(Obstacle::no_wide_kernel, step_.op);
+  return *move_map_;
+}
+
+Replayer::Values Replayer::move(std::span<const int64_t> parts, std::span<const double> actual,
+                                Correct correct) {
+  const MoveMap& from = move_map();
+  Values result{at::empty({std::ssize(parts)}, at::kDouble), {}};
+  const std::span<double> wide = elements_of(result.wide);
+  for (size_t j = 0; j < parts.size(); ++j) wide[j] = from.constant(parts[j]).value_or(actual[j]);
+  result.truth = result.wide.clone();
+  const std::span<double> truth = elements_of(result.truth);
+  for (size_t i = 0; i < correct.size(); ++i) {
+    const Value& input = step_.inputs[i];
+    if (!correct[i]) continue;
+    if (!input.floating()) throw NoReplay(Obstacle::over_budget, step_.op);
+    std::vector<size_t> takers;
+    std::vector<int64_t> places;
+    std::vector<double> values;
+    for (size_t j = 0; j < parts.size(); ++j) {
+      const int64_t place = from.place_in(i, parts[j]);
+      if (place < 0) continue;
+      takers.push_back(j);
+      places.push_back(place);
+      values.push_back(actual[j]);
+    }
+    correct[i](Layout(split_.inputs[i], input.strides, input.offset).offsets(places), values);
+    for (size_t k = 0; k < takers.size(); ++k) truth[takers[k]] = values[k];
+  }
+  return result;
 }
 
 }  // namespace halfwatch::detail

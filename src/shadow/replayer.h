@@ -17,15 +17,13 @@ struct NoReplay : std::exception {
   const Op* op;  // that cannot be run; null for one that has been forgotten
 };
 
-/// Whether the step could be run again, given its tensors.
-bool replayable(const Step& step);
-
 /// Runs parts of an op again, in fp64 on the host, a tile at a time. Its members throw NoReplay,
-/// and need a Quiet around them.
+/// and need a NoHookGuard around them.
 class Replayer {
  public:
   /// Some parts' elements of the output.
   struct Tile {
+    std::span<const int64_t> parts;    // each has the same number of elements
     std::span<const int64_t> offsets;  // in its storage
     std::span<const double> actual;    // what the op gave
     std::span<const double> wide;      // what it gives in fp64, for the operands that it had
@@ -37,15 +35,24 @@ class Replayer {
   /// these offsets of its storage, and returns whether any changed.
   using Correct = std::span<const Evaluator::Correction>;
 
-  /// With `wide_limits`, masks and clamps at the narrow format's limit widen with the format.
+  /// With `limit`, masks and clamps at that format's limit widen with the format.
   /// Unless `in_parts`, an op that fits the budget is run whole.
-  Replayer(const Step& step, const Value& output, int64_t budget, bool wide_limits, bool in_parts);
+  Replayer(const Step& step, const Value& output, int64_t budget, const Limits* limit,
+           bool in_parts);
 
   [[nodiscard]] int64_t parts() const { return split_.parts; }
   /// Whether a few parts cost about as much as all of them.
-  [[nodiscard]] bool runs_whole() const { return split_.call == Split::Call::moved; }
+  [[nodiscard]] bool runs_whole() const { return split_.way == Split::Way::moved; }
   [[nodiscard]] Layout output_layout() const {
     return {split_.output, output_.strides, output_.offset};
+  }
+
+  /// Whether each part reads elements of the input that the others do not, or just one.
+  [[nodiscard]] bool has_own_share(size_t input, bool one_element) const {
+    const Cut& cut = split_.inputs[input];
+    const bool single = cut.inner_size() == 1 && split_.output.inner_size() == 1;
+    return split_.way != Split::Way::formula &&
+           (single || (!one_element && !cut.shared && !split_.window));
   }
 
   // The parts that hold such elements.
@@ -53,19 +60,25 @@ class Replayer {
   /// Or a row of the output with nothing as large as `least`.
   Parts with_row_below(double least);
   Parts in_input(size_t input, Magnitudes wanted);
-  Parts in_input(size_t input, const Patches& patches);
+  /// Of one source, or of all.
+  Parts in_input(size_t input, const Patches& patches, std::optional<uint16_t> source);
 
   void run(const Parts& parts, Correct correct, c10::function_ref<void(const Tile&)> visit);
   /// `parts` must be in order.
   void run(std::span<const int64_t> parts, Correct correct,
            c10::function_ref<void(const Tile&)> visit);
 
+  /// The part's true values if the op ran in `dtype`, and with `literal(x)` in place of each number
+  /// x among its arguments. Empty if it has no such kernel. No other run may follow.
+  std::vector<double> run_in(at::ScalarType dtype, int64_t part, Correct correct,
+                             std::function<double(double)> literal = {});
+
   /// In a fused kernel, the op from which on the values that make the output's element at that
   /// offset are `wrong`. Null if none is known.
   const Place* origin_of(int64_t offset, c10::function_ref<bool(double)> wrong);
 
  private:
-  struct Operand {
+  struct Values {
     [[nodiscard]] bool corrected() const { return !truth.is_same(wide); }
 
     at::Tensor wide;
@@ -84,34 +97,34 @@ class Replayer {
   [[nodiscard]] int64_t parts_per_tile(Correct correct) const;
   /// The parts that read what `mark` finds in the input.
   Parts reading(size_t input, c10::function_ref<void(Parts&)> mark);
-  Operand read(size_t input, const Cut& cut, std::span<const int64_t> parts, Correct correct);
+  Values read(size_t input, const Cut& cut, std::span<const int64_t> parts, Correct correct);
   void adapt(std::vector<c10::IValue>& args, std::span<const int64_t> parts) const;
-  at::Tensor call(std::span<const int64_t> parts, at::Tensor Operand::* which);
+  at::Tensor call(std::span<const int64_t> parts, at::Tensor Values::* which);
   /// The output's elements, from `operands_`.
-  Operand evaluate(std::span<const int64_t> parts);
-  Operand compute(std::span<const int64_t> parts, Correct correct);
+  Values evaluate(std::span<const int64_t> parts);
+  Values compute(std::span<const int64_t> parts, Correct correct);
   Evaluator& evaluator(std::optional<Evaluator>& which);
-  Operand interpret(std::span<const int64_t> parts, std::span<const double> actual,
-                    Correct correct);
+  Values interpret(std::span<const int64_t> parts, std::span<const double> actual, Correct correct);
   void forgive_ties(const at::Tensor& truth, std::span<const double> actual) const;
   void run_tile(std::span<const int64_t> parts, Correct correct,
                 c10::function_ref<void(const Tile&)> visit);
 
-  // indirect.cpp
+  // For parts that cannot be read straight from the operands.
   [[nodiscard]] std::vector<int64_t> rows_under(std::span<const int64_t> parts) const;
-  Operand read_windows(std::span<const int64_t> parts, Correct correct);
-  Operand fold(int64_t part, Correct correct);
+  Values read_windows(std::span<const int64_t> parts, Correct correct);
+  Values fold(int64_t part, Correct correct);
   const MoveMap& move_map();
-  Operand move(std::span<const int64_t> parts, std::span<const double> actual, Correct correct);
+  Values move(std::span<const int64_t> parts, std::span<const double> actual, Correct correct);
 
   const Step& step_;
   const Value& output_;
   int64_t budget_;
   int64_t tile_;  // elements
-  bool wide_limits_;
+  const Limits* limit_;
+  std::function<double(double)> literal_;
   at::ScalarType wide_ = at::kDouble;  // fp32 for an op that has no fp64 kernel
   Split split_;
-  std::vector<Operand> operands_;
+  std::vector<Values> operands_;
   std::optional<MoveMap> move_map_;
   std::optional<Evaluator> on_actual_values_;
   std::optional<Evaluator> on_true_values_;

@@ -93,20 +93,20 @@ struct Kernel<Aten, at::Tensor(First, Rest...)> {
   static at::Tensor call(c10::DispatchKeySet keys, First first, Rest... rest) {
     static const Op& op =
         classify(c10::Dispatcher::singleton().findSchemaOrThrow(Aten::name, Aten::overload_name));
-    const Onlooker onlooker(op, keys);
-    if (!onlooker) [[unlikely]]
+    const PassiveObserver observer(op, keys);
+    if (!observer) [[unlikely]]
       return by_fallback(op, keys, Boxed(first, rest...).values);
     const c10::impl::ExcludeDispatchKeyGuard hidden(kHookKey);
     at::Tensor result = [&] {
       try {
         return Aten::redispatch(keys & kBelow, first, rest...);
       } catch (const std::exception& error) {
-        onlooker.threw(Boxed(first, rest...).values, error);
+        observer.threw(Boxed(first, rest...).values, error);
         throw;
       }
     }();
     if (storage_of(result) == nullptr || storage_of(result) != storage_of(first))
-      onlooker.returned(Boxed(first, rest...).values, Boxed(result).values);
+      observer.returned(Boxed(first, rest...).values, Boxed(result).values);
     return result;
   }
 };

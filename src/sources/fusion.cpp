@@ -7,7 +7,7 @@
 #include <torch/csrc/jit/passes/pass_manager.h>
 #include <torch/csrc/jit/runtime/custom_operator.h>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -21,7 +21,7 @@ void adopt(jit::Stack& stack) {
                                seen.sizes() == fused.sizes() && seen.strides() == fused.strides() &&
                                seen.use_count() == 1 && seen.storage().use_count() == 1;
   if (interchangeable) {
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     seen.copy_(fused);
   }
   jit::push(stack, interchangeable ? seen : fused);

@@ -3,7 +3,7 @@
 #include <halfwatch/detail/host.h>
 #include <halfwatch/watch.h>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "scan/tensor.h"
 #include "sources/analyse.h"
 #include "sources/frames.h"
@@ -106,10 +106,6 @@ Watched<Tensors> analyse(const Computation& fn, Options options,
   Session& session = *Access::session(watch);
   session.set_analysis(make(session));
   return run_under(watch, fn);
-}
-
-Watched<Tensors> run_package(const Computation& fn, const Tensors& inputs, Options options) {
-  return run_package(fn, inputs, std::move(options), /*probed=*/false);
 }
 
 Watched<Tensors> run_package(const Computation& fn, const Tensors& inputs, Options options,

@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <exception>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "core/torch_version.h"
 #include "naming/host.h"
 #include "scan/backend.h"
@@ -133,7 +133,7 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
 
 }  // namespace
 
-[[gnu::hot]] Onlooker::Onlooker(const Op& op, c10::DispatchKeySet keys)
+[[gnu::hot]] PassiveObserver::PassiveObserver(const Op& op, c10::DispatchKeySet keys)
     : op_(op), frame_(current_frame()) {
   const Listeners* const all = frame_ != nullptr ? frame_->listeners.get() : nullptr;
   if (all == nullptr || all->size() != 1 || !all->front()->passive ||
@@ -143,13 +143,13 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
   }
 }
 
-[[gnu::hot]] void Onlooker::returned(Arguments args, Arguments results) const {
+[[gnu::hot]] void PassiveObserver::returned(Arguments args, Arguments results) const {
   Listener& listener = *frame_->listeners->front();
   listener.returned({op_, *frame_, args, /*inside_custom_op=*/false, results});
   if (listener.has_news) react_after_op(*frame_);
 }
 
-void Onlooker::threw(Arguments args, const std::exception& error) const {
+void PassiveObserver::threw(Arguments args, const std::exception& error) const {
   frame_->listeners->front()->threw({op_, *frame_, args, /*inside_custom_op=*/false}, error);
   deliver(*frame_->listeners);  // the op's own exception goes before any reaction's
 }
@@ -187,7 +187,7 @@ void deliver_findings() {
 }
 
 void before_resize(const c10::Storage& memory) {
-  static const auto* const op = new Op{.name = "resize_", .traits = kMetadata};
+  static const auto* const op = new Op{.name = "resize_", .facts = kMetadata};
   if (!hook_active() ||
       (memory.device_type() != at::kCPU && memory.device_type() != backend::kType))
     return;

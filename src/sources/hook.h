@@ -2,7 +2,7 @@
 
 #include <c10/core/DispatchKey.h>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "naming/frame.h"
 
 namespace halfwatch::detail {
@@ -15,9 +15,9 @@ void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
 
 /// The short way past them, for when one passive listener is all there is. The kernel then calls
 /// the op itself, with the hook off.
-class Onlooker {
+class PassiveObserver {
  public:
-  Onlooker(const Op& op, c10::DispatchKeySet keys);
+  PassiveObserver(const Op& op, c10::DispatchKeySet keys);
 
   explicit operator bool() const { return frame_ != nullptr; }
   void returned(Arguments args, Arguments results) const;

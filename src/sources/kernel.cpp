@@ -58,7 +58,7 @@ class KernelReader {
     const auto name = field<std::string>(place, "op");
     auto module = field<std::string>(place, "module");
     kernel_.places.push_back(
-        {&kernel_.ops.emplace_back(Op{.name = name, .traits = traits_of(without_namespace(name))}),
+        {&kernel_.ops.emplace_back(Op{.name = name, .facts = facts_of(without_namespace(name))}),
          module.empty() ? nullptr : std::make_shared<Name>(Name{.text = std::move(module)}),
          field<std::vector<std::string>>(place, "lines")});
   }
@@ -92,8 +92,8 @@ class KernelReader {
     for (const size_t slot : slots_below(part, "reads", kernel_.tensors_before))
       parameter(slot).read = true;
     for (const size_t slot : writes) parameter(slot).written = true;
-    if (!writes.empty()) op.traits |= kMutates;
-    if (!part.contains("formula")) return;
+    if (!writes.empty()) op.facts |= kMutates;
+    if (!part.contains("formula")) return op.finish();
 
     if (writes.size() != 1) throw Error("a formula is for one tensor");
     const size_t first_size = op.parameters.size();
@@ -105,8 +105,9 @@ class KernelReader {
     formula.target = positions.at(writes[0]);
     formula.finish(op.parameters.size());
     op.formula = &formula;
+    op.finish();
     if (!formula.only_copies) return;
-    op.traits |= kMoves;
+    op.facts |= kMoves;
     // A library's kernel wants its operand laid out otherwise, and the copy is put down to its op.
     if (added.place->op->is(kMixes | kSoftmax)) op.name = "aten::clone";
   }

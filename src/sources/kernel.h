@@ -7,7 +7,7 @@
 #include <variant>
 
 #include "core/formula.h"
-#include "core/op.h"
+#include "ops/op.h"
 
 namespace halfwatch::detail {
 

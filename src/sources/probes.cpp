@@ -4,7 +4,7 @@
 #include <halfwatch/detail/host.h>
 #include <halfwatch/detail/probe.h>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "sources/frames.h"
 #include "sources/hook.h"
 #include "sources/kernel.h"
@@ -126,7 +126,7 @@ class KernelRun {
   }
 
   void announce_writes() {
-    static const auto* const op = new Op{.name = "compiled kernel", .traits = kMetadata};
+    static const auto* const op = new Op{.name = "compiled kernel", .facts = kMetadata};
     Args written;
     for (const size_t slot : kernel_.written) written.emplace_back(tensors_[slot]);
     Call call{*op, frame_, written, in_custom_op()};

@@ -7,8 +7,8 @@
 #include <deque>
 #include <memory>
 
-#include "core/op.h"
 #include "core/recycle.h"
+#include "ops/op.h"
 
 namespace halfwatch::detail {
 

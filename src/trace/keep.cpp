@@ -2,7 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "core/recycle.h"
 #include "scan/tensor.h"
 
@@ -159,7 +159,7 @@ void save_for_keepers(Storage& storage, const Write& write, int64_t most_bytes, 
       const bool same = last != nullptr && last->saved.defined() && last->dtype == value.dtype &&
                         last->offset == value.offset && last->shape == value.shape &&
                         last->strides == value.strides;
-      const Quiet quiet;
+      const NoHookGuard no_hook;
       value.saved = same ? last->saved : tensor.clone();
       last = &value;
       charge(*step, value.saved.storage());

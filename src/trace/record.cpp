@@ -13,7 +13,7 @@ void add_to(SiteTable& sites, const Record& record) {
         output.reach >= 0 ? output.reach : reach_of(output.stats, format.max, output.mask);
     sites.add(text_of(record.scope), record.op->name, format.name, std::exchange(calls, 0),
               output.stats, -std::log2(reach));
-    if (record.op->is(kAuxiliary)) break;
+    if (record.op->is_auxiliary(1)) break;
   }
 }
 

@@ -1,7 +1,6 @@
 #include "trace/step.h"
 
 #include "scan/tensor.h"
-#include "trace/estimate.h"
 
 namespace halfwatch::detail {
 
@@ -29,12 +28,14 @@ at::Tensor shape_only(const at::Tensor& tensor) {
 }
 
 Value::Value(at::Tensor readable, std::shared_ptr<Storage> storage, size_t position, size_t item)
-    : Extent{readable.scalar_type(), covers_storage(readable), readable.storage_offset(),
-             readable.numel()},
+    : Operand{{readable.scalar_type(), covers_storage(readable), readable.storage_offset(),
+               readable.numel()},
+              {},
+              {},
+              static_cast<uint32_t>(position),
+              static_cast<uint32_t>(item)},
       tensor(std::move(readable)),
       storage(std::move(storage)),
-      position(static_cast<uint32_t>(position)),
-      item(static_cast<uint32_t>(item)),
       device(tensor.device()),
       resizable(storage_of(tensor)->resizable()) {
   for (const int64_t size : tensor.sizes()) shape.push_back(size);
@@ -42,6 +43,20 @@ Value::Value(at::Tensor readable, std::shared_ptr<Storage> storage, size_t posit
 }
 
 Scalars Step::scalars() const { return kept ? kept->scalars : scalars_of(*op, args); }
+
+Handling Step::handling(const Value& input) const {
+  // `x != x` is a test for NaN.
+  const bool with_itself =
+      inputs.size() == 2 && !outputs.empty() && outputs[0].dtype == at::kBool &&
+      inputs[0].storage == inputs[1].storage && inputs[0].offset == inputs[1].offset &&
+      inputs[0].strides == inputs[1].strides;
+  return with_itself ? Handling{Handling::tests} : model().handling(*op, args, input.position);
+}
+
+bool Step::replayable() const {
+  return !opaque &&
+         (recorded || (op->formula != nullptr ? op->formula->replayable : op->repeatable(args)));
+}
 
 c10::IValue with_tensors(const c10::IValue& argument,
                          c10::function_ref<at::Tensor(const at::Tensor&, size_t)> make) {
@@ -99,22 +114,18 @@ Scalars scalars_of(const Op& op, Arguments args) {
   return scalars;
 }
 
-Provenance provenance_of(const Step& step, const Value& output) {
-  Lineage lineage(*step.op, step.index, output.dtype);
-  for (const Value& input : step.float_inputs()) {
-    if (step.feeds(input, output))
-      lineage.add(input.dtype, std::ssize(input.shape), input.position, input.storage.get());
-  }
-  const std::optional<Stats>& stats = output.ticket.stats;
-  Provenance found = lineage.result(stats, [&] { return step.scalars(); });
-  if (step.op->formula != nullptr)
-    found.mask = stats && Lineage::may_be_mask(*stats) && estimate(step).mask;
-  return found;
+bool has_huge_literal(const Op& op, const Scalars& scalars) {
+  return op.formula != nullptr
+             ? op.formula->has_huge_literal
+             : std::ranges::any_of(scalars, [](double x) { return std::abs(x) >= kMaskMagnitude; });
 }
 
 void end_write(const Step& step, const Value& output) {
-  output.storage->end_write(*step.op, step.index, output, output.ticket.stats, output.from);
-  output.storage->excluded = step.excluded && !output.ticket.stats;
+  Storage& storage = *output.storage;
+  storage.end_write(*step.op, step.index, output, output.ticket.stats, output.lineage);
+  storage.received |= step.collective;
+  if (output.garbage) storage.unwritten = output.numel;
+  storage.excluded = step.excluded && !output.ticket.stats;
 }
 
 }  // namespace halfwatch::detail

@@ -11,6 +11,7 @@
 #include "core/diagnosis.h"
 #include "naming/call_stack.h"
 #include "naming/frame.h"
+#include "ops/model.h"
 #include "scan/backend.h"
 #include "scan/scanner.h"
 #include "trace/budget.h"
@@ -18,14 +19,12 @@
 
 namespace halfwatch::detail {
 
-using Shape = c10::SmallVector<int64_t, 4>;
 using Scalars = c10::SmallVector<double, 4>;
 
 /// A tensor that an op read or wrote. Only floating-point ones are scanned.
-struct Value : Extent {
+struct Value : Operand {
   Value(at::Tensor readable, std::shared_ptr<Storage> storage, size_t position, size_t item = 0);
 
-  [[nodiscard]] bool floating() const { return !c10::isIntegralType(dtype, /*includeBool=*/true); }
   /// Statistics of it, or of a finite storage that it is part of, without a scan.
   [[nodiscard]] const Stats* known() const {
     return ticket.stats ? &*ticket.stats : storage->known(*this);
@@ -35,10 +34,6 @@ struct Value : Extent {
   at::Tensor saved;   // a copy from before it was overwritten, with a layout of its own
   std::shared_ptr<Storage> storage;
   Ticket ticket;
-  Shape shape;
-  Shape strides;
-  uint32_t position;  // of the argument, or among the op's outputs
-  uint32_t item;      // in the argument, if that is a list
   c10::Device device;
   bool resizable;         // its memory is LibTorch's own
   bool arriving = false;  // it is on the host, and a GPU may not have sent it yet
@@ -51,7 +46,8 @@ struct Value : Extent {
   const void* address = nullptr;     // of the storage's memory
   int64_t missed_by_writes_to = -1;  // the serial of the last write to another part of the storage
 
-  Provenance from;  // of an output
+  Lineage lineage;       // of an output
+  bool garbage = false;  // it may hold unwritten memory, which was only moved
   bool output = false;
   bool mask = false;  // it holds a mask, or for an output other infinities that need no headroom
   float reach = -1;   // if not negative, replaces its largest value over its format's limit
@@ -69,10 +65,13 @@ struct Step {
   }
   /// The op's numeric arguments: numbers, and tensors that stand for numbers.
   [[nodiscard]] Scalars scalars() const;
-  /// Whether the input has a part in the output, as it has not if they are of other list items.
   [[nodiscard]] bool feeds(const Value& input, const Value& output) const {
-    return !op->is(kForeach) || input.item == output.position || !args[input.position].isList();
+    return detail::feeds(*op, args, input, output);
   }
+  [[nodiscard]] const OpModel& model() const { return recorded ? identity_model() : *op->model; }
+  [[nodiscard]] Handling handling(const Value& input) const;
+  /// Whether it could be run again, given its tensors.
+  [[nodiscard]] bool replayable() const;
 
   /// Null for a step that no frame saw.
   const CallStackPtr& call_stack() const {
@@ -105,7 +104,7 @@ struct Step {
   c10::SmallVector<Value, 3> inputs;
   c10::SmallVector<Value, 1> outputs;
   Ticket done;  // for a GPU's op that no scan follows: only after it can its tensors be read
-  // What its verdict is likely to ask of each row (verdict/rows.h).
+  // What its verdict is likely to ask of each row (verdict/observed.h).
   Ticket row_peaks;
   Ticket row_zeros;
   std::optional<size_t> scattered;  // the argument whose scan stands for the output's (scatter.h)
@@ -117,6 +116,8 @@ struct Step {
   bool backward = false;     // autograd called it
   bool seen_inside = false;  // a custom op whose own ops were watched
   bool recorded = false;     // no op: its one output was handed to the watch
+  bool released = false;     // no op: a compiled model is done with its one input
+  bool collective = false;
   bool excluded = false;
   /// It is a compiled kernel's. Tensors that are concatenated share one storage there, so to use
   /// one part says nothing of the others, until the storage is released.
@@ -128,11 +129,13 @@ using StepPtr = std::shared_ptr<Step>;
 /// Of an output. All zero for one that was not scanned.
 inline Stats stats_of(const Value& output) { return output.ticket.stats.value_or(Stats()); }
 
-inline bool is_auxiliary(const Step& step, const Value& output) {
-  // Attention that fills an argument returns only its logsumexp, which is then numbered first.
-  const bool fills = step.op->is(kPadsStatistics) && step.op->is(kMutates);
-  return step.op->is(kAuxiliary) && output.position != (fills ? 1 : 0);
-}
+/// The step as its op's model sees it, by its shapes.
+class StepCall : public OpCall {
+ public:
+  StepCall(const Step& step, const Value& output) : OpCall(*step.op, step.args, output) {
+    for (const Value& input : step.inputs) inputs.push_back(&input);
+  }
+};
 
 inline bool on_gpu(const Value& value) { return value.device.type() == backend::kType; }
 
@@ -158,12 +161,10 @@ std::vector<c10::IValue> arguments_with(
 
 Scalars scalars_of(const Op& op, Arguments args);
 
+/// Whether a literal of the op can make a mask.
+bool has_huge_literal(const Op& op, const Scalars& scalars);
+
 /// Records the write of a step's output, once the step has been judged.
 void end_write(const Step& step, const Value& output);
-Provenance provenance_of(const Step& step, const Value& output);
-
-inline bool is_wrapped_number(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
-}
 
 }  // namespace halfwatch::detail

@@ -29,24 +29,30 @@ Fate classify_non_finite(const Element& e, const Setting& setting) {
     return setting.grows && std::isinf(e.actual) ? Fate::overflowed : Fate::singular;
   }
   if (changed && std::abs(e.truth) <= setting.format->max) return Fate::inherited;
-  return setting.mask_overflows && e.actual < 0 ? Fate::sound : Fate::overflowed;
+  return setting.masks_below && e.wide < *setting.masks_below ? Fate::sound : Fate::overflowed;
 }
 
 Fate classify_finite(const Element& e, const Setting& setting, RowPeak row_peak) {
   const Limits& format = *setting.format;
   const double size = std::abs(e.wide);
-  if (std::abs(e.actual) == format.max && size > kSaturation * format.max && setting.saturates)
+  if (setting.saturates && std::abs(e.actual) >= kAtLimit * format.max &&
+      size > kSaturation * format.max && size > kSaturation * std::abs(e.actual))
     return Fate::overflowed;
-  if (e.actual == 0 && setting.flushes && size > setting.noise && size <= flush_limit(format))
-    return Fate::flushed;
-  if (!setting.inside || (e.actual != 0 && !setting.hides)) return Fate::sound;
   const double error = std::abs(e.actual - e.wide);
-  if (!(error > setting.kernel_noise)) return Fate::sound;
-  if (error > std::max(kSurelyFits, format.min_normal))
-    return error > kTolerance * std::max(size, row_peak()) ? Fate::collapsed : Fate::sound;
+  if (setting.flushes && std::abs(e.actual) <= setting.coarse && size > setting.noise &&
+      error <= flush_limit(format) && error > kNegligible * size)
+    return Fate::flushed;
+  if (!setting.inside || (e.actual != 0 && !setting.hides) || !(error > setting.kernel_noise))
+    return Fate::sound;
+  const bool large = error > std::max(kSurelyFits, format.min_normal);
+  if (large || setting.hides) {
+    if (error <= std::max(kTolerance * std::max(size, row_peak()), flush_limit(format)))
+      return Fate::sound;
+    return large && !setting.only_flushes_inside ? Fate::collapsed : Fate::flushed;
+  }
   // With fp32's range it takes a square inside the kernel to flush a value. Else it is rounding.
   const bool square_flushes = setting.kernel_noise > 0 && size * size <= format.min_normal;
-  return e.actual == 0 && (!has_wide_range(format) || square_flushes) ? Fate::flushed : Fate::sound;
+  return !has_wide_range(format) || square_flushes ? Fate::flushed : Fate::sound;
 }
 
 }  // namespace
@@ -56,8 +62,10 @@ Fate classify(const Element& e, const Setting& setting, RowPeak row_peak) {
   if (!std::isfinite(e.actual)) return classify_non_finite(e, setting);
   if (std::isnan(e.truth)) return Fate::sound;  // there is no true value to miss
   const double error = inherited_error(e);
-  if (!beyond(error, kNegligible, e.truth)) {
-    return e.actual == e.truth ? Fate::sound : classify_finite(e, setting, row_peak);
+  const bool inherits = beyond(error, kNegligible, e.truth);
+  if (!inherits || std::abs(e.actual - e.wide) > std::abs(e.wide - e.truth)) {
+    const Fate own = e.actual == e.truth ? Fate::sound : classify_finite(e, setting, row_peak);
+    if (!inherits || own != Fate::sound) return own;
   }
   // In a weighted sum, a small element is no more exact than the others of its row.
   const bool drowned = setting.mixes && e.actual != 0 && error <= kNegligible * row_peak();

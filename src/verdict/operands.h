@@ -1,41 +1,39 @@
 #pragma once
 
-#include "trace/keep.h"
+// The suspects that an op read, and Inf or NaN from outside.
+
+#include "verdict/shadow_taint.h"
 
 namespace halfwatch::detail {
 
-/// The statistics of a step's operands: from the records where those are enough, else by a scan.
-class Operands {
- public:
-  Operands(Step& step, Scanner& scanner) : step(step), scanner(scanner) {}
-
-  /// Of exactly the viewed elements. Null if there is no record, and they are lost.
-  const Stats* exactly(Value& input, bool afresh = false) const {
-    const Stats* recorded = input.known();
-    if (input.ticket.stats || (recorded != nullptr && recorded->numel == input.numel && !afresh))
-      return recorded;
-    const at::Tensor tensor = intact(step, input);
-    if (tensor.defined()) input.ticket.stats = scanner.try_scan(tensor);
-    if (!input.ticket.stats) return recorded;
-    input.storage->scanned_outside(input, *input.ticket.stats);
-    return &*input.ticket.stats;
+/// What the rules have of one step. They add to `outcomes`, and change nothing else but records of
+/// what they have scanned or replayed.
+struct Context {
+  /// An origin, with the operands' statistics in it.
+  [[nodiscard]] Provenance open(const Value* output, Diagnosis diagnosis) const;
+  void say(const Provenance& of, decltype(Outcome::is) is) const {
+    outcomes.push_back({of, std::move(is)});
   }
 
-  /// Of those elements or more.
-  const Stats* covering(Value& input) const {
-    const Stats* recorded = input.known();
-    return recorded != nullptr ? recorded : exactly(input);
-  }
-
-  /// No finite element is larger. Infinite if that is not known.
-  double peak_of(Value& input) const {
-    if (input.dtype == at::kBool) return 1;
-    const Stats* stats = input.floating() ? covering(input) : nullptr;
-    return stats != nullptr ? peak(*stats) : HUGE_VAL;
-  }
-
-  Step& step;
-  Scanner& scanner;
+  const Observed& observed;
+  const OriginTable& origins;
+  ReplayBudget& budget;
+  Outcomes& outcomes;
 };
+
+struct TaintedOperand {
+  Value* input;
+  Stats stats;  // of what it views
+  std::shared_ptr<ShadowTaint> shadow;
+  std::shared_ptr<StatsTaint> by_stats;
+  Sources sources{};  // of `shadow`, in the view
+};
+using TaintedOperands = c10::SmallVector<TaintedOperand, 2>;
+
+/// Taints, and what the step has done with each.
+using Uses = std::vector<std::pair<std::shared_ptr<Taint>, Use>>;
+
+/// Those that hold a suspect in what they view.
+TaintedOperands find_tainted(const Context& context, Uses& uses);
 
 }  // namespace halfwatch::detail

@@ -1,11 +1,9 @@
-// Ops that threw. An exception is filed only if both its message and the operands show the cause.
+#include "verdict/thrown.h"
 
 #include <algorithm>
 
-#include "core/quiet.h"
 #include "scan/tensor.h"
 #include "shadow/replay.h"
-#include "verdict/judge.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -21,13 +19,23 @@ bool says_no_kernel(std::string_view message) {
                                 "doesn't support", "does not support"});
 }
 
-/// The message that the op throws in fp32, "" if it runs, and nothing if it cannot be tried.
-std::optional<std::string> message_in_fp32(const Step& step, int64_t budget) {
-  const auto args = widen(*step.op, step.args, at::kFloat, budget,
-                          [](const at::Tensor& operand) { return operand; });
+/// The message that the op throws with its floating-point tensors in `dtype`, and with `literal` in
+/// place of its numbers of that size. "" if it runs, and nothing if it cannot be tried.
+std::optional<std::string> message_in(const Step& step, at::ScalarType dtype, int64_t budget,
+                                      std::pair<double, double> literal = {}) {
+  auto args = widen(*step.op, step.args, dtype, budget, [&](const at::Tensor& operand) {
+    return operand.dim() == 0 && operand.item<double>() == literal.first
+               ? operand.new_full({}, literal.second)
+               : operand;
+  });
   if (!args) return std::nullopt;
+  for (c10::IValue& arg : *args) {
+    if (literal.first == 0 || number_in(arg) != literal.first) continue;
+    arg = arg.isTensor() ? c10::IValue(arg.toTensor().new_full({}, literal.second, dtype))
+                         : literal.second;
+  }
   try {
-    call_op(*step.op, *args);
+    step.model().run(*step.op, *args);
     return "";
   } catch (const std::exception& error) {
     return lowered(first_line(error.what()));
@@ -68,38 +76,40 @@ Value* odd_one_out(Step& step) {
 
 }  // namespace
 
-bool Judge::thrown(Step& step, std::string_view message) {
-  const Quiet quiet;
-  cut_short_ = true;
+std::optional<Diagnosis> diagnose_exception(const Observed& observed, std::string_view message,
+                                            int64_t budget) {
+  Step& step = observed.step;
   const std::string text = lowered(first_line(message));
   const std::vector<at::ScalarType> dtypes = dtypes_of(step);
   const auto file = [&](Diagnosis diagnosis, at::ScalarType dtype) {
     diagnosis.format = &limits(dtype);
     for (const Value& input : step.inputs | std::views::reverse) {
-      const Narrowed& narrowed = input.storage->narrowed;
+      const Narrowed& narrowed = input.storage->lineage.narrowed;
       diagnosis.on_gpu |= on_gpu(input);
       if (input.dtype != dtype || narrowed.by == nullptr) continue;
       diagnosis.narrowed_by = narrowed.by->name;
       diagnosis.narrowed_at = narrowed.index;
     }
-    docket.convict(open(step, nullptr, std::move(diagnosis)),
-                   {.effect = Effect::threw,
-                    .evidence = Evidence::exception,
-                    .message = std::string(first_line(message))});
-    return true;
+    return diagnosis;
   };
+  const auto runs_in = [&](at::ScalarType dtype) { return message_in(step, dtype, budget) == ""; };
 
   if (contains_any(text, {"without overflow"}) && contains_any(text, {"half", "float", "double"})) {
     Scalars scalars = step.scalars();
     for (Value& input : step.float_inputs()) {
-      const Stats* stats = input.shape.empty() ? Operands(step, scanner_).exactly(input) : nullptr;
+      const Stats* stats = input.shape.empty() ? observed.exactly(input) : nullptr;
       if (stats != nullptr) scalars.push_back(stats->max);
     }
     for (const at::ScalarType dtype : dtypes) {
       const auto* scalar = std::ranges::find_if(
           scalars, [&](double x) { return std::isfinite(x) && std::abs(x) > limits(dtype).max; });
-      if (scalar != scalars.end())
-        return file({.cause = Cause::scalar_too_large, .value = *scalar}, dtype);
+      if (scalar == scalars.end()) continue;
+      const double limit = std::copysign(limits(dtype).max, *scalar);
+      const bool works = message_in(step, dtype, budget, {*scalar, limit}) == "";
+      return file({.cause = Cause::scalar_too_large,
+                   .value = *scalar,
+                   .tried = {.constant = works ? limit : 0}},
+                  dtype);
     }
   }
 
@@ -111,7 +121,8 @@ bool Judge::thrown(Step& step, std::string_view message) {
     });
     return file({.cause = Cause::mixed_dtypes,
                  .operand = static_cast<size_t>(odd - step.inputs.data()),
-                 .other_operand = step.op->parameters[other.position].name},
+                 .other_operand = step.op->parameters[other.position].name,
+                 .tried = {.fp32 = runs_in(at::kFloat), .converted = runs_in(other.dtype)}},
                 other.dtype);
   }
   for (const at::ScalarType dtype : dtypes) {
@@ -119,11 +130,11 @@ bool Judge::thrown(Step& step, std::string_view message) {
         contains_any(text, {lowered(c10::toString(dtype)), "float16", "low precision"});
     if (!is_narrow(dtype) || !(named || contains_any(text, {"double"}))) continue;
     // An op that wants integers is the caller's mistake, which fp32 would not mend.
-    const auto wide = message_in_fp32(step, options_.replay_bytes);
+    const auto wide = message_in(step, at::kFloat, budget);
     if (named && says_no_kernel(text) ? wide && says_no_kernel(*wide) : wide != "") continue;
-    return file({.cause = Cause::no_kernel}, dtype);
+    return file({.cause = Cause::no_kernel, .tried = {.fp32 = wide == ""}}, dtype);
   }
-  return false;
+  return std::nullopt;
 }
 
 }  // namespace halfwatch::detail

@@ -16,14 +16,14 @@
 #include <mutex>
 
 #include "core/files.h"
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "core/summary.h"
 #include "render/words.h"
 #include "scan/tensor.h"
 #include "shadow/elements.h"
 #include "shadow/replay.h"
 #include "trace/keep.h"
-#include "watch/ledger.h"
+#include "watch/report_builder.h"
 
 namespace halfwatch {
 namespace detail {
@@ -95,12 +95,12 @@ std::vector<at::Tensor> call_narrow(const Op& op, const std::vector<c10::IValue>
     ~Restore() { at::autocast::set_autocast_dtype(at::kCPU, dtype); }
   };
   const Restore restore;
-  const Quiet quiet;  // puts the dispatch keys back, autocast's among them
+  const NoHookGuard no_hook;  // puts the dispatch keys back, autocast's among them
   if (!autocast.empty()) {
     at::autocast::set_autocast_dtype(at::kCPU, autocast == "fp16" ? at::kHalf : at::kBFloat16);
     at::autocast::set_autocast_enabled(at::kCPU, true);
   }
-  return call_op(op, args);
+  return op.model->run(op, args);
 }
 
 template <class Run>
@@ -153,7 +153,7 @@ Replay run_again(const c10::impl::GenericDict& capture) {
         const auto wide = widen(op, args, at::kDouble, kLargestTensorFile * 8,
                                 [](const at::Tensor& operand) { return operand; });
         if (!wide) throw Error("this op cannot be run in fp64");
-        return call_op(op, *wide);
+        return op.model->run(op, *wide);
       },
       replay.wide, replay.wide_error);
   summarise([&] { return call_narrow(op, args, capture.at("autocast").toStringRef()); },
@@ -175,7 +175,7 @@ Replay run_again(const c10::impl::GenericDict& capture) {
 
 std::shared_ptr<const Snapshot> take_snapshot(const Step& step, int64_t budget) {
   if (step.opaque || !step.op->handle) return nullptr;
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   Snapshot snapshot{step.op, {}, step.autocast, {}};
   snapshot.args = arguments_with(step, [&](const Value* input, const at::Tensor& given, size_t) {
     const at::Tensor tensor = input != nullptr ? intact(step, *input) : given;
@@ -196,12 +196,12 @@ std::shared_ptr<const Snapshot> take_snapshot(const Step& step, int64_t budget) 
 }
 
 std::string save_capture(const Options& options, const Report& report, const Snapshot* snapshot,
-                         Ledger& ledger) {
-  const Quiet quiet;
+                         ReportBuilder& builder) {
+  const NoHookGuard no_hook;
   const bool operands = snapshot != nullptr;
   std::vector<char> bytes = encode(report, snapshot);
   if (!operands)
-    ledger.warn(
+    builder.warn(
         "a capture has no operands: they were too large, unreadable or already overwritten");
 
   static std::mutex mutex;  // two requests must not both take the last of the budget
@@ -211,7 +211,7 @@ std::string save_capture(const Options& options, const Report& report, const Sna
   const int64_t room = options.capture_bytes - bytes_in(options.capture_dir);
   if (operands && std::ssize(bytes) > room) {
     bytes = encode(report, nullptr);
-    ledger.warn("a capture has no operands: they would pass capture_bytes");
+    builder.warn("a capture has no operands: they would pass capture_bytes");
   }
   if (std::ssize(bytes) > room) {
     throw Error(fmt::format("{} has reached capture_bytes ({})", options.capture_dir.string(),
@@ -228,7 +228,7 @@ std::string save_capture(const Options& options, const Report& report, const Sna
 }  // namespace detail
 
 Replay replay(const std::filesystem::path& capture) {
-  const detail::Quiet quiet;
+  const detail::NoHookGuard no_hook;
   const std::string bytes = detail::read_file(capture, detail::kLargestTensorFile);
   try {
     c10::IValue value;

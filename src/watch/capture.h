@@ -6,7 +6,7 @@
 
 namespace halfwatch::detail {
 
-class Ledger;
+class ReportBuilder;
 
 /// An op with private CPU copies of its operands.
 struct Snapshot {
@@ -22,6 +22,6 @@ std::shared_ptr<const Snapshot> take_snapshot(const Step& step, int64_t budget);
 /// Returns the new file's path. If the operands do not fit in the folder's budget, saves the report
 /// alone and warns. Throws if nothing could be saved.
 std::string save_capture(const Options& options, const Report& report, const Snapshot* snapshot,
-                         Ledger& ledger);
+                         ReportBuilder& builder);
 
 }  // namespace halfwatch::detail

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/call.h"
+#include "naming/call.h"
 #include "trace/step.h"
 
 namespace halfwatch::detail {

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/zeros_like.h>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "scan/tensor.h"
 #include "shadow/replay.h"
 #include "trace/keep.h"
@@ -13,19 +13,19 @@ namespace {
 /// The elements that were overwritten are gone, but they have no part in the output: zeros can
 /// stand for them.
 bool restore_self(Step& step, Scanner& scanner, int64_t most_bytes) {
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   const at::Tensor after = intact(step, step.outputs[0]);
   if (!after.defined() || std::cmp_greater(after.nbytes(), most_bytes)) return false;
   try {
     const at::Tensor before = after.clone();
-    call_op(*step.op,
-            arguments_with(step, [&](const Value* input, const at::Tensor&, size_t position) {
-              const at::Tensor tensor = position == 0      ? before
-                                        : input != nullptr ? intact(step, *input)
-                                                           : at::Tensor();
-              if (!tensor.defined()) throw Error("an operand is lost");
-              return position == step.scattered ? at::zeros_like(tensor) : tensor;
-            }));
+    step.model().run(
+        *step.op, arguments_with(step, [&](const Value* input, const at::Tensor&, size_t position) {
+          const at::Tensor tensor = position == 0      ? before
+                                    : input != nullptr ? intact(step, *input)
+                                                       : at::Tensor();
+          if (!tensor.defined()) throw Error("an operand is lost");
+          return position == step.scattered ? at::zeros_like(tensor) : tensor;
+        }));
     const Stats stats = scanner.scan(after);
     step.inputs[0].ticket.stats = scanner.scan(before);
     step.inputs[0].saved = before;
@@ -40,13 +40,11 @@ bool restore_self(Step& step, Scanner& scanner, int64_t most_bytes) {
 
 std::optional<size_t> scattered_argument(const Op& op, Arguments args) {
   constexpr int64_t kMuchLarger = 4;
-  if (!op.is(kScatters) || !op.parameters[0].written || op.find("reduce")) return std::nullopt;
-  if (const auto adds = op.find("accumulate"); adds && args[*adds].toBool()) return std::nullopt;
-  size_t place = args.size() - 1;
-  while (!args[place].isTensor()) --place;
+  const size_t place = op.scattered(args).value_or(0);
+  if (place == 0) return std::nullopt;
   const at::Tensor& self = args[0].toTensor();
   const at::Tensor& source = args[place].toTensor();
-  const bool fits = place > 0 && source.defined() && is_plain(self) && is_plain(source) &&
+  const bool fits = source.defined() && is_plain(self) && is_plain(source) &&
                     self.is_floating_point() && format_of(self.scalar_type()) &&
                     source.scalar_type() == self.scalar_type() && source.device() == self.device();
   // One number may fill any share of `self`.
@@ -60,10 +58,10 @@ void resolve_scatter(Step& step, Scanner& scanner, int64_t most_bytes) {
   Value& output = step.outputs[0];
   if (!output.ticket.stats) return;
   const Value& source = step.inputs.back();
-  const bool sound = !has_non_finite(output) && !source.storage->mask &&
+  const bool sound = !has_non_finite(output) && !source.storage->lineage.mask &&
                      source.storage->unwritten <= 0 &&
                      std::ranges::none_of(
-                         step.inputs, [](const Value& input) { return input.storage->suspect(); });
+                         step.inputs, [](const Value& input) { return input.storage->tainted(); });
   if (!sound && restore_self(step, scanner, most_bytes)) return;
   static_cast<Extent&>(output) = {.dtype = output.dtype, .offset = -1, .numel = source.numel};
   output.shape = source.shape;

@@ -5,11 +5,13 @@
 
 #include <charconv>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "core/recycle.h"
 #include "naming/host.h"
 #include "scan/backend.h"
 #include "scan/tensor.h"
+#include "watch/fast_path.h"
+#include "watch/writes.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -17,7 +19,7 @@ namespace {
 std::atomic<int> scan_delay{0};
 std::atomic<bool> take_shortcuts{true};
 
-const Options& validated(const Options& options) { return validate(options), options; }
+Options validated(Options options) { return validate(options), options; }
 
 std::optional<int> rank_from_environment() {
   const char* variable = std::getenv("RANK");  // NOLINT(concurrency-mt-unsafe)
@@ -57,19 +59,13 @@ void validate(const Options& options) {
 }
 
 Session::Session(Options chosen)
-    : options(std::move(chosen)),
-      shortcuts(take_shortcuts),
-      scanner(scan_delay),
-      ledger(validated(options)),
-      judge(options, ledger, scanner, namer, shortcuts),
-      may_be_routine_(shortcuts && !ledger.filters()),
-      backlog_(options.replay_bytes) {
+    : Pipeline(validated(std::move(chosen)), take_shortcuts, scan_delay) {
   nested = options.nested;
   passive = true;
   namer.set_model(options.model);
-  ledger.data.rank = options.rank ? options.rank : rank_from_environment();
+  builder.data.rank = options.rank ? options.rank : rank_from_environment();
   Packages::search();
-  packages_.refresh();
+  packages.refresh();
 }
 
 template <class Fn>
@@ -80,12 +76,12 @@ bool Session::guarded(std::string_view op, const Fn& fn) {
   bool done = false;
   try {
     fn();
-    ledger.catch_up();
+    builder.catch_up();
     done = true;
   } catch (const std::exception& error) {
-    ledger.unobserved(op, first_line(error.what()));
+    builder.unobserved(op, first_line(error.what()));
   }
-  if (ledger.has_news()) [[unlikely]]
+  if (builder.has_news()) [[unlikely]]
     has_news = true;
   return done;
 }
@@ -97,17 +93,17 @@ void Session::handle(Call& call, Proceed proceed) {
     // The one writes although its schema does not say so, and the other counts as a write.
     guarded(op.name, [&] {
       for (const c10::IValue& arg : call.args.slice(0, call.args.empty() ? 0 : 1))
-        for_each_tensor(arg, [&](const at::Tensor& tensor) { save_for_keepers(tensor); });
+        for_each_tensor(arg, [&](const at::Tensor& tensor) { before_change(*this, tensor); });
     });
     if (op.is(kMetadata)) return proceed();
   }
   if (op.is(kAdopts)) {
-    guarded(op.name, [&] { adopt(call.args[0]); });
+    guarded(op.name, [&] { intake_.adopt(call.args[0]); });
     return proceed();
   }
   if (op.is(kMutates | kAllocates)) Packages::search();
   // Most ops leave their operands as they were, and take the lock only once, after they have run.
-  if (op.is(kMutates | kAsserts) || analysis_ != nullptr || (nested && op.is(kCustom)))
+  if (op.is(kMutates | kAsserts) || analysis != nullptr || (nested && op.is(kCustom)))
     return surround(call, proceed);
   try {
     proceed();
@@ -121,7 +117,7 @@ void Session::handle(Call& call, Proceed proceed) {
 void Session::threw(const Call& call, const std::exception& error) {
   guarded(call.op.name, [&] {
     Step step(call);
-    read_inputs(step);
+    intake_.read_inputs(step);
     failed(step, call, error);
   });
 }
@@ -137,16 +133,14 @@ void Session::threw(const Call& call, const std::exception& error) {
   }
   guarded(op.name, [&] {
     std::optional<Stats> scanned;
-    if (routine(call, scanned)) [[likely]]
-      return;
-    if (!sketch(call)) make_step(call, scanned);
+    if (!take_fast_path(*this, call, scanned)) make_step(call, scanned);
   });
 }
 
 /// For an op that has run, and has left its operands as they were.
 [[gnu::noinline]] void Session::make_step(const Call& call, const std::optional<Stats>& scanned) {
   StepPtr step = make_recycled<Step>(call);
-  read_inputs(*step);
+  intake_.read_inputs(*step);
   complete(std::move(step), call, scanned);
 }
 
@@ -154,10 +148,10 @@ void Session::threw(const Call& call, const std::exception& error) {
 void Session::surround(Call& call, Proceed proceed) {
   StepPtr step = make_recycled<Step>(call);
   const bool begun = guarded(call.op.name, [&] {
-    read_inputs(*step);
+    intake_.read_inputs(*step);
     if (!call.op.is(kAsserts) || std::ranges::none_of(step->inputs, on_gpu)) return;
     // After a device-side assert, no statistics arrive and no operand can be read.
-    judge_all();
+    analyze_all();
     Backlog::redeem(*step);
   });
   if (!begun) return proceed();
@@ -187,7 +181,7 @@ class Session::KernelStep final : public Underway {
 
 std::unique_ptr<Listener::Underway> Session::begin(Call& call) {
   if (call.inside_custom_op && !nested) return nullptr;
-  if (analysis_ != nullptr && call.frame.compiled) {
+  if (analysis != nullptr && call.frame.compiled) {
     unobserved(kPackage,
                "only a watch sees its kernels; give this the model before it is compiled");
     return nullptr;
@@ -196,42 +190,45 @@ std::unique_ptr<Listener::Underway> Session::begin(Call& call) {
     const auto stream = call.frame.compiled ? call.frame.compiled->stream : std::nullopt;
     guarded(call.op.name, [&] {
       for (const c10::IValue& arg : call.args)
-        for_each_tensor(arg, [&](const at::Tensor& tensor) { save_for_keepers(tensor, stream); });
+        for_each_tensor(arg,
+                        [&](const at::Tensor& tensor) { before_change(*this, tensor, stream); });
     });
     return nullptr;
   }
   auto kernel = std::make_unique<KernelStep>(*this, call);
   Step& step = *kernel->step;
   const bool begun = guarded(call.op.name, [&] {
-    read_inputs(step);
+    intake_.read_inputs(step);
     // The kernel's other outputs may be made from this one, which must not be scanned before then.
     for_each_mutated(call.op, call.args, [&](const at::Tensor& tensor) {
       const bool read = std::ranges::any_of(
           step.inputs, [&](const Value& input) { return input.tensor.is_same(tensor); });
-      if (!read && is_plain(tensor)) storages_[tensor]->begin_write(call.op, step.serial, true);
+      if (!read && is_plain(tensor)) storages[tensor]->begin_write(step.serial, true);
     });
   });
   return begun ? std::move(kernel) : nullptr;
 }
 
 void Session::ran(Call& call, Proceed make_views) {
-  if ((call.inside_custom_op && !nested) || analysis_ != nullptr) return;
+  if ((call.inside_custom_op && !nested) || analysis != nullptr) return;
   guarded(call.op.name, [&] {
     std::optional<Stats> scanned;
-    if (routine(call, scanned)) return;
+    if (take_fast_path(*this, call, scanned)) return;
     make_views();
     make_step(call, scanned);
   });
 }
 
 void Session::released(const at::Tensor& buffer) {
-  static const auto* const op = new Op{.name = "release", .traits = kReleases};
+  static const auto* const op = new Op{.name = "release"};
   guarded(op->name, [&] {
-    const Storage* storage = storages_.find(buffer);
-    if (storage == nullptr || (backlog_.empty() && !storage->suspect() && !storage->mask)) return;
+    const Storage* storage = storages.find(buffer);
+    if (storage == nullptr || (backlog.empty() && !storage->tainted() && !storage->lineage.mask))
+      return;
     const auto step = make_recycled<Step>(*op);
-    step->serial = ++serial_;
-    step->inputs.emplace_back(buffer, storages_[buffer], 0).tensor.reset();
+    step->serial = ++serial;
+    step->released = true;
+    step->inputs.emplace_back(buffer, storages[buffer], 0).tensor.reset();
     submit(step);
   });
 }
@@ -239,20 +236,20 @@ void Session::released(const at::Tensor& buffer) {
 void Session::complete(StepPtr ended, const Call& call, const std::optional<Stats>& scanned) {
   Step& step = *ended;
   const Op& op = *step.op;
-  if (op.is(kMutates | kAllocates)) packages_.refresh();
-  if (!package_seen_ && !step.compiled && packages_.calling()) package_ran();
-  step.seen_inside = nested && op.is(kCustom) && serial_ > step.serial;
+  if (op.is(kMutates | kAllocates)) packages.refresh();
+  if (!package_seen_ && !step.compiled && packages.calling()) package_ran();
+  step.seen_inside = nested && op.is(kCustom) && serial > step.serial;
   step.results = call.results;
-  read_outputs(step, call);
+  intake_.read_outputs(step, call);
   if (step.index != 0) {
     step.scope = namer.name(call, call.results);
     if (scanned) {
       step.outputs[0].ticket.stats = scanned;
     } else {
-      scan_outputs(step);
+      intake_.scan_outputs(step);
     }
   } else if (options.poison_empty && op.is(kAllocates) && op.is(kShapeOnly)) {
-    const Quiet quiet;
+    const NoHookGuard no_hook;
     for (const Value& output : step.float_outputs()) {
       throw_if_capturing(output.tensor);
       output.tensor.fill_(std::numeric_limits<double>::quiet_NaN());
@@ -263,9 +260,9 @@ void Session::complete(StepPtr ended, const Call& call, const std::optional<Stat
                                  result.toTensor().defined() && result.toTensor().numel() == 0);
   };
   step.reads_out = call.results.size() == 1 && says_something(call.results[0]);
-  if (step.outputs.empty() && !step.reads_out && Backlog::ready(step) && analysis_ == nullptr)
+  if (step.outputs.empty() && !step.reads_out && Backlog::ready(step) && analysis == nullptr)
     return;
-  mark_done(step);
+  intake_.mark_done(step);
   submit(std::move(ended));
 }
 
@@ -273,44 +270,48 @@ void Session::failed(Step& step, const Call& call, const std::exception& error) 
   if (dynamic_cast<const FindingError*>(&error) != nullptr)
     return;  // ours, from inside a custom op
   for (const Value& input : step.inputs) throw_if_capturing(input.tensor);
-  judge_all();
+  analyze_all();
   Backlog::redeem(step);
-  step.index = ++ledger.data.counts.ops;
+  step.index = ++builder.data.counts.ops;
   step.scope = namer.name(call, {});
   step.autocast = autocast_dtype();
-  if (judge.thrown(step, error.what())) return;
-  if (analysis_ != nullptr) analysis_->thrown(step, first_line(error.what()));
+  if (analyzer.thrown(step, error.what())) return;
+  if (analysis != nullptr) analysis->thrown(step, first_line(error.what()));
   std::string warning = fmt::format("{} threw: {}", step.op->name, first_line(error.what()));
-  if (dynamic_cast<const c10::Error*>(&error) != nullptr) return ledger.warn(std::move(warning));
+  if (dynamic_cast<const c10::Error*>(&error) != nullptr) return builder.warn(std::move(warning));
   passed_through_ = {step.index, std::move(warning)};
 }
 
 /// Scans a tensor as it is now, and holds any fault in it against the run.
 void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*> stream,
                     bool counted) {
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   auto [values, why_not] = is_exact(tensor) ? Readable{tensor} : readable(tensor);
   if (why_not != nullptr) throw Error(why_not);
   if (values.numel() == 0) return;
   throw_if_capturing(values, stream);
-  if (!values.is_cpu()) gpu_ = values.device();
+  if (!values.is_cpu()) gpu = values.device();
   // A copy to the host may still be on its way.
-  if (const Storage* known = storages_.find(values)) judge_keepers(*known, {});
+  if (const Storage* known = storages.find(values)) analyze_keepers(*this, *known, {});
   const auto checked = make_recycled<Step>(op);
   Step& step = *checked;
-  step.serial = ++serial_;
-  step.index = counted ? ++ledger.data.counts.ops : 0;
+  step.serial = ++serial;
+  step.index = counted ? ++builder.data.counts.ops : 0;
   step.recorded = true;
   step.frame = current_frame();
   if (step.frame != nullptr) step.scope = step.frame->scope;
-  const std::shared_ptr<Storage>& storage = storages_[values];
+  const std::shared_ptr<Storage>& storage = storages[values];
   storage->last_use = step.serial;
   Value& value = step.outputs.emplace_back(std::move(values), storage, 0);
   step.opaque = !value.tensor.is_same(tensor) || tensor.is_complex();
   if (value.floating()) scanner.submit(value.tensor, value.ticket, stream);
   if (stream) value.tensor = at::Tensor();
-  mark_done(step);
+  intake_.mark_done(step);
   submit(checked);
+}
+
+void Session::package_ran() {
+  if (!std::exchange(package_seen_, true)) builder.unobserved(kPackage, kInsidePackage);
 }
 
 void Session::require_open(const char* function) const {
@@ -318,7 +319,7 @@ void Session::require_open(const char* function) const {
 }
 
 void Session::set_analysis(std::shared_ptr<Analysis> chosen) {
-  analysis_ = std::move(chosen);
+  analysis = std::move(chosen);
   passive = false;
 }
 
@@ -335,11 +336,11 @@ void Session::record(std::string_view name, const at::Tensor& tensor, std::optio
 }
 
 void Session::unobserved(std::string_view name, std::string_view reason) {
-  guarded(name, [&] { ledger.unobserved(name, reason); });
+  guarded(name, [&] { builder.unobserved(name, reason); });
 }
 
 void Session::warn(const std::string& warning) {
-  guarded("warning", [&] { ledger.warn(warning); });
+  guarded("warning", [&] { builder.warn(warning); });
 }
 
 void Session::mark_results(const Tensors& results) {
@@ -349,8 +350,8 @@ void Session::mark_results(const Tensors& results) {
   for (const at::Tensor& result : results) {
     guarded(op.name, [&] {
       const at::Tensor tensor = local_part(result);
-      const Storage* storage = storages_.find(tensor);
-      if (storage != nullptr && collectives_.in_flight(*storage)) {
+      const Storage* storage = storages.find(tensor);
+      if (storage != nullptr && intake_.collectives.in_flight(*storage)) {
         any_ours = true;  // finish() reads it, if it can
         return;
       }
@@ -362,17 +363,17 @@ void Session::mark_results(const Tensors& results) {
           is_plain(tensor) && tensor.numel() > 0 && (storage == nullptr || storage->last_write < 0);
       (strange ? any_strange : any_ours) = true;
       check(op, tensor, {}, /*counted=*/false);
-      if (analysis_ != nullptr) analysis_->result(tensor);
+      if (analysis != nullptr) analysis->result(tensor);
     });
   }
   if (!any_strange) return;
   Packages::search();
   guarded(op.name, [&] {
-    packages_.refresh();
-    if (packages_.any()) {
+    packages.refresh();
+    if (packages.any()) {
       package_ran();
-    } else if (!any_ours && ledger.data.counts.ops > 0) {
-      ledger.warn(
+    } else if (!any_ours && builder.data.counts.ops > 0) {
+      builder.warn(
           "no watched op wrote the result; if another thread computed it, attach that thread");
     }
   });
@@ -380,40 +381,41 @@ void Session::mark_results(const Tensors& results) {
 
 Report Session::finish(bool cut_short) {
   guarded("collective", [&] {
-    if (!collectives_.any()) return;
-    judge_all();  // which waits for those that run on the program's own streams
-    for (const auto& [op, tensor, complete] : collectives_.unread()) {
+    if (!intake_.collectives.any()) return;
+    analyze_all();  // which waits for those that run on the program's own streams
+    for (const auto& [op, tensor, complete] : intake_.collectives.unread()) {
       if (complete) {
         check(*op, tensor, {}, /*counted=*/true);
       } else {
-        ledger.warn(fmt::format(
+        builder.warn(fmt::format(
             "{} had not finished when the watch ended, so its buffer was not read", op->name));
       }
     }
   });
-  guarded("late scans", [&] { judge_all(); });
+  guarded("late scans", [&] { analyze_all(); });
   guarded("verdict", [&] {
     namer.settle();
-    scanner.reading([&] { judge.finish(cut_short || scans_lost_); });
+    scanner.reading([&] { analyzer.finish(cut_short || scans_lost); });
   });
   guarded("analysis", [&] {
-    if (analysis_ != nullptr) analysis_->finish();
+    if (analysis != nullptr) analysis->finish();
+    analyzer.origins.sweep(/*all=*/true);
   });
   const auto lock = lock_politely(mutex_);
   if (!closed.exchange(true)) {
     namer.settle();
     // A tensor that no op wrote, and that has not outlived the watch, was most likely made in it.
-    if (std::ranges::any_of(std::exchange(untracked_inputs_, {}), &WeakStorage::expired))
+    if (std::ranges::any_of(std::exchange(intake_.untracked_inputs, {}), &WeakStorage::expired))
       package_ran();
-    if (packages_.any() && !package_seen_) {
-      ledger.warn(
+    if (packages.any() && !package_seen_) {
+      builder.warn(
           "an AOTInductor package without probes is loaded; if it ran, its kernels were not seen");
     }
-    if (passed_through_ && passed_through_->first == ledger.data.counts.ops)
-      ledger.warn(passed_through_->second);
-    backlog_.clear();
-    storages_.clear();
-    report_ = ledger.close();
+    if (passed_through_ && passed_through_->first == builder.data.counts.ops)
+      builder.warn(passed_through_->second);
+    backlog.clear();
+    storages.clear();
+    report_ = builder.close();
     namer.set_model({});
   }
   return report_.value();
@@ -435,7 +437,7 @@ void Session::deliver() {
   std::exception_ptr deferred;
   {
     const auto lock = lock_politely(mutex_);
-    news = ledger.take_news();
+    news = builder.take_news();
     deferred = std::exchange(deferred_, nullptr);
   }
   std::ranges::stable_sort(news, {}, [](const Finding& one) { return place_in_run(one.index); });

@@ -1,6 +1,6 @@
 // The reference that stands for CUDA's fused attention in a replay, against LibTorch's plain ops.
 
-#include "shadow/attention.h"
+#include "ops/model.h"
 
 #include "support.h"
 
@@ -9,8 +9,9 @@ namespace {
 
 std::vector<at::Tensor> attend(const std::string& name, const std::vector<c10::IValue>& args) {
   const std::string op = "aten::_scaled_dot_product_" + name;
-  return detail::attend(
-      detail::classify(c10::Dispatcher::singleton().findSchemaOrThrow(op.c_str(), "")), args);
+  const detail::Op& found =
+      detail::classify(c10::Dispatcher::singleton().findSchemaOrThrow(op.c_str(), ""));
+  return found.model->run(found, args);
 }
 
 at::Tensor leaf(at::IntArrayRef shape) { return at::randn(shape, at::kDouble).requires_grad_(); }

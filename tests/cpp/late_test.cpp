@@ -121,11 +121,12 @@ TEST_F(Late, HoldsOperandsOnlyWithinTheBudget) {
 TEST_F(Late, SynchronousStopsAtTheOpItself) {
   const at::Tensor x = filled(300);
   Watch late({.on_finding = OnFinding::raise});
-  EXPECT_NO_THROW(rms_norm(x));
+  const auto all_nan = [&] { return x.pow(2).softmax(-1).matmul(x.t()); };
+  EXPECT_NO_THROW(all_nan());
   EXPECT_THROW(late.finish(), FindingError);
   Watch exact({.on_finding = OnFinding::raise, .synchronous = true});
-  EXPECT_THROW(rms_norm(x), FindingError);
-  EXPECT_EQ(exact.finish().ops().back().op, "aten::rsqrt");
+  EXPECT_THROW(all_nan(), FindingError);
+  EXPECT_EQ(exact.finish().ops().back().op, "aten::matmul");
   Watch strict({.on_finding = OnFinding::raise, .strict = true, .synchronous = true});
   EXPECT_THROW(static_cast<void>(x.pow(2)), FindingError);
 }

@@ -20,12 +20,23 @@ Report two_norms(Options options) {
 TEST(Options, RaiseStopsAtTheOpThatShowsTheFault) {
   const at::Tensor x = filled(300);
   Watch watch({.on_finding = OnFinding::raise});
-  const at::Tensor mean = x.pow(2).mean(-1);
-  EXPECT_THAT([&] { static_cast<void>(mean.rsqrt()); },
+  const at::Tensor weights = x.pow(2).softmax(-1);
+  EXPECT_THAT([&] { static_cast<void>(weights.matmul(x.t())); },
               ::testing::Throws<FindingError>(
                   ::testing::Property(&FindingError::finding, Field(&Finding::op, "aten::pow"))));
   EXPECT_THAT(watch.finish(), Found(Kind::overflow, "aten::pow"));
   EXPECT_THROW(run([&] { return x * x; }, {.on_finding = OnFinding::raise}), FindingError);
+}
+
+TEST(Options, RaiseStopsSoonAfterAWrongOutputThatNothingMends) {
+  at::Tensor x = filled(300);
+  Watch watch({.on_finding = OnFinding::raise});
+  x = rms_norm(x);
+  const auto go_on = [&] {
+    for (int i = 0; i < 100; ++i) x = x.neg();
+  };
+  EXPECT_THROW(go_on(), FindingError);
+  EXPECT_LT(watch.finish().counts().ops, 80);
 }
 
 TEST(Options, RaiseNeverThrowsFromADestructorOrOverAnOpsException) {
@@ -53,7 +64,7 @@ TEST(Options, ACallbackHearsOfEachFindingAndItsOpsAreNotWatched) {
 TEST(Options, ACallbacksExceptionLeavesFromTheOpAndTheWatchGoesOn) {
   const at::Tensor x = filled(300);
   Watch watch({.callback = [](const Finding&) { throw std::domain_error("stop"); }});
-  EXPECT_THROW(rms_norm(x), std::domain_error);
+  EXPECT_THROW(x.pow(2).softmax(-1).matmul(x.t()), std::domain_error);
   static_cast<void>(x + x);
   EXPECT_EQ(watch.finish().ops().back().op, "aten::add");
 }
@@ -61,7 +72,8 @@ TEST(Options, ACallbacksExceptionLeavesFromTheOpAndTheWatchGoesOn) {
 TEST(Options, ACallbackMayEndItsOwnWatch) {
   std::optional<Watch> watch;
   watch.emplace(Options{.callback = [&](const Finding&) { watch.reset(); }});
-  EXPECT_EQ(stats(rms_norm(filled(300))).zeros, 32);
+  const at::Tensor x = filled(300);
+  EXPECT_EQ(stats(x.pow(2).softmax(-1).matmul(x.t())).nan, 16);
   EXPECT_FALSE(watch);
 }
 

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <thread>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "support.h"
 
 namespace halfwatch {

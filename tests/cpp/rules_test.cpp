@@ -5,14 +5,13 @@
 #include "shadow/patches.h"
 #include "trace/budget.h"
 #include "verdict/elements.h"
-#include "verdict/marked.h"
+#include "verdict/stats_taint.h"
 
 namespace halfwatch::detail {
 namespace {
 
 using ::testing::ElementsAre;
-using Action = Ruling::Action;
-using Form = Marked::Form;
+using Form = StatsTaint::Form;
 
 constexpr double kInf = HUGE_VAL;
 
@@ -32,9 +31,11 @@ TEST(Elements, AnInfIsTheOpsOwnAnOperandsOrNobodys) {
   EXPECT_EQ(fate({kInf, 9e4, 3}), Fate::inherited);
   EXPECT_EQ(fate({-kInf, -kInf, -kInf}), Fate::singular);
   Setting masked = fp16();
-  masked.mask_overflows = true;
+  masked.masks_below = -100;
   EXPECT_EQ(fate({-kInf, -65530, -65530}, masked), Fate::sound);
   EXPECT_EQ(fate({-kInf, -kInf, -9e4}, masked), Fate::inherited);
+  masked.masks_below = -8e4;  // a score may be that low
+  EXPECT_EQ(fate({-kInf, -7e4, -7e4}, masked), Fate::overflowed);
 }
 
 TEST(Elements, OnlyAValueBelowTheFormatIsFlushed) {
@@ -44,6 +45,13 @@ TEST(Elements, OnlyAValueBelowTheFormatIsFlushed) {
   Setting cancels = fp16();
   cancels.noise = 1e-12;
   EXPECT_EQ(fate({0, 1e-17, 1e-17}, cancels), Fate::sound);
+}
+
+TEST(Elements, ASubnormalIsFlushedIfRoundingHasMovedIt) {
+  Setting coarse = fp16();
+  coarse.coarse = 1e-6;
+  EXPECT_EQ(fate({6e-8, 8e-8, 8e-8}, coarse), Fate::flushed);
+  EXPECT_EQ(fate({6e-8, 6e-8, 6e-8}, coarse), Fate::sound);
 }
 
 TEST(Elements, AnOpsOwnRoundingIsNotHeldAgainstItsOperands) {
@@ -71,36 +79,70 @@ TEST(Elements, WrongMeansFivePercentOfTheRow) {
   EXPECT_EQ(harm({0, 0, 1e-30}, 0, all_zero), Harm::as_result);
 }
 
-Action action(Form form, uint64_t traits, const Stats& operand, const Stats& output,
-              double scale = 1, Kind kind = Kind::overflow) {
-  return rule_on(form, kind, scale, /*from_data=*/false,
-                 {traits, 0, operand, &output, false, 65504})
-      .action;
+/// Whether the rule's outcome is a `T`.
+template <class T>
+bool says(Form form, unsigned handling, const Stats& operand, const Stats& output, double scale = 1,
+          Kind kind = Kind::overflow) {
+  return std::holds_alternative<T>(
+      rule_on({{}, form, false, scale}, {{handling}, operand, &output, false, 65504, kind, false},
+              nullptr));
 }
 
-TEST(Marks, WithNoTrueValueOnlyDiscardingAcquits) {
+TEST(StatsTaints, WithNoTrueValueOnlyDiscardingClears) {
   const Stats inf{.numel = 4, .pos_inf = 1};
   const Stats finite{.numel = 4, .max = 1};
-  EXPECT_EQ(action(Form::unknown, kLimits, inf, finite), Action::unsettle);
-  EXPECT_EQ(action(Form::unknown, kReplaces, inf, finite), Action::acquit);
-  EXPECT_EQ(action(Form::unknown, kReplaces, inf, inf), Action::pass_on);
-  EXPECT_EQ(action(Form::unknown, kPole, inf, {.numel = 4, .zeros = 4}), Action::convict);
-  EXPECT_EQ(action(Form::unknown, kGuards, inf, {.numel = 4, .max = 65504}), Action::convict);
+  EXPECT_TRUE(says<Unknown>(Form::unknown, Handling::absorbs, inf, finite));
+  EXPECT_TRUE(says<Clear>(Form::unknown, Handling::copies, inf, finite));
+  EXPECT_TRUE(says<Carry>(Form::unknown, Handling::copies, inf, inf));
+  EXPECT_TRUE(says<Fault>(Form::unknown, Handling::pole, inf, {.numel = 4, .zeros = 4}));
+  EXPECT_TRUE(says<Fault>(Form::unknown, Handling::clamps, inf, {.numel = 4, .max = 65504}));
 }
 
-TEST(Marks, AMaskMustStillActAsOne) {
+TEST(StatsTaints, AMaskMustStillActAsOne) {
   const Stats masked{.numel = 4, .neg_inf = 1};
   const Stats finite{.numel = 4, .max = 1};
-  EXPECT_EQ(action(Form::mask, kSoftmax, masked, finite, 0.125), Action::acquit);
-  EXPECT_EQ(action(Form::mask, kSoftmax, masked, finite, 1e-4), Action::convict);
-  EXPECT_EQ(action(Form::mask, kDivides, masked, finite), Action::convict);
+  EXPECT_TRUE(says<Clear>(Form::mask, Handling::absorbs, masked, finite, 0.125));
+  EXPECT_TRUE(says<Fault>(Form::mask, Handling::absorbs, masked, finite, 1e-4));
+  EXPECT_TRUE(says<Fault>(Form::mask, Handling::pole, masked, finite));
 }
 
-TEST(Marks, OnlyANanThatStandsForNoNumberIsMissing) {
+TEST(StatsTaints, OnlyANanThatStandsForNoNumberIsMissing) {
   const Stats nan{.numel = 4, .nan = 1};
   const Stats finite{.numel = 4, .max = 1};
-  EXPECT_EQ(action(Form::pole, kCleansNan, nan, finite, 1, Kind::nan), Action::acquit);
-  EXPECT_EQ(action(Form::unknown, kCleansNan, nan, finite), Action::convict);
+  EXPECT_TRUE(says<Clear>(Form::pole, Handling::cleans_nan, nan, finite, 1, Kind::nan));
+  EXPECT_TRUE(says<Fault>(Form::unknown, Handling::cleans_nan, nan, finite));
+}
+
+TEST(Proofs, AreMadeOnlyFromEvidence) {
+  static_assert(!std::is_default_constructible_v<Proof> &&
+                !std::is_constructible_v<Proof, Evidence>);
+  EXPECT_TRUE(Proof::by_bound(1, 2));
+  EXPECT_FALSE(Proof::by_bound(3, 2));
+  EXPECT_FALSE(Proof::by_bound(std::nan(""), 2));
+  EXPECT_FALSE(Proof::by_replay(Harm::as_result));
+  EXPECT_FALSE(Proof::by_absence(1));
+}
+
+TEST(Origins, OneThatIsLeftWithNoProofIsUnsettled) {
+  struct Taken final : Verdicts {
+    void add(const OriginPtr& origin) override { states.push_back(origin->state); }
+    std::shared_ptr<const Snapshot> snapshot(const Step& /*step*/) override { return nullptr; }
+    std::vector<Origin::State> states;
+  };
+  const auto state_after = [](const std::vector<decltype(Outcome::is)>& outcomes) {
+    Taken taken;
+    const Namer namer;
+    OriginTable table(taken, namer);
+    const Provenance provenance(std::make_shared<Origin>());
+    for (const auto& outcome : outcomes) table.commit({{provenance, outcome}});
+    table.sweep(/*all=*/true);
+    return taken.states;
+  };
+  const Clear clear = cleared(Proof::by_absence(0).value(), Effect::discarded, nullptr);
+  EXPECT_THAT(state_after({Carry{}, clear}), ElementsAre(Origin::State::open));
+  EXPECT_THAT(state_after({clear, Carry{}}), ElementsAre(Origin::State::unsettled));
+  EXPECT_THAT(state_after({Pending{}, clear}), ElementsAre(Origin::State::pending));
+  EXPECT_THAT(state_after({clear, Pending{}}), ElementsAre(Origin::State::reported));
 }
 
 TEST(Patches, AreTrustedOnlyWhileTheElementIsUnchanged) {

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "gpu.h"
 
 namespace halfwatch {

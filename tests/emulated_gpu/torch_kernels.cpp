@@ -9,7 +9,7 @@
 
 #include <cstring>
 
-#include "core/quiet.h"
+#include "core/no_hook.h"
 #include "machine.h"
 #include "torch_device.h"
 #include "torch_differences.h"
@@ -18,8 +18,8 @@
 namespace emulated {
 namespace {
 
+using halfwatch::detail::NoHookGuard;
 using halfwatch::detail::over;
-using halfwatch::detail::Quiet;
 using halfwatch::detail::with_tensors;
 using torch::jit::Stack;
 
@@ -91,7 +91,7 @@ const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef shape,
 // NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   if (to.is_cpu() && non_blocking && is_pinned(to.const_data_ptr()) && to.is_contiguous()) {
     const at::Tensor sent = at::empty_like(to).copy_(behind(from));
     queue(from, /*writes=*/false, [sent, target = to.data_ptr()] {
@@ -181,7 +181,7 @@ class OnTheCpu {
 };
 
 void computes(const c10::OperatorHandle& op, Stack* stack) {
-  const Quiet quiet;
+  const NoHookGuard no_hook;
   OnTheCpu(op, *stack).run();
 }
 

@@ -8,10 +8,10 @@
 #include <sstream>
 
 #include "core/files.h"
-#include "core/filters.h"
 #include "inputs/arrays.h"
 #include "inputs/made_up.h"
 #include "inputs/pickle.h"
+#include "naming/filters.h"
 #include "naming/python_lines.h"
 #include "render/words.h"
 

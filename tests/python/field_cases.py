@@ -5,6 +5,7 @@ report's arithmetic was in fp32 or in a custom kernel.
 """
 
 import functools
+import types
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from cases import BF16, CAST, FP16, MATMUL, future
 FIELD = []
 case = functools.partial(cases.case, into=FIELD)
 E4M3 = torch.float8_e4m3fn
+CLAMP = {"clamp", "clamp_max", "clip"}
 
 
 # sgl-project/sglang/pull/23128 (adapted)
@@ -185,5 +187,77 @@ def grad_scaler_backs_off(s):
             scaler.step(optimizer)
             scaler.update()
         return weight.detach()
+
+    return run
+
+
+# pytorch/pytorch/issues/192812, pytorch/pytorch/pull/195077
+@case("underflow", {"multinomial", "exponential_"})
+def multinomial_draws_an_impossible_token(s):
+    """One exponential draw inside multinomial is flushed, 0 / 0 wins its argmax, and a token of
+    probability zero is sampled."""
+    p, payload = s.tensor(torch.zeros(150000)), s.tensor(-torch.ones(150000))
+    p[0], payload[0] = 1, 1
+    return lambda: payload[torch.multinomial(p, 1, generator=torch.Generator().manual_seed(20))]
+
+
+# tinygrad/tinygrad/pull/4985 (adapted: the stock math backend with half reductions allowed)
+@case("collapse", {"scaled_dot_product_attention", "_scaled_dot_product_attention_math"})
+def attention_row_of_minus_inf_inside(s):
+    """All scores of one query overflow to -Inf inside attention, whose safe softmax takes the row
+    for masked and returns zeros."""
+    q, k, v = s.randn(1, 1, 4, 16, std=0.001), s.randn(1, 1, 6, 16, std=8, mean=-160), s.randn(1, 1, 6, 8)
+    q[0, 0, 2] = 160
+
+    def run():
+        before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        try:
+            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+                return F.scaled_dot_product_attention(q, k, v)
+        finally:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
+
+    return run
+
+
+# marin-community/marin/issues/7659 (adapted)
+@case("overflow", CLAMP | CAST | {"mul"}, dtype=BF16)
+def stale_amax_clips_activations(s):
+    """Delayed scaling remembers the maximum of a quiet microbatch only, so the usual clamp before
+    the fp8 cast cuts half of the next activations."""
+    x, weight, remembered = s.randn(16, 32, std=6), s.randn(16, 32), torch.tensor(4.0, dtype=s.fp32)
+    fp8, one = s.pick(E4M3), torch.tensor(1.0)
+    weight, top = weight.to(E4M3).to(fp8), torch.finfo(s.pick(E4M3)).max
+
+    def run():
+        scale = 448 / remembered
+        codes = (x.to(s.fp32) * scale).clamp(-top, top).to(fp8)
+        if s.wide:
+            return codes @ weight.T / scale
+        return torch._scaled_mm(codes, weight.T, 1 / scale, one, out_dtype=s.dtype)
+
+    return run
+
+
+# huggingface/transformers, integrations/finegrained_fp8.py (the real class)
+@case(dtype=BF16)
+def block_fp8_with_outliers_and_an_empty_tile(s):
+    """Each fp8 tile is scaled to reach exactly 448, which flushes its tiniest weights, and one tile
+    is all zeros."""
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    config = types.SimpleNamespace(weight_block_size=(8, 16), scale_fmt="float")
+    quantizer = Fp8Quantize(types.SimpleNamespace(quantization_config=config))
+    weight = s.tensor(s.noise(16, 32) * 0.02 * (s.noise(16, 32) * 3).sigmoid() ** 2)
+    weight[0, 3], weight[2, 20], weight[9, 7], weight[8:, 16:] = 4, -3, 5, 0
+    x = s.randn(6, 32)
+
+    def run():
+        if s.wide:
+            return F.linear(x, weight)
+        codes, scales = quantizer.convert({"w.weight": weight}).values()
+        restored = codes.float().view(2, 8, 2, 16) * scales[:, None, :, None]
+        return F.linear(x, restored.view(16, 32).to(s.dtype))
 
     return run

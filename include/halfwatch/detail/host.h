@@ -78,7 +78,8 @@ HALFWATCH_API void warn(Watch& watch, const std::string& warning);
 /// Later watches get their CPU statistics as late as a GPU's, in batches of `batch`; 0 for at once.
 HALFWATCH_API void delay_scans(int batch);
 
-/// For tests. Without shortcuts, later watches replay every suspect op whole and at once.
+/// For tests. Without shortcuts, later watches replay, whole and at once, every op that shows an
+/// Inf, a NaN, a zero or a subnormal or reads a suspect, and look inside every fp16 op.
 HALFWATCH_API void use_shortcuts(bool enabled);
 
 HALFWATCH_API void set_last_report(Report report);

@@ -1,0 +1,75 @@
+// Norms, and other kernels of which it is known only that they compute in fp32.
+
+#include "core/thresholds.h"
+#include "ops/table.h"
+
+namespace halfwatch::detail {
+namespace {
+
+class Norm final : public Kernel {
+ public:
+  Norm() : Kernel(0) {}
+
+  /// If the sum of squares overflows, a row comes out as the bias alone. If it is flushed, and no
+  /// epsilon stands in for it, that shows as Inf or NaN.
+  [[nodiscard]] Inner inner(const OpCall& call) const override {
+    const bool safe = call.output.dtype == at::kDouble || call.inputs.empty() ||
+                      call.inputs[0]->dtype == at::kHalf ||
+                      as_data(call.at(0)).peak() <= kSquaresOverflow;
+    return safe ? Inner::fits : Inner::may_overflow;
+  }
+
+  [[nodiscard]] Handling handling(const Op& op, Arguments /*args*/,
+                                  size_t position) const override {
+    const bool divides = op.parameters[position].name == "running_var";
+    return {Handling::mixes_mask | (divides ? 0U : Handling::shows)};
+  }
+
+  [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
+    const c10::IValue& normalized = call.argument("normalized_shape");
+    if (call.output.position > 0 || call.op.find("HxW")) return std::nullopt;
+    if (normalized.isNone()) return uses_batch(call) ? std::nullopt : by_leading_dims(call, 1);
+    return by_leading_dims(call, call.output.rank() - std::ssize(normalized.toListRef()));
+  }
+
+  [[nodiscard]] Split split_further(const OpCall& call, Split coarse) const override {
+    if (call.op.find("normalized_shape") || coarse.output.shared) return coarse;
+    return by_channel(call).value_or(std::move(coarse));
+  }
+
+ private:
+  static bool uses_batch(const OpCall& call) {
+    return call.argument("training") == c10::IValue(true);
+  }
+};
+
+}  // namespace
+
+void add_norm_family(OpTable& table) {
+  table.add(
+      "layer_norm native_layer_norm rms_norm _fused_rms_norm group_norm native_group_norm "
+      "instance_norm batch_norm",
+      kNormalizes | kHidesExtremes, Norm());
+  table.add(
+      "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
+      "_batch_norm_impl_index cudnn_batch_norm",
+      kAuxiliary | kHidesExtremes, Norm());
+  table.add("native_layer_norm native_group_norm _fused_rms_norm", kAuxiliary);
+  table.add("batch_norm native_batch_norm _batch_norm_impl_index cudnn_batch_norm instance_norm",
+            kKeepsAverages);
+
+  table.add(
+      "native_layer_norm_backward native_group_norm_backward native_batch_norm_backward "
+      "cudnn_batch_norm_backward _fused_rms_norm_backward nll_loss_backward nll_loss2d_backward "
+      "mse_loss_backward avg_pool2d_backward _adaptive_avg_pool2d_backward unfold_backward "
+      "upsample_nearest2d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward",
+      0, Kernel(Handling::shows | Handling::absorbs | Handling::takes_mask));
+  table.add("leaky_relu_backward elu_backward hardswish_backward hardsigmoid_backward", kPointwise,
+            Kernel(Handling::absorbs | Handling::takes_mask));
+  table.add(
+      "upsample_linear1d upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa "
+      "_upsample_bicubic2d_aa avg_pool3d col2im _fused_adam _fused_adamw _fused_sgd",
+      0, Kernel(0));
+}
+
+}  // namespace halfwatch::detail

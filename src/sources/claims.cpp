@@ -1,0 +1,56 @@
+#include <halfwatch/detail/claims.h>
+
+#include "core/no_hook.h"
+#include "sources/analyse.h"
+
+namespace halfwatch::detail {
+namespace {
+
+class Claims final : public Analysis {
+ public:
+  Claims(Scanner& scanner, const at::Tensor& off, std::pair<double, double> bound)
+      : scanner_(scanner), off_(storage_of(off)), bound_(std::move(bound)) {}
+
+  void after(Step& step) override {
+    const NoHookGuard no_hook;
+    const Observed observed(step, &scanner_);
+    observed.trace();
+    for (const Value& output : step.outputs) {
+      if (step.op->is_auxiliary(output.position)) continue;
+      ObservedCall call(observed, output);
+      const Range sound = call.result();
+      for (const Value& input : step.inputs)
+        call.errors.push_back(storage_of(input.tensor) == off_ ? bound_ : std::pair(0.0, 0.0));
+      const Range range = call.result();
+      all.push_back({{"output", output.position},
+                     {"low", sound.low},
+                     {"high", sound.high},
+                     {"least", sound.cancels ? 0 : sound.least},
+                     {"zeros", sound.zeros},
+                     {"mask_peak", sound.mask_peak},
+                     {"exact", step.op->keeps_small_values(step.args)},
+                     {"error", range.error},
+                     {"small", range.small}});
+    }
+  }
+
+  std::vector<std::map<std::string, double>> all;
+
+ private:
+  Scanner& scanner_;
+  const c10::StorageImpl* off_;
+  std::pair<double, double> bound_;
+};
+
+}  // namespace
+
+std::vector<std::map<std::string, double>> claims(const Computation& fn, const at::Tensor& off,
+                                                  double error, double small) {
+  std::shared_ptr<Claims> found;
+  analyse(fn, {}, [&](Session& session) {
+    return found = std::make_shared<Claims>(session.scanner, off, std::pair(error, small));
+  });
+  return found->all;
+}
+
+}  // namespace halfwatch::detail

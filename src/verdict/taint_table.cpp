@@ -1,0 +1,176 @@
+#include "verdict/taint_table.h"
+
+#include "core/no_hook.h"
+
+namespace halfwatch::detail {
+
+Fault in_result(const Provenance& provenance, const Stats& stats) {
+  return {ending(Effect::in_result, provenance->basis, nullptr, stats)};
+}
+
+void TaintTable::write(const Step& step, const Value& output, Flow flow, Outcomes& outcomes) {
+  Storage& storage = *output.storage;
+  if (flow.shadow && flow.shadow->deferred) defer(flow.shadow);
+  if (step.collective) {
+    // What it holds now is the work of all ranks, so its true values are gone.
+    const auto taint = std::exchange(storage.shadow_taint, nullptr);
+    if (taint && non_finite(taint->stats) > 0) {
+      storage.stats_taint = std::make_shared<StatsTaint>(Taint{taint->provenance, taint->stats});
+    } else if (taint && taint->harm > Harm::none) {
+      outcomes.push_back({taint->provenance, Unknown{step.op, Obstacle::not_repeatable}});
+    }
+  } else if (output.whole) {
+    const auto& old = storage.stats_taint;
+    if (old && old->provenance->diagnosis.cause == Cause::nan_literal) {
+      old->use = Use::consumed;  // it was written only to be overwritten
+      outcomes.push_back(
+          {old->provenance, cleared(Proof::by_absence(0).value(), Effect::overwritten, &step)});
+    }
+    if (storage.tainted()) retire(storage, /*alive=*/false, outcomes);
+    storage.shadow_taint = std::move(flow.shadow);
+    storage.stats_taint = std::move(flow.by_stats);
+  } else {
+    write_part(step, output, std::move(flow), outcomes);
+  }
+  end_write(step, output);
+  if (storage.tainted() && !std::exchange(storage.listed, true)) listed_.push_back(output.storage);
+}
+
+void TaintTable::write_part(const Step& step, const Value& output, Flow flow, Outcomes& outcomes) {
+  Storage& storage = *output.storage;
+  const Use use = step.compiled ? Use::unread : Use::passed_over;
+  auto& shadow = storage.shadow_taint;
+  if (shadow && shadow->dtype != output.dtype) retire(storage, /*alive=*/true, outcomes);
+  const auto sum = ShadowTaint::overwritten(shadow, output, flow.shadow, use);
+  if (shadow && !sum) {
+    for (const Source& source : shadow->sources) {
+      if (source.count > 0)
+        outcomes.push_back(
+            {source.provenance, cleared(Proof::by_absence(0).value(), Effect::overwritten, &step)});
+    }
+  }
+  shadow = sum;
+  auto& kept = storage.stats_taint;
+  auto& other = flow.by_stats;
+  if (kept) kept->use = std::max(kept->use, use);
+  if (other && (!kept || kept->form == StatsTaint::Form::zeros ||
+                blame_priority(other->provenance, other->stats) >=
+                    blame_priority(kept->provenance, kept->stats)))
+    std::swap(kept, other);
+  if (other && other->provenance.origin() != kept->provenance.origin())
+    outcomes.push_back({other->provenance, Merged{kept->provenance.origin()}});
+}
+
+/// Keeps what is needed to work out the true values later, at the cost of the oldest such replays.
+void TaintTable::defer(const std::shared_ptr<ShadowTaint>& taint) {
+  constexpr size_t kMostDeferred = 16384;
+  taint->keep_replay();
+  if (deferred_.size() >= sweep_deferred_at_) {
+    std::erase_if(deferred_, [](const auto& waiting) { return waiting.expired(); });
+    sweep_deferred_at_ = 2 * deferred_.size() + 16;
+  }
+  for (; !deferred_.empty() && (budget_.operands.room() < 0 || deferred_.size() > kMostDeferred);
+       deferred_.pop_front()) {
+    if (const auto oldest = deferred_.front().lock()) oldest->deferred.reset();
+  }
+  if (budget_.bytes == 0) taint->deferred.reset();
+  deferred_.push_back(taint);
+}
+
+/// For a taint that ops have not consumed.
+std::optional<Proof> TaintTable::not_a_result(const Taint& taint, Storage& storage, bool alive) {
+  if (taint.use != Use::passed_over) return std::nullopt;
+  if (!alive) return Proof::assumed(Assumption::not_a_result);
+  if (non_finite(taint.stats) == 0 || storage.scanned.whole) return std::nullopt;
+  const NoHookGuard no_hook;
+  const at::Tensor all = contents(storage);
+  const auto now = all.defined() ? scanner_.try_scan(all) : std::nullopt;
+  return now ? Proof::by_absence(non_finite(*now)) : std::nullopt;  // it may have been overwritten
+}
+
+void TaintTable::retire(const ShadowTaint& taint, Storage& storage, bool alive,
+                        Outcomes& outcomes) {
+  constexpr size_t kMostDropped = 1024;
+  if (taint.use == Use::consumed || taint.clipped_for != nullptr) return;
+  const bool small = taint.bound.error <= kTolerance * std::max(peak(taint.stats), taint.scale);
+  if (taint.harm == Harm::none) {
+    if (!taint.complete && !small && (alive || taint.use != Use::passed_over))
+      outcomes.push_back(
+          {taint.provenance, Unknown{taint.provenance->record.op, Obstacle::operand_lost}});
+    return;
+  }
+  const std::optional<Proof> unused = not_a_result(taint, storage, alive);
+  for (const Source& source : taint.sources) {  // those that have been overwritten
+    if (source.count > 0 && taint.complete)
+      outcomes.push_back(
+          {source.provenance, cleared(Proof::by_absence(0).value(), Effect::overwritten, nullptr)});
+  }
+  for (const Source& source : taint.sources_in(nullptr)) {
+    const Provenance& provenance = source.provenance;
+    if (source.harm == Harm::none) continue;
+    const bool flushed = provenance->kind() == Kind::underflow && !source.non_finite;
+    // Indices that only order the flushed tail of a ranking matter where they are picked.
+    const bool indices = taint.stats.numel == 0;
+    // Nor is a dead tensor taken for a result for its subnormals alone.
+    const bool only_coarse =
+        !indices && !alive && taint.stats.zeros == 0 && taint.use == Use::unread;
+    if (unused || (flushed && (only_coarse || (indices && taint.use == Use::passed_over)))) {
+      outcomes.push_back(
+          {provenance, cleared(unused.value_or(Proof::assumed(Assumption::not_a_result)),
+                               Effect::discarded, nullptr)});
+    } else if (!flushed || (taint.use != Use::unread && taint.use != Use::passed_over) ||
+               (alive && !indices && !small)) {
+      outcomes.push_back({provenance, in_result(provenance, taint.stats)});
+    } else if (dropped_.size() < kMostDropped) {
+      // Of a flushed tensor that is no result, such as a cache, small rows may be lost.
+      dropped_.push_back({provenance, taint.stats});
+    } else {  // all that wait share one fate
+      outcomes.push_back({provenance, Merged{dropped_.back().provenance.origin()}});
+    }
+  }
+}
+
+void TaintTable::retire(Storage& storage, bool alive, Outcomes& outcomes) {
+  if (const auto taint = std::exchange(storage.stats_taint, nullptr);
+      taint && taint->use != Use::consumed) {
+    std::optional<Proof> proof = not_a_result(*taint, storage, alive);
+    const Effect effect = proof ? Effect::discarded : Effect::masked_result;
+    if (!proof) proof = taint->as_result(taint->stats);
+    // A mask that was cut off from its softmax is no fault.
+    if (!proof && cut_short && taint->form == StatsTaint::Form::mask)
+      proof = Proof::by_mask(taint->scale);
+    outcomes.push_back({taint->provenance, in_result(taint->provenance, taint->stats)});
+    if (proof) outcomes.back().is = cleared(*proof, effect, nullptr);
+  }
+  if (const auto taint = std::exchange(storage.shadow_taint, nullptr))
+    retire(*taint, storage, alive, outcomes);
+}
+
+void TaintTable::retire_dead(int64_t serial, Outcomes& outcomes) {
+  constexpr size_t kAlways = 16;
+  if (listed_.size() > kAlways && listed_.size() < retire_at_) return;
+  std::erase_if(listed_, [&](const std::shared_ptr<Storage>& storage) {
+    // This step, or one still waiting for its statistics, may have used it.
+    if (storage->weak.expired() && std::max(storage->last_use, storage->last_write) < serial)
+      retire(*storage, /*alive=*/false, outcomes);
+    storage->listed = storage->tainted();
+    return !storage->listed;
+  });
+  retire_at_ = 2 * listed_.size();
+}
+
+void TaintTable::retire_all(Outcomes& outcomes) {
+  for (const auto& waiting : std::exchange(deferred_, {})) {  // they keep storages alive
+    if (const auto taint = waiting.lock()) taint->deferred.reset();
+  }
+  for (const auto& storage : std::exchange(listed_, {}))
+    retire(*storage, !storage->weak.expired(), outcomes);
+  for (const Taint& taint : std::exchange(dropped_, {})) {
+    outcomes.push_back({taint.provenance, in_result(taint.provenance, taint.stats)});
+    if (results_known)
+      outcomes.back().is =
+          cleared(Proof::assumed(Assumption::not_a_result), Effect::discarded, nullptr);
+  }
+}
+
+}  // namespace halfwatch::detail

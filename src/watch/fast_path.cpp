@@ -1,0 +1,168 @@
+// A model's own work pushes this code out of the caches between any two ops, so what counts is how
+// many lines and pages it touches.
+
+#include "watch/fast_path.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "core/formula.h"
+#include "scan/cpu.h"
+#include "scan/tensor.h"
+#include "watch/intake.h"
+
+namespace halfwatch::detail {
+namespace {
+
+bool is_ordinary(at::ScalarType dtype) {
+  return dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat;
+}
+
+[[gnu::always_inline]] inline bool in_host_memory(const at::Tensor& tensor) {
+  const c10::StorageImpl* const storage = storage_of(tensor);
+  return has_only(tensor, kPlainCpuKeys) && storage != nullptr && storage->data() != nullptr &&
+         tensor.numel() > 0;
+}
+
+/// For a tensor that covers its storage.
+[[gnu::always_inline]] inline Stats scan_storage(const at::Tensor& tensor, Format format) {
+  return scan_memory(storage_of(tensor)->data(), tensor.numel(), format);
+}
+
+[[gnu::noinline]] const at::Tensor* only_written(const Call& call) {
+  const at::Tensor* written = nullptr;
+  int count = 0;
+  for_each_mutated(call.op, call.args,
+                   [&](const at::Tensor& tensor) { written = &tensor, ++count; });
+  return count == 1 && call.results.empty() && !call.op.is(kForeach) ? written : nullptr;
+}
+
+/// What the op returned, or what a compiled kernel wrote. Null unless that is one tensor.
+[[gnu::always_inline]] inline const at::Tensor* only_output(const Call& call) {
+  if (!call.op.is(kMutates)) [[likely]]
+    return call.results.size() == 1 && call.results[0].isTensor() ? &call.results[0].toTensor()
+                                                                  : nullptr;
+  return only_written(call);
+}
+
+/// What an op's operands add up to.
+struct PlainOperands {
+  at::ScalarType output;
+  Lineage lineage{};
+  bool floating = false;   // one is
+  bool converted = false;  // one has another dtype than the output
+  bool mask = false;       // one is a mask that the op can pass on
+  bool unscanned = false;  // or may be
+};
+
+/// Null if the tensor is part of a storage or holds Inf or NaN, which is for the rules to look at.
+[[gnu::noinline]] const Storage* first_sight(Storages& storages, const at::Tensor& outside) {
+  if (!covers_storage(outside)) return nullptr;
+  const Stats stats = scan_storage(outside, format_of(outside.scalar_type()).value());
+  if (non_finite(stats) > 0) return nullptr;
+  Storage& storage = *storages.add(outside);
+  storage.first_scan = {0, outside.numel()};
+  storage.scanned_outside({outside.scalar_type(), true, 0, outside.numel()}, stats);
+  return &storage;
+}
+
+/// Returns whether it gives the rules no reason to look.
+[[gnu::hot, gnu::flatten, gnu::noinline]] bool add_plain_operand(Pipeline& watch, const Op& op,
+                                                                 const at::Tensor& input,
+                                                                 size_t position,
+                                                                 PlainOperands& found) {
+  if (is_wrapped_number(input)) return true;
+  const Storage* storage = watch.storages.find(input);
+  const at::ScalarType dtype = input.scalar_type();
+  if (is_ordinary(dtype)) [[likely]] {
+    if (!in_host_memory(input)) return false;
+    if (needs_first_scan(op, position, input, storage)) [[unlikely]] {
+      storage = storage == nullptr ? first_sight(watch.storages, input) : nullptr;
+      if (storage == nullptr) return false;
+    }
+    const bool scanned = storage != nullptr && storage->stats;
+    if (storage != nullptr && !Analyzer::untainted(*storage)) return false;
+    if (op.is(kHidesExtremes) && scanned && is_extreme(peak(*storage->stats))) return false;
+    const bool passes = op.passes_mask(position);
+    found.floating = true;
+    found.converted |= dtype != found.output;
+    found.mask |= passes && scanned && storage->lineage.mask;
+    found.unscanned |= passes && !scanned;
+  } else if (!is_exact(input) || (storage != nullptr && storage->tainted())) {
+    return false;
+  }
+  found.lineage.add(op, watch.builder.data.counts.ops + 1, found.output, dtype, input.dim(),
+                    position, storage != nullptr ? &storage->lineage : nullptr);
+  return true;
+}
+
+/// For an output in mid range that has small or large values: whether those need no look.
+[[gnu::noinline]] bool accounts_for(const PlainOperands& operands, const Call& call,
+                                    const Stats& stats, bool small) {
+  const Op& op = call.op;
+  if (small && (operands.converted || !op.keeps_small_values(call.args))) return false;
+  if (op.is(kGuards) && limit_near(peak(stats)) != nullptr) return false;
+  return !may_be_mask(stats) ||
+         !(operands.mask || (operands.unscanned && stats.min <= -kMaskMagnitude) ||
+           has_huge_literal(op, scalars_of(op, call.args)));
+}
+
+}  // namespace
+
+[[gnu::hot, gnu::flatten, gnu::noinline]] bool take_fast_path(Pipeline& watch, const Call& call,
+                                                              std::optional<Stats>& stats) {
+  const Op& op = call.op;
+  const bool compiled = call.frame.compiled != nullptr;
+  if (!watch.shortcuts || watch.builder.filters() || op.is(kAllocates | kCustom | kCollective) ||
+      !watch.backlog.empty() || watch.scanner.delays() || (watch.packages.any() && !compiled))
+      [[unlikely]] {
+    return false;
+  }
+  const at::Tensor* const only = only_output(call);
+  if (only == nullptr || !in_host_memory(*only) || !covers_storage(*only)) [[unlikely]]
+    return false;
+  const at::Tensor& output = *only;
+  const at::ScalarType dtype = output.scalar_type();
+  const bool exact = !is_ordinary(dtype);
+  if (exact && (compiled || !is_exact(output))) [[unlikely]]
+    return false;
+  PlainOperands operands{dtype};
+  bool plain = true;
+  for_each_input(op, call.args, [&](const at::Tensor& input, size_t position) {
+    plain &= add_plain_operand(watch, op, input, position, operands);
+  });
+  Storage* const reused = watch.storages.find(output);
+  if (!plain || (reused != nullptr && reused->tainted())) [[unlikely]]
+    return false;
+
+  if (exact) [[unlikely]] {
+    if (operands.floating && dtype != at::kBool) return false;  // it has a number and a name
+  } else {
+    const Limits& format = limits(format_of(dtype).value());
+    stats = scan_storage(output, format_of(dtype).value());
+    if (!watch.analyzer.mid_range(*stats, format) || (dtype == at::kHalf && op.is(kHidesInFp16)))
+        [[unlikely]]
+      return false;
+    const bool small = stats->zeros > 0 || stats->min_abs < coarse_limit(format) ||
+                       peak(*stats) < kMostlySubnormal * format.min_normal;
+    if (small || peak(*stats) >= kAtLimit * limits(Format::e4m3fnuz).max) [[unlikely]] {
+      if (!accounts_for(operands, call, *stats, small)) return false;
+    }
+  }
+
+  watch.analyzer.begin(++watch.serial);
+  const Extent whole{dtype, true, 0, output.numel()};
+  Storage& storage = reused != nullptr ? *reused : *watch.storages.add(output);
+  storage.made_at = watch.serial;
+  storage.begin_write(watch.serial, /*whole=*/true);
+  Lineage& lineage = operands.lineage;
+  lineage.gradient = lineage.gradient ? torch::autograd::get_current_graph_task_id() != -1
+                                      : op.seeds_gradient(whole.numel);
+  const int64_t index = exact ? 0 : ++watch.builder.data.counts.ops;
+  storage.end_write(op, index, whole, stats, lineage);
+  if (!exact) [[likely]]
+    watch.builder.record(index, op, watch.namer.name(call, call.results), output.sizes(), dtype,
+                         *stats);
+  return true;
+}
+
+}  // namespace halfwatch::detail

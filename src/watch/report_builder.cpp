@@ -1,0 +1,280 @@
+#include "watch/report_builder.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "render/wording.h"
+#include "scan/tensor.h"
+#include "watch/capture.h"
+
+namespace halfwatch::detail {
+namespace {
+
+constexpr size_t kOpsBefore = 4;
+
+std::optional<double> true_max_of(const Diagnosis& diagnosis) {
+  const bool of_output = diagnosis.cause == Cause::overflow || diagnosis.cause == Cause::flush ||
+                         diagnosis.cause == Cause::collapse;
+  if (!of_output || !std::isfinite(diagnosis.value) || diagnosis.value <= 0) return std::nullopt;
+  return diagnosis.value;
+}
+
+}  // namespace
+
+ReportBuilder::ReportBuilder(const Options& options)
+    : options_(options),
+      include_("include", options.include),
+      exclude_("exclude", options.exclude),
+      allow_("allow", options.allow),
+      ring_(options.max_ops, options.max_sites) {
+  data.label = options.label;
+  data.allow_unobserved = options.allow_unobserved;
+}
+
+bool ReportBuilder::excludes(const Op& op, const NamePtr& scope) {
+  if (!settled(scope) && (include_.uses_scopes() || exclude_.uses_scopes())) return false;
+  const bool included = include_.empty() || include_.match(op.name, text_of(scope));
+  return exclude_.match(op.name, text_of(scope)) || !included;
+}
+
+void ReportBuilder::record(const Step& step) {
+  if (filters()) return unfiltered_.push_back(record_of(step));
+  ++data.counts.observed;
+  Record& record = ring_.next();
+  fill(record, step);
+  if (options_.require_dtype) count_dtype(record);
+}
+
+[[gnu::hot, gnu::flatten, gnu::noinline]] void ReportBuilder::record(int64_t index, const Op& op,
+                                                                     NamePtr scope,
+                                                                     at::IntArrayRef shape,
+                                                                     at::ScalarType dtype,
+                                                                     const Stats& stats) {
+  ++data.counts.observed;
+  Record& record = ring_.next();
+  record.index = index;
+  record.op = &op;
+  record.scope = std::move(scope);
+  record.outputs.clear();
+  record.outputs.emplace_back(stats, shape, dtype, /*mask=*/false);
+  if (options_.require_dtype) count_dtype(record);
+}
+
+[[gnu::noinline]] void ReportBuilder::count_dtype(const Record& record) {
+  if (record.outputs.empty()) return;
+  const at::ScalarType dtype = record.outputs[0].dtype;
+  // Nothing computes in fp8: it is cast to, and read by a matmul.
+  const bool copies = record.op->is(kCopies) && c10::elementSize(dtype) > 1;
+  if (dtype == options_.require_dtype) {
+    ++(copies ? in_required_dtype_.copied : in_required_dtype_.computed);
+  } else if (!copies) {
+    ++in_required_dtype_.other;
+  }
+}
+
+/// A cast of the input or of the result does not make a run in that dtype.
+void ReportBuilder::check_dtype() {
+  const auto [computed, copied, other] = in_required_dtype_;
+  const std::string dtype = dtype_name(options_.require_dtype.value());
+  if (computed == 0 && (copied == 0 || other > 0)) {
+    unobserved("require_dtype",
+               fmt::format("no op computed in {}; convert the model and its inputs", dtype));
+    data.allow_unobserved = false;
+  }
+}
+
+std::shared_ptr<const Snapshot> ReportBuilder::snapshot(const Step& step) {
+  return options_.capture_dir.empty() ? nullptr : take_snapshot(step, options_.capture_bytes);
+}
+
+void ReportBuilder::enter_settled() {
+  for (; !unfiltered_.empty() && settled(unfiltered_.front().scope); unfiltered_.pop_front()) {
+    Record& record = unfiltered_.front();
+    const bool excluded = excludes(*record.op, record.scope);
+    ++(excluded ? data.counts.excluded : data.counts.observed);
+    if (excluded) continue;
+    if (options_.require_dtype) count_dtype(record);
+    ring_.next() = std::move(record);
+  }
+  for (; !waiting_.empty() && settled(waiting_.front()->record.scope); waiting_.pop_front()) {
+    enter(waiting_.front());
+  }
+}
+
+bool ReportBuilder::hides(const Origin& origin) {
+  const Record& record = origin.record;
+  return origin.excluded || (filters() && excludes(*record.op, record.scope)) ||
+         allow_.match(record.op->name, text_of(record.scope));
+}
+
+void ReportBuilder::enter(const OriginPtr& origin) {
+  using State = Origin::State;
+  const Record& record = origin->record;
+  const Diagnosis& diagnosis = origin->diagnosis;
+  // One that went into another's fault needs no word of its own, unless the options hide that.
+  const Origin* into = origin->state == State::merged || origin->state == State::postponed
+                           ? origin->merged_into.get()
+                           : nullptr;
+  const bool lost = into != nullptr && into->state == State::reported &&
+                    diagnosis.cause != Cause::mask_overflow && hides(*into);
+  if ((origin->state == State::merged || origin->state == State::postponed) && !lost) return;
+  if (!origin->excluded && !(filters() && excludes(*record.op, record.scope))) {
+    const bool allowed = hides(*origin);
+    const bool gated =
+        diagnosis.cause == Cause::near_limit &&
+        std::log2(diagnosis.format->max / diagnosis.value) < options_.min_headroom_bits;
+    const bool fault = gated || origin->state == State::reported;
+    if (origin->state == State::unsettled || lost) {
+      if (!allowed) {
+        unobserved(
+            record.op->name,
+            why_unsettled(finding_of({origin}), lost ? Obstacle::hidden_by_fault : origin->obstacle,
+                          (lost ? into->record.op : origin->obstructed_at)->name));
+      }
+    } else if (allowed || !(fault || options_.strict)) {
+      insert(notes_, {.origin = origin, .allowed = fault, .gated = gated},
+             data.counts.dropped_notes);
+    } else {
+      const int64_t dropped = data.counts.dropped_findings;
+      Entry entry{.origin = origin, .gated = gated};
+      Entry* const kept = insert(findings_, entry, data.counts.dropped_findings);
+      const bool unlisted =
+          kept == nullptr && data.counts.dropped_findings > dropped &&
+          std::ssize(past_the_limit_) < options_.max_sites &&
+          past_the_limit_.emplace(origin->kind(), record.op->name, text_of(record.scope)).second;
+      if (kept != nullptr) capture(*kept);
+      if ((kept != nullptr || unlisted) &&
+          (options_.callback || options_.on_finding == OnFinding::raise))
+        news_.push_back(finding_of(kept != nullptr ? *kept : entry));
+    }
+  }
+  origin->snapshot.reset();
+}
+
+ReportBuilder::Entry* ReportBuilder::insert(Entries& list, Entry entry, int64_t& dropped) {
+  const Origin& origin = *entry.origin;
+  // Values come near the limit before they overflow, and must not hide that.
+  const auto place = [](const Entry& one) {
+    return std::pair(one.gated, place_in_run(one.origin->record.index));
+  };
+  const auto same = std::ranges::find_if(list, [&](const Entry& one) {
+    const Origin& other = *one.origin;
+    return other.kind() == origin.kind() && other.record.op->name == origin.record.op->name &&
+           text_of(other.record.scope) == text_of(origin.record.scope);
+  });
+  const bool repeated = same != list.end();
+  if (repeated) {
+    if (same->origin->record.index <= origin.record.index) return ++same->count, nullptr;
+    entry.count += same->count;
+    entry.capture = same->capture;
+    list.erase(same);
+  }
+  entry.before = ring_.before(place(entry).second, kOpsBefore);
+  const auto after = std::ranges::upper_bound(list, place(entry), {}, place);
+  const auto at = static_cast<size_t>(after - list.begin());
+  list.insert(after, std::move(entry));
+  if (std::ssize(list) > options_.max_findings) {
+    dropped += list.back().count;
+    list.pop_back();
+  }
+  return repeated || at == list.size() ? nullptr : &list[at];
+}
+
+void ReportBuilder::capture(Entry& entry) {
+  if (options_.capture_dir.empty()) return;
+  ReportData so_far = data;
+  so_far.findings = {finding_of(entry)};
+  try {
+    entry.capture =
+        save_capture(options_, seal(std::move(so_far)), entry.origin->snapshot.get(), *this);
+  } catch (const std::exception& error) {
+    warn(fmt::format("the finding was not captured: {}", error.what()));
+  }
+}
+
+const Origin* ReportBuilder::first_finding() const {
+  return findings_.empty() || findings_[0].gated ? nullptr : findings_[0].origin.get();
+}
+
+void ReportBuilder::retract(const std::function<bool(const Origin&)>& which) {
+  std::erase_if(findings_, [&](const Entry& entry) { return which(*entry.origin); });
+}
+
+void ReportBuilder::unobserved(std::string_view op, std::string_view reason) {
+  add_unobserved(data, {std::string(op), std::string(reason), 1});
+}
+
+void ReportBuilder::warn(std::string warning) { add_warning(data, std::move(warning)); }
+
+Finding ReportBuilder::finding_of(const Entry& entry) const {
+  const Origin& origin = *entry.origin;
+  const Op& op = *origin.record.op;
+  OpRecord record = expand(origin.record);
+  Finding finding;
+  finding.kind = origin.kind();
+  finding.op = std::move(record.op);
+  finding.scope = std::move(record.scope);
+  finding.index = record.index;
+  finding.outputs = std::move(record.outputs);
+  const NamePtr& module = module_of(origin.record.scope);
+  finding.module = settled(module) ? text_of(module) : parent_of(module->after->text);
+  if (origin.stack) {
+    // Masks overflow in healthy models, which must not wait for their debug information.
+    const bool healthy = origin.diagnosis.cause == Cause::mask_overflow && !options_.strict &&
+                         origin.state != Origin::State::reported;
+    finding.callers = lines_of(*origin.stack, /*read_debug_info=*/!healthy);
+  }
+  if (!finding.callers.empty()) {
+    finding.source = std::move(finding.callers.front());
+    finding.callers.erase(finding.callers.begin());
+  }
+  finding.true_max = true_max_of(origin.diagnosis);
+  for (const OperandRecord& operand : origin.operands) {
+    finding.operands.push_back(
+        {dtype_name(operand.dtype),
+         {operand.shape.begin(), operand.shape.end()},
+         operand.stats,
+         operand.position < op.parameters.size() ? op.parameters[operand.position].name : "",
+         source_of_operand(operand.writer != nullptr ? operand.writer->name : "",
+                           operand.writer_index, operand.received, operand.unwritten,
+                           operand.weight)});
+  }
+  finding.received = origin.diagnosis.cause == Cause::bad_operand &&
+                     origin.operands.at(origin.diagnosis.operand).received;
+  for (const Record& before : entry.before) finding.before.push_back(expand(before));
+  for (const Record& hop : origin.trail) finding.trail.push_back(expand(hop));
+  finding.count = entry.count;
+  finding.rank = data.rank;
+  finding.label = data.label;
+  finding.capture = entry.capture;
+  Diagnosis diagnosis = origin.diagnosis;
+  diagnosis.cast |= op.is(kCasts);
+  put_into_words(finding, diagnosis);
+  if (entry.gated) finding.consequence = below_least_headroom(options_.min_headroom_bits);
+  if (entry.allowed) finding.consequence.insert(0, "allowed: ");
+  return finding;
+}
+
+Report ReportBuilder::close() {
+  catch_up();
+  for (const Entry& entry : std::exchange(findings_, {}))
+    data.findings.push_back(finding_of(entry));
+  for (const Entry& entry : std::exchange(notes_, {})) data.notes.push_back(finding_of(entry));
+  for (const Rules* rules : {&include_, &exclude_}) {
+    for (const std::string& rule : rules->unmatched()) warn(rule + kMatchedNoOp);
+  }
+  for (const std::string& rule : allow_.unmatched()) warn(rule + kMatchedNoFinding);
+  if (options_.require_dtype) check_dtype();
+  data.counts.dropped_ops = ring_.dropped();
+  const auto ring = std::make_shared<const Ring>(std::move(ring_));
+  data.ops = Lazy<std::vector<OpRecord>>([ring] { return ring->ops(); });
+  if (ring->may_overflow_sites()) {
+    set_sites(data, ring->sites());
+  } else {
+    data.sites = Lazy<std::vector<Site>>([ring] { return ring->sites().sorted(); });
+  }
+  return seal(std::move(data));
+}
+
+}  // namespace halfwatch::detail
