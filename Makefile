@@ -26,7 +26,7 @@ build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 # Makes that target with one line of progress.
 quietly = @cmake/quietly.sh build/$@.log $(MAKE) $(1)
 
-.PHONY: demo demo-t5 demo-package build-demo build-t5 build-package test test-cpp python bench opinfo random-programs zoo \
+.PHONY: demo demo-t5 demo-package build-demo build-t5 build-package test test-cpp python bench opinfo planted random-programs zoo \
 	models packages repairs docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
@@ -80,7 +80,11 @@ bench: python $(T5)/t5.pt
 
 opinfo: python ## All of PyTorch's op database under a watch
 	@$(SETUP) pip test
-	$(PYTHON) -m pytest -q tests/python/test_opinfo.py --all-ops
+	$(PYTHON) -m pytest -q tests/python/test_opinfo.py tests/python/test_op_models.py --all-ops
+
+planted: python ## Range faults around every op of that database, against float64
+	@$(SETUP) pip test
+	for seed in 1 2 3; do $(PYTHON) tests/python/planted.py --samples 8 --seed $$seed || exit 1; done
 
 random-programs: python ## Random fp16 programs against a float64 oracle
 	for seed in 1 2; do $(PYTHON) tests/python/random_programs.py $$seed 20000; done

@@ -11,6 +11,7 @@
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "cli/flags.h"
 #include "core/option_table.h"
 #include "documented.h"
 #include "host.h"
@@ -84,6 +85,10 @@ void bind_options(py::module_& module) {
     table.append(py::make_tuple(name, what, help));
   });
   module.attr("OPTIONS") = table;
+  py::list flags;
+  for (const auto& [names, placeholder, help] : cli::kFlags)
+    flags.append(py::make_tuple(names, placeholder, help));
+  module.attr("FLAGS") = flags;
 }
 
 void bind_watching(py::module_& module) {

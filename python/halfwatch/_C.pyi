@@ -332,6 +332,7 @@ def last_report() -> Report:
 # The rest is for the package's own use.
 
 OPTIONS: list[tuple[str, str, str]]  # name, placeholder, help
+FLAGS: list[tuple[str, str, str]]
 
 class Modules:
     def __init__(

@@ -9,19 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import _C, _exported, _repair_command, _script, _version
+from . import _C, _exported, _flags, _repair_command, _script, _version
 from ._options import make_options
 from ._package import compile_package
 
 OK, FINDING, MISUSE, UNOBSERVED = range(4)
-# How argparse reads an option, by its placeholder.
-KINDS: dict[str, dict[str, Any]] = {
-    "": {"action": "store_true"},
-    "OP@SCOPE": {"action": "append"},
-    "BITS": {"type": float},
-    "N": {"type": int},
-    "DIR": {"type": Path},
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,18 +33,11 @@ def make_parser(rest: str = argparse.REMAINDER, prog: str = "python -m halfwatch
     add = parser.add_argument
     add("program", nargs="?", type=Path, help="script.py, or model.pt2 from torch.export.save")
     add("args", nargs=rest, help="the script's arguments, or input files for a .pt2")
-    add("-i", "--input", action="append", default=[], metavar="FILE", help="an input for a .pt2")
+    _flags.add(parser, "--input", default=[])
     add("--dtype", choices=_exported.DTYPES, help="convert a .pt2 program and its inputs first")
-    add("--json", metavar="FILE", help="save the report; - for standard output")
-    add("--html", metavar="FILE", help="save the picture; - for standard output")
-    add("--table", action="store_true", help="print every op's statistics too")
-    add("--baseline", metavar="FILE", help="fail if a site is worse off than in this report")
-    add("--baseline-bits", type=float, default=1, metavar="BITS", help="the headroom it may lose")
-    for name, placeholder, text in _C.OPTIONS:
-        keywords: dict[str, Any] = KINDS.get(placeholder, {}) | (
-            {"metavar": placeholder} if placeholder else {}
-        )
-        add(f"--{name.replace('_', '-')}", help=text[0].lower() + text[1:], **keywords)
+    _flags.add(parser, "--baseline-bits", default=1)
+    for flag in ("--baseline", "--json", "--html", "--table", *(row[0] for row in _flags.OPTIONS)):
+        _flags.add(parser, flag)
     add("--compiled", choices=("probes", "eager"), help="how a script's torch.compile is watched")
     add("--cmake-dir", action="store_true", help="print the folder for CMake's halfwatch_DIR")
     return parser

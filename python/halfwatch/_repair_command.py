@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import _C, _exported, _onnx
+from . import _C, _exported, _flags, _onnx
 from ._files import staged
 from ._repair import ExportedRepair, ScriptRepair
 
@@ -16,12 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, help="model.pt2 from torch.export.save, or TorchScript; in fp32")
     add("inputs", nargs="*", help="the arguments of one call after another")
-    add("-i", "--input", action="append", default=[], metavar="INPUT", help="the same")
-    add("-o", "--output", type=Path, required=True, metavar="FILE", help="a .pt2 or .onnx file")
     add("--dtype", default="fp16", help="fp16 (default) or bf16")
-    add("--tolerance", type=float, default=0.01, help="the relative error allowed (default 0.01)")
-    add("--margin-bits", type=float, default=1, metavar="BITS", help="the headroom to keep (1)")
-    add("--json", default="", metavar="FILE", help="save the plan; - for standard output")
+    _flags.add(parser, "--input", default=[])
+    _flags.add(parser, "--output", type=Path, required=True)
+    _flags.add(parser, "--tolerance", default=0.01)
+    _flags.add(parser, "--margin-bits", default=1)
+    _flags.add(parser, "--json", default="")
 
 
 def _search(

@@ -6,6 +6,7 @@
 
 #include "cli/checks.h"
 #include "cli/commands.h"
+#include "cli/flags.h"
 #include "core/cause.h"
 #include "core/option_table.h"
 #include "inputs/dtypes.h"
@@ -30,26 +31,19 @@ std::vector<std::filesystem::path> files_read(const Arguments& a) {
   return read;
 }
 
-void add_outputs(CLI::App& command, Arguments& a, const std::string& what = "report") {
-  command.add_option("--json", a.json, "Save the " + what + "; - for standard output")
-      ->type_name("FILE");
-  command.add_option("--html", a.html, "Save the picture; - for standard output")
-      ->type_name("FILE");
+template <class Value>
+CLI::Option* add(CLI::App& command, const Flag& flag, Value& value, const char* positional = "") {
+  if constexpr (std::is_same_v<Value, bool>) {
+    return command.add_flag(flag.names, value, flag.help);
+  } else {
+    return command.add_option(std::string(flag.names) + positional, value, flag.help)
+        ->type_name(flag.placeholder);
+  }
 }
 
-void add_table(CLI::App& command, Arguments& a) {
-  command.add_flag("--table", a.table, "Print every op's statistics too");
-}
-
-void add_baseline(CLI::App& command, Arguments& a) {
-  CLI::Option* baseline =
-      command
-          .add_option("--baseline", a.baseline, "Fail if a site is worse off than in this report")
-          ->type_name("FILE");
-  command.add_option("--baseline-bits", a.baseline_bits, "The headroom that a site may lose")
-      ->capture_default_str()
-      ->check(CLI::NonNegativeNumber)
-      ->needs(baseline);
+void add_outputs(CLI::App& command, Arguments& a) {
+  add(command, kJsonFlag, a.json);
+  add(command, kHtmlFlag, a.html);
 }
 
 void add_library_options(CLI::App& command, Options& options) {
@@ -74,12 +68,7 @@ void add_library_options(CLI::App& command, Options& options) {
 
 void add_call(CLI::App& command, ModelArguments& m, const char* dtype_help) {
   command.add_option("model", m.path, "A TorchScript file")->required()->type_name("FILE");
-  command
-      .add_option("-i,--input,inputs", m.inputs,
-                  "In argument order: a file from torch.save, or .npy, .npz or safetensors; "
-                  "SHAPE[:DTYPE[:LOW[..HIGH]]], as in 1x3x224x224 or 1x16:int64:0..999; or a "
-                  "plain value such as 3, 0.5 or true, where the method takes one")
-      ->type_name("INPUT");
+  add(command, kInputFlag, m.inputs, ",inputs");
   command.add_option("--dtype", m.dtype, dtype_help);
   command.add_option("--device", m.device, "cpu, cuda or cuda:N")->capture_default_str();
   command.add_option("--method", m.method, "The method to call")->capture_default_str();
@@ -95,12 +84,10 @@ void add_model(CLI::App& command, Arguments& a,
 void add_repair(CLI::App& command, Arguments& a) {
   add_call(command, a.model, "The format to repair it for: fp16 (default) or bf16");
   command.get_option("model")->description("TorchScript or an exported program, in fp32");
-  command.add_option("-o,--output", a.output, "The repaired model: .pt, .pt2 or .onnx")
-      ->required()
-      ->type_name("FILE");
-  command.add_option("--margin-bits", a.margin_bits, "The headroom that each value must have")
-      ->capture_default_str();
-  command.add_option("--json", a.json, "Save the plan; - for standard output")->type_name("FILE");
+  add(command, kOutputFlag, a.output)->required();
+  add(command, kMarginBitsFlag, a.margin_bits);
+  add(command, kJsonFlag, a.json);
+  add(command, kToleranceFlag, a.tolerance);
   command.footer("Give the inputs of several calls, one call after another.");
 }
 
@@ -144,11 +131,10 @@ int main(int argc, char** argv) {
   CLI::App& plan = command("plan", plan_model, "Find and verify the ops to keep in fp32");
   add_model(plan, a);
   add_tolerance(plan, "The relative error that the plan must reach (default 0.01)");
-  add_outputs(plan, a, "plan");
+  add_outputs(plan, a);
   CLI::App& repair = command("repair", repair_model,
                              "Write a model that is right in fp16 or bf16, and needs no halfwatch");
   add_repair(repair, a);
-  add_tolerance(repair, "The relative error that the written model may have (default 0.01)");
   command("compile", compile_package, "Build an AOTInductor package with probes").prefix_command();
   CLI::App& show = command("show", show_report, "Print a saved report, or turn it into a picture");
   add_files(show, "report", 1);
@@ -170,9 +156,12 @@ int main(int argc, char** argv) {
   exec.positionals_at_end();
   add_library_options(exec, a.options);
   for (CLI::App* reporting : {&run, &forecast, &compare, &show, &merge, &exec}) {
-    add_baseline(*reporting, a);
+    CLI::Option* const baseline = add(*reporting, kBaselineFlag, a.baseline);
+    add(*reporting, kBaselineBitsFlag, a.baseline_bits)
+        ->check(CLI::NonNegativeNumber)
+        ->needs(baseline);
     add_outputs(*reporting, a);
-    add_table(*reporting, a);
+    add(*reporting, kTableFlag, a.table);
   }
 
   try {

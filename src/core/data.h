@@ -45,7 +45,11 @@ struct ReportData {
   Lazy<std::vector<OpRecord>> ops;
   Lazy<std::vector<Site>> sites;
   std::vector<Unobserved> unobserved;
+  int64_t unsettled = 0;  // of the unobserved, so many are suspects; it is not stored
   std::vector<std::string> warnings;
+  /// Those warnings that say that a rule matched nothing. In a sum of runs, they hold only if they
+  /// do for each.
+  std::vector<std::string> idle_rules;
   Counts counts;
   std::string label;
   std::optional<int> rank;
@@ -56,10 +60,6 @@ struct ReportData {
 };
 
 Report seal(ReportData data);
-
-// How the warnings about a rule end. In a sum of runs, they hold only if they do for each.
-inline constexpr const char* kMatchedNoOp = " matched no op";
-inline constexpr const char* kMatchedNoFinding = " matched no finding";
 
 // These keep their lists short, however often they are called.
 void add_unobserved(ReportData& data, Unobserved unobserved);

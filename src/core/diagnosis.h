@@ -96,10 +96,11 @@ struct Ending {
   double result_error = 0;
 };
 
-/// LibTorch's switches that let cuBLAS sum an fp16 matmul in fp16.
+/// LibTorch's switches that let a kernel sum in fp16: two for cuBLAS, and one for attention.
 struct Fp16Sums {
   bool reduction = false;
   bool accumulation = false;
+  bool attention = false;
 };
 
 /// The changes that have been tried, and have worked. A fix line offers no other.
@@ -123,6 +124,7 @@ struct Diagnosis {
   size_t operand = 0;              // the one that the cause speaks of
   std::string other_operand{};     // with mixed dtypes, the name of one that has the format
   bool cast = false;               // the op converts to the format
+  std::string clipped_by{};        // the clamp that kept it from doing so itself
   bool subnormal = false;          // what was flushed is not all zero
   bool backward = false;           // the op belongs to a backward pass
   bool on_gpu = false;

@@ -80,11 +80,12 @@ inline constexpr double kRoundedMask = 64;
 /// larger in a wider format. T5's guard, the limit less 1,000, is among them.
 inline constexpr double kAtLimit = 0.9;
 
-/// The narrow format at whose limit a clamp of this size lies, if there is one.
-inline const Limits* limit_near(double size) {
+/// The narrow format at whose limit one end of a clamp's output lies, if there is one.
+inline const Limits* limit_near(double low, double high) {
   for (const Format format : {Format::e4m3fnuz, Format::e4m3fn, Format::e5m2, Format::fp16}) {
-    const double share = size / limits(format).max;
-    if (share >= kAtLimit && share <= 1 + kNegligible) return &limits(format);
+    for (const double share : {-low / limits(format).max, high / limits(format).max}) {
+      if (share >= kAtLimit && share <= 1 + kNegligible) return &limits(format);
+    }
   }
   return nullptr;
 }

@@ -25,10 +25,6 @@ void add_findings(std::vector<Finding>& list, const std::vector<Finding>& more, 
   }
 }
 
-bool is_about_a_rule(const std::string& warning) {
-  return warning.ends_with(kMatchedNoOp) || warning.ends_with(kMatchedNoFinding);
-}
-
 }  // namespace
 
 void Totals::add(const Report& report) {
@@ -48,11 +44,13 @@ void Totals::add(const Report& report) {
   for (const Site& site : report.sites())
     sites_.add(site.scope, site.op, site.dtype, site.calls, site.stats, site.headroom);
   for (const Unobserved& unobserved : part.unobserved) add_unobserved(data_, unobserved);
-  std::erase_if(data_.warnings, [&](const std::string& warning) {
-    return is_about_a_rule(warning) && std::ranges::count(part.warnings, warning) == 0;
+  if (first) data_.idle_rules = part.idle_rules;
+  std::erase_if(data_.idle_rules, [&](const std::string& warning) {
+    return std::ranges::count(part.idle_rules, warning) == 0 &&
+           (std::erase(data_.warnings, warning), true);
   });
   for (const std::string& warning : part.warnings) {
-    if (first || !is_about_a_rule(warning)) add_warning(data_, warning);
+    if (first || std::ranges::count(part.idle_rules, warning) == 0) add_warning(data_, warning);
   }
   if (part.counts.observed == 0 && part.findings.empty()) {
     add_unobserved(

@@ -34,10 +34,13 @@ Range lerp(const OpCall& call) {
 }
 
 /// The factor is a number, or for lists one for each item.
-template <bool Divides>
-Range add_product(const OpCall& call) {
-  const Range last = Divides ? reciprocal_of(call.at(2)) : call.at(2);
-  return sum_of(call.at(0), product_of(product_of(call.at(1), last), call.at(3)));
+Range addcmul(const OpCall& call) {
+  return sum_of(call.at(0), product_of(product_of(call.at(1), call.at(2)), call.at(3)));
+}
+
+Range addcdiv(const OpCall& call) {
+  return sum_of(call.at(0),
+                product_of(product_of(call.at(1), reciprocal_of(call.at(2))), call.at(3)));
 }
 
 Range power(const OpCall& call) {
@@ -111,8 +114,8 @@ void add_arithmetic_family(OpTable& table) {
   table.add("sub subtract", kSum, Kernel(kShifts, subtract));
   table.add("rsub", kSum, Kernel(kShifts, rsub));
   table.add("lerp", kPointwise, Kernel(kKeepsInf, lerp));
-  table.add("addcmul", kPointwise, Kernel(kKeepsInf, add_product<false>));
-  table.add("addcdiv", kPointwise | kPole, Quotient(2, add_product<true>));
+  table.add("addcmul", kPointwise, Kernel(Handling::shows, addcmul));
+  table.add("addcdiv", kPointwise | kPole, Quotient(2, addcdiv));
 
   table.add("mul multiply", kFactors, Kernel(kKeepsInf, multiply));
   table.add("outer", kProduct, Kernel(kKeepsInf, multiply));

@@ -1,6 +1,5 @@
 // Attention, as one op.
 
-#include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/empty.h>
@@ -103,9 +102,7 @@ class Attention : public OpModel {
       return Inner::fits;
     const bool in_fp16 = call.output.dtype == at::kHalf;
     // Only the math kernel, and only with this switch, holds its scores in fp16.
-    if (in_fp16 ? !at::globalContext().allowFP16BF16ReductionMathSDP()
-                : call.first_output.zeros == 0)
-      return Inner::fits;
+    if (in_fp16 ? !call.narrow_attention : call.first_output.zeros == 0) return Inner::fits;
     const double limit = limits(in_fp16 ? Format::fp16 : Format::bf16).max;
     return scores(call).peak() < limit ? Inner::fits : Inner::may_overflow;
   }

@@ -47,6 +47,7 @@ class OpCall {
   const Operand& output;
   c10::SmallVector<const Operand*, 4> inputs;
   Stats first_output;
+  bool narrow_attention = false;  // LibTorch was allowed to keep its scores in 16 bits
   /// For each input: Range::error and Range::small. Empty if all are sound.
   c10::SmallVector<std::pair<double, double>, 3> errors;
 };

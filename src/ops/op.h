@@ -67,6 +67,18 @@ struct Op {
     return position >= parameters.size() ||
            !parameters[position].handling.any(Handling::mixes_mask);
   }
+  /// Whether statistics in mid range are all that there is to know of it.
+  [[nodiscard]] bool plain_if_late() const {
+    return !is(kAllocates | kCustom | kCollective | kSoftmax | kGuards | kHidesInFp16 |
+               kHidesExtremes);
+  }
+  /// Whether it may write its first argument although its schema does not say so, or change its
+  /// shape or storage.
+  [[nodiscard]] bool changes_first_argument() const {
+    return is(kCollective) || (is(kMetadata) && !is(kAllocates));
+  }
+  /// As rsqrt does, whose result a norm multiplies by.
+  [[nodiscard]] bool inverts() const { return is(kPole) && !is(kDivides); }
   [[nodiscard]] bool uses_blas() const { return is(kMixes) && !is(kConvolves | kBackward); }
   /// Whether that output is only there for the backward pass.
   [[nodiscard]] bool is_auxiliary(size_t ordinal) const {

@@ -91,7 +91,7 @@ class NanToNum final : public Kernel {
       return value && std::abs(*value) < kAtLimit * limits(Format::fp16).max;
     };
     return {Handling::clamps | Handling::cleans_nan | (position > 0 ? Handling::limit : 0U) |
-            (named("posinf") && named("neginf") ? Handling::tests : 0U)};
+            (named("posinf") || named("neginf") ? Handling::tests : 0U)};
   }
 };
 

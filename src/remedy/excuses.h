@@ -7,6 +7,7 @@
 #include <set>
 #include <tuple>
 
+#include "core/data.h"
 #include "core/no_hook.h"
 #include "core/summary.h"
 #include "core/thresholds.h"
@@ -40,12 +41,11 @@ class Excuses {
 
   [[nodiscard]] bool cover(const Report& report) const {
     if (report.ok()) return true;
-    const auto unsettled = [&](const Unobserved& work) {
-      return unsettled_ && work.reason.starts_with("unsettled ");
-    };
+    int64_t unobserved = 0;
+    for (const Unobserved& work : report.unobserved()) unobserved += work.count;
     return (report.first() || !report.unobserved().empty()) &&
            std::ranges::all_of(report.findings(), [&](const Finding& one) { return cover(one); }) &&
-           std::ranges::all_of(report.unobserved(), unsettled);
+           unobserved == (unsettled_ ? ReportData::of(report).unsettled : 0);
   }
 
  private:

@@ -12,6 +12,7 @@
 #include "remedy/distance.h"
 #include "remedy/excuses.h"
 #include "remedy/search.h"
+#include "render/wording.h"
 #include "render/words.h"
 #include "shadow/replay.h"
 #include "sources/analyse.h"
@@ -25,7 +26,6 @@ using Entries = std::vector<Entry>;
 /// Entries that a run shows to be needed are tried one by one only if that stays within this.
 constexpr int kPassBudget = 30;
 constexpr int kHops = 3;
-constexpr std::string_view kPrefix = "halfwatch: ";
 
 bool add(Entries& entries, const Entry& entry) {
   const bool added = std::ranges::find(entries, entry) == entries.end();
@@ -136,7 +136,7 @@ class Search {
       plan.warnings.push_back(
           "a watch is not ok with this plan, nor with every op in fp32, although the result is "
           "right: " +
-          std::string(first_line(current_.report.to_text())).substr(kPrefix.size()));
+          verdict_of(current_.report));
     }
     return plan;
   }
@@ -185,10 +185,8 @@ class Search {
   [[nodiscard]] std::string why_hopeless(const Report& wide) const {
     const auto first = std::ranges::find_if_not(
         wide.findings(), [&](const Finding& finding) { return excuses_.cover(finding); });
-    if (first == wide.findings().end() && wide.first()) return "part of the work was not observed";
-    if (!wide.first())
-      return std::string(first_line(wide.to_text()))
-          .substr(std::string_view("halfwatch: not ok: ").size());
+    if (first == wide.findings().end())
+      return wide.first() ? "part of the work was not observed" : verdict_of(wide);
     const std::string place = fmt::format("{} in {}{}{}", to_string(first->kind), first->op,
                                           first->scope.empty() ? "" : " at ", first->scope);
     if (first->kind == Kind::overflow || first->kind == Kind::underflow) {
@@ -212,7 +210,7 @@ class Search {
         if (node == current_.flow->nodes.end()) return;
         grown |= add(entries_, node->second.entry());
         whys_.try_emplace({text_of(node->second.scope), node->second.op->name}, why);
-        if (finding.kind == Kind::overflow) add(convicted_, node->second.entry());
+        if (finding.kind == Kind::overflow) add(reported_, node->second.entry());
       };
       if (finding.outputs.empty()) {  // it threw
         grown |= add(entries_, {finding.scope, finding.op});
@@ -266,12 +264,12 @@ class Search {
     return entries_.size() < before;
   }
 
-  /// An op on a convicted overflow's trail that still meets the Inf is needed: without it, that Inf
+  /// An op on a reported overflow's trail that still meets the Inf is needed: without it, that Inf
   /// takes the same way again.
   [[nodiscard]] Entries needed() const {
     Entries entries;
     for (const auto& [index, node] : current_.flow->nodes) {
-      if (node.out_of_range && contains(convicted_, node.entry()) &&
+      if (node.out_of_range && contains(reported_, node.entry()) &&
           contains(entries_, node.entry()))
         add(entries, node.entry());
     }
@@ -316,7 +314,7 @@ class Search {
   Tensors reference_;
   Excuses excuses_;
   Entries entries_;
-  Entries convicted_;
+  Entries reported_;
   std::map<std::pair<std::string, std::string>, std::string> whys_;  // by scope and op
   Trial current_;
   int passes_ = 0;

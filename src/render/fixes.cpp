@@ -150,8 +150,8 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
       if (d.tried.constant == 0)
         return "take the value from finfo(tensor.dtype) of the tensor that it goes into";
       return fmt::format(
-          "replace {:.8g} with {:.8g}: finfo(tensor.dtype).{} of the tensor that it goes into",
-          d.value, d.tried.constant, d.value < 0 ? "min" : "max");
+          "replace {:.8g} with {}: finfo(tensor.dtype).{} of the tensor that it goes into", d.value,
+          d.tried.constant, d.value < 0 ? "min" : "max");
     case Cause::mixed_dtypes:
       if (!d.tried.converted)
         return d.tried.fp32

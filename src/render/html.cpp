@@ -6,6 +6,7 @@
 #include "core/format.h"
 #include "render/json.h"
 #include "render/page.h"
+#include "render/wording.h"
 #include "render/words.h"
 
 namespace halfwatch {
@@ -61,8 +62,11 @@ Json page_data(const Report& report) {
   }
   std::vector<Site> modules = report.modules();
   for (Site& module : modules) module.scope = detail::printable(module.scope);
+  const auto [headline, facts, rest] = detail::sections_of(report);
   return {{"ok", report.ok()},
-          {"text", report.to_text()},
+          {"headline", headline},
+          {"facts", facts},
+          {"rest", rest},
           {"target", report.target()},
           {"dropped", report.counts().dropped_ops},
           {"limits", formats},

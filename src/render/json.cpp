@@ -16,7 +16,7 @@ namespace {
 constexpr int kVersion = 1;
 /// The keys that a report may lack.
 constexpr auto kOptional =
-    std::to_array<std::string_view>({"evidence", "callers", "module", "true_max"});
+    std::to_array<std::string_view>({"evidence", "callers", "module", "true_max", "idle_rules"});
 
 template <class S, class T>
 concept Is = std::is_same_v<std::remove_const_t<S>, T>;
@@ -59,7 +59,7 @@ void members(Is<ReportData> auto& s, auto&& f) {
       f("allow_unobserved", s.allow_unobserved);
   f("counts", s.counts), f("findings", s.findings), f("notes", s.notes),
       f("unobserved", s.unobserved);
-  f("warnings", s.warnings), f("sites", s.sites), f("ops", s.ops);
+  f("warnings", s.warnings), f("idle_rules", s.idle_rules), f("sites", s.sites), f("ops", s.ops);
 }
 
 template <class T, template <class...> class Template>

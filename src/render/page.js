@@ -39,18 +39,16 @@ const isSuspect = (row) => row.nan > 0 || row.inf > 0 || row.allZero;
 const bits = (x) => (x === -Infinity ? "overflow" : x === Infinity ? "-" : x.toFixed(1));
 
 function showVerdict() {
-  const [headline, ...lines] = data.text.trimEnd().split("\n");
+  const { headline, facts, rest } = data;
   const first = data.findings[0];
   $("verdict").textContent = (data.ok ? "\u2713 " : "\u2717 ") + headline;
   $("verdict").className = data.ok ? "good" : first ? "bad" : "warn";
   document.title = headline;
   if (first) $("remedy").append(element("strong", "", "Fix: "), first.remedy);
-  const cut = lines.findIndex((line) => /^ {2}(before|also|note|room) /.test(line));
-  const facts = (cut < 0 ? lines : lines.slice(0, cut)).filter((line) => !line.startsWith("  fix "));
-  $("facts").textContent = facts.join("\n");
-  $("facts").hidden = facts.length === 0;
-  $("rest").textContent = lines.slice(cut).join("\n");
-  $("more").hidden = cut < 0;
+  $("facts").textContent = facts;
+  $("facts").hidden = facts === "";
+  $("rest").textContent = rest;
+  $("more").hidden = rest === "";
 }
 
 function showChart() {

@@ -12,6 +12,7 @@
 #include <span>
 #include <utility>
 
+#include "render/wording.h"
 #include "render/words.h"
 
 namespace halfwatch {
@@ -32,8 +33,11 @@ class Lines {
 
   void add(std::string_view line, std::string_view style = {}) {
     const std::string safe = detail::printable(line.substr(0, line.find_last_not_of(' ') + 1));
+    const bool first = text_.empty();
     text_ +=
         colour_ && !style.empty() ? fmt::format("\x1b[{}m{}\x1b[0m\n", style, safe) : safe + "\n";
+    if (std::string* part = first ? &sections.headline : section)
+      part->append(part->empty() ? "" : "\n").append(safe);
   }
   void field(std::string_view name, std::string_view value) {
     if (!value.empty()) add(fmt::format("  {:<7} {}", name, value));
@@ -46,6 +50,9 @@ class Lines {
     if (items.size() > kListed) field("", fmt::format("and {} more", items.size() - kListed));
   }
   [[nodiscard]] const std::string& text() const { return text_; }
+
+  detail::Sections sections;
+  std::string* section = &sections.facts;  // that further lines go into as well, if any
 
  private:
   bool colour_;
@@ -106,9 +113,12 @@ void add_finding(Lines& lines, const Finding& finding, std::string_view prefix, 
   lines.field("why", finding.reason);
   lines.field("effect", finding.consequence);
   lines.field("basis", finding.evidence);
+  lines.section = nullptr;
   lines.field("fix", finding.remedy);
+  lines.section = &lines.sections.facts;
   if (finding.count > 1) lines.field("seen", fmt::format("{} times", finding.count));
   lines.field("capture", finding.capture);
+  lines.section = &lines.sections.rest;
   lines.list<OpRecord>("before", finding.before, op_line);
 }
 
@@ -116,44 +126,40 @@ std::string site_line(const Site& site) {
   return fmt::format("{:>6.1f} bits  {:<18} {}", site.headroom, site.op, site.scope);
 }
 
-}  // namespace
-
-std::string Report::to_text(bool colour) const {
-  Lines lines(colour);
-  const Counts& count = counts();
-  const std::string prefix =
-      target().empty() ? "halfwatch" : fmt::format("halfwatch forecast for {}", target());
-  if (const auto& finding = first()) {
+void add_report(Lines& lines, const Report& report) {
+  const Counts& count = report.counts();
+  const std::string prefix = report.target().empty()
+                                 ? "halfwatch"
+                                 : fmt::format("halfwatch forecast for {}", report.target());
+  if (const auto& finding = report.first()) {
     // In a sum of several runs, an op's index is no place in the total.
-    const bool one_run = !ops().empty() &&
-                         ops().back().index + count.dropped_ops >= count.observed &&
-                         finding->rank == rank();
+    const bool one_run = !report.ops().empty() &&
+                         report.ops().back().index + count.dropped_ops >= count.observed &&
+                         finding->rank == report.rank();
     add_finding(lines, *finding, prefix, one_run || count.observed == 0 ? count.ops : 0);
-    lines.list<Finding>("also", std::span(findings()).subspan(1), one_line);
+    lines.list<Finding>("also", std::span(report.findings()).subspan(1), one_line);
   } else {
-    const std::string verdict =
-        ok() ? fmt::format("ok, {} op{} observed", count.observed, count.observed == 1 ? "" : "s")
-        : count.observed == 0 ? "not ok: no floating-point op was observed"
-                              : "not ok: part of the work was not observed";
-    lines.add(fmt::format("{}: {}", prefix, verdict), ok() ? kGreen : kYellow);
-    lines.field("run", run_of(label(), rank()));
-    if (count.observed == 0 && count.excluded == 0 && unobserved().empty()) {
+    const std::string verdict = (report.ok() ? "" : "not ok: ") + detail::verdict_of(report);
+    lines.add(fmt::format("{}: {}", prefix, verdict), report.ok() ? kGreen : kYellow);
+    lines.field("run", run_of(report.label(), report.rank()));
+    if (count.observed == 0 && count.excluded == 0 && report.unobserved().empty()) {
       lines.field("why", "the work ran on another thread, in compiled code, or not at all");
     }
   }
-  lines.list<Unobserved>("unseen", unobserved(), [](const Unobserved& unseen) {
+  lines.list<Unobserved>("unseen", report.unobserved(), [](const Unobserved& unseen) {
     return fmt::format("{}{}: {}", unseen.op,
                        unseen.count > 1 ? fmt::format(" ({} times)", unseen.count) : "",
                        unseen.reason);
   });
-  if (!target().empty()) lines.list<Site>("room", sites(), site_line);
-  lines.list<Finding>("note", notes(), [](const Finding& note) {
+  lines.section = &lines.sections.rest;
+  if (!report.target().empty()) lines.list<Site>("room", report.sites(), site_line);
+  lines.list<Finding>("note", report.notes(), [](const Finding& note) {
     return joined({fmt::format("{}: {}", one_line(note),
                                note.consequence.empty() ? note.reason : note.consequence),
                    note.evidence.empty() ? "" : fmt::format("[{}]", note.evidence)},
                   " ");
   });
-  lines.list<std::string>("warning", warnings(), std::identity());
+  lines.list<std::string>("warning", report.warnings(), std::identity());
   const auto some = [](int64_t n, const char* what) {
     return n > 0 ? fmt::format("{} {}", n, what) : "";
   };
@@ -162,7 +168,20 @@ std::string Report::to_text(bool colour) const {
               joined({some(count.dropped_findings, "findings"), some(count.dropped_notes, "notes"),
                       some(count.dropped_sites, "calls at further sites")},
                      ", "));
+}
+
+}  // namespace
+
+std::string Report::to_text(bool colour) const {
+  Lines lines(colour);
+  add_report(lines, *this);
   return lines.text();
+}
+
+detail::Sections detail::sections_of(const Report& report) {
+  Lines lines;
+  add_report(lines, report);
+  return lines.sections;
 }
 
 std::string Report::to_table() const {

@@ -40,7 +40,8 @@ std::string reason_for(const Finding& finding, const Diagnosis& d) {
                                                   d.narrowed_at, format.name);
   switch (d.cause) {
     case Cause::overflow:
-      return overflow_reason(d, limit);
+      return overflow_reason(d, limit) +
+             (d.clipped_by.empty() ? "" : fmt::format("; {} cut it off there", d.clipped_by));
     case Cause::mask_overflow:
       return fmt::format("a mask went past {}", limit);
     case Cause::impossible_draw:
@@ -202,6 +203,14 @@ std::string consequence_of(const Finding& finding, const Diagnosis& d) {
 }
 
 }  // namespace
+
+std::string verdict_of(const Report& report) {
+  const int64_t observed = report.counts().observed;
+  if (const auto& first = report.first())
+    return fmt::format("{} in {}", to_string(first->kind), first->op);
+  if (report.ok()) return fmt::format("ok, {} op{} observed", observed, observed == 1 ? "" : "s");
+  return observed == 0 ? "no floating-point op was observed" : "part of the work was not observed";
+}
 
 void put_into_words(Finding& finding, const Diagnosis& diagnosis) {
   finding.reason = reason_for(finding, diagnosis);

@@ -9,6 +9,17 @@
 
 namespace halfwatch::detail {
 
+/// In a few words.
+std::string verdict_of(const Report& report);
+
+/// The text of a report, as its page shows it (text.cpp).
+struct Sections {
+  std::string headline;
+  std::string facts;  // of the first finding, but its fix; or why there is none
+  std::string rest;
+};
+Sections sections_of(const Report& report);
+
 /// Fills in the reason, consequence, remedy and evidence. The finding must have all the rest.
 void put_into_words(Finding& finding, const Diagnosis& diagnosis);
 

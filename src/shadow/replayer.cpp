@@ -314,8 +314,8 @@ Replayer::Values Replayer::interpret(std::span<const int64_t> parts, std::span<c
   return {std::move(wide), std::move(truth)};
 }
 
-std::vector<double> Replayer::run_in(at::ScalarType dtype, int64_t part, Correct correct,
-                                     std::function<double(double)> literal) {
+std::vector<double> Replayer::run_in(at::ScalarType dtype, std::span<const int64_t> parts,
+                                     Correct correct, std::function<double(double)> literal) {
   literal_ = std::move(literal);
   wide_ = dtype;
   if (dtype == at::kHalf) limit_ = nullptr;  // a wider limit would not fit
@@ -323,8 +323,9 @@ std::vector<double> Replayer::run_in(at::ScalarType dtype, int64_t part, Correct
   on_true_values_.reset();
   std::vector<double> values;
   try {
-    run({&part, 1}, correct,
-        [&](const Tile& tile) { values.assign(tile.truth.begin(), tile.truth.end()); });
+    run(parts, correct, [&](const Tile& tile) {
+      values.insert(values.end(), tile.truth.begin(), tile.truth.end());
+    });
   } catch (const NoReplay&) {
     return {};
   }

@@ -68,9 +68,9 @@ class Replayer {
   void run(std::span<const int64_t> parts, Correct correct,
            c10::function_ref<void(const Tile&)> visit);
 
-  /// The part's true values if the op ran in `dtype`, and with `literal(x)` in place of each number
+  /// The parts' true values if the op ran in `dtype`, and with `literal(x)` in place of each number
   /// x among its arguments. Empty if it has no such kernel. No other run may follow.
-  std::vector<double> run_in(at::ScalarType dtype, int64_t part, Correct correct,
+  std::vector<double> run_in(at::ScalarType dtype, std::span<const int64_t> parts, Correct correct,
                              std::function<double(double)> literal = {});
 
   /// In a fused kernel, the op from which on the values that make the output's element at that

@@ -118,6 +118,7 @@ struct Step {
   bool recorded = false;     // no op: its one output was handed to the watch
   bool released = false;     // no op: a compiled model is done with its one input
   bool collective = false;
+  bool allocates = false;  // its output is memory that it has not written
   bool excluded = false;
   /// It is a compiled kernel's. Tensors that are concatenated share one storage there, so to use
   /// one part says nothing of the others, until the storage is released.
@@ -134,6 +135,7 @@ class StepCall : public OpCall {
  public:
   StepCall(const Step& step, const Value& output) : OpCall(*step.op, step.args, output) {
     for (const Value& input : step.inputs) inputs.push_back(&input);
+    narrow_attention = step.fp16_sums.attention;
   }
 };
 

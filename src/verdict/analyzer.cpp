@@ -49,7 +49,7 @@ void Analyzer::analyze(Step& step) {
   const Op& op = *step.op;
   begin(step.serial);
   Outcomes outcomes;
-  if (op.is(kAllocates)) {
+  if (step.allocates) {
     for (const Value& output : step.float_outputs()) output.storage->unwritten = output.numel;
     return;
   }

@@ -35,6 +35,12 @@ bool zeros_by_chance(int64_t zeros, int64_t elements, int64_t columns) {
          zeros < kChanceZeros * elements;
 }
 
+/// The largest magnitude in a clamp's operand, on a side where the output has less.
+double cut_off(const Range& operand, const Stats& output) {
+  return std::max(operand.high > output.max ? operand.high : 0,
+                  operand.low < output.min ? -operand.low : 0);
+}
+
 /// A count may accuse: whether the output has more -Inf than its operands can have brought.
 bool mask_overflows(const Step& step, const Value& output, const Range& range) {
   const Stats stats = stats_of(output);
@@ -79,7 +85,9 @@ Signs Detector::detect(const Value& output) {
   signs.mask = output.mask;
   if (non_finite(stats) > 0) {
     const Range range = call.result();
-    const bool proved = may_skip_replay() && no_new_overflow(step_, output, range);
+    // Only a replay finds the pole inside a fused kernel.
+    const bool proved = may_skip_replay() && !(range.pole && step_.op->formula != nullptr) &&
+                        no_new_overflow(step_, output, range);
     if (mask_overflows(step_, output, range)) signs.masks_below = -range.peak();
     signs.non_finite = !proved;
     signs.pole = proved && range.pole && infinite(stats) > 0;
@@ -96,11 +104,12 @@ Signs Detector::detect(const Value& output) {
 
 /// An output at the limit of fp8 may be saturated, and so may one that is clamped at any limit.
 void Detector::detect_limit(const ObservedCall& call, const Value& output, Signs& signs) const {
-  const double largest = peak(stats_of(output));
+  const Stats stats = stats_of(output);
+  const double largest = peak(stats);
   const bool fp8 = c10::elementSize(output.dtype) == 1;
   const bool fused = step_.op->formula != nullptr;
   if (step_.inputs.empty() || !(fp8 || any_handling(step_, Handling::clamps))) return;
-  const Limits* const format = fp8 || fused ? signs.format : limit_near(largest);
+  const Limits* const format = fp8 || fused ? signs.format : limit_near(stats.min, stats.max);
   if (format == nullptr || largest < kAtLimit * format->max) return;
   signs.clips = !fp8 && !fused;
   if (signs.clips && format->max >= signs.format->max) {
@@ -108,7 +117,7 @@ void Detector::detect_limit(const ObservedCall& call, const Value& output, Signs
     return;
   }
   if (signs.clips) signs.format = format;
-  const double most = signs.clips                   ? call.at(0).peak()
+  const double most = signs.clips                   ? cut_off(call.at(0), stats)
                       : fused || !may_skip_replay() ? HUGE_VAL
                                                     : call.result().peak();
   signs.saturates = !(fused && output.mask) && !Proof::by_bound(most, kSaturation * format->max);
@@ -132,7 +141,7 @@ std::optional<Proof> Detector::no_flush(const ObservedCall& call, const Value& o
   if (signs.coarse == 0 && stats.zeros == 0) return Proof::by_absence(stats.zeros);
 
   for (const double scalar :
-       step_.op->is(kExact) && stats.zeros > 0 ? step_.scalars() : Scalars()) {
+       stats.zeros > 0 && step_.op->is(kExact) ? step_.scalars() : Scalars()) {
     if (scalar != 0 && std::abs(scalar) <= format.min_subnormal / 2) signs.flushed_scalar = scalar;
   }
   if (signs.flushed_scalar || !may_skip_replay()) return std::nullopt;
@@ -221,7 +230,7 @@ bool can_leave_range(Step& step) {
     const Limits& format = limits(output.dtype);
     return range.peak() > format.max || range.pole || step.model().inner(call) != Inner::fits ||
            (step.handling(step.inputs[0]).any(Handling::clamps) &&
-            limit_near(range.peak()) != nullptr) ||
+            limit_near(range.low, range.high) != nullptr) ||
            !(is_exact_for(step, output) ||
              range.least > std::max(coarse_limit(format), format.min_normal));
   });

@@ -9,10 +9,6 @@ namespace {
 
 using Corrections = std::vector<Evaluator::Correction>;
 
-bool fits(double size, const Limits& format) {
-  return size <= format.max && (size == 0 || size >= format.min_normal);
-}
-
 /// The narrowest dtype that the step has a kernel for.
 at::ScalarType working_dtype(const Step& step, const Value& output) {
   for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16}) {
@@ -24,12 +20,12 @@ at::ScalarType working_dtype(const Step& step, const Value& output) {
 
 /// The corrections, each followed by `change(input, held, truth)` of every value.
 template <class Change>
-Corrections changed(const Step& step, Replayer::Correct correct, const Change& change) {
+Corrections changed(const Step& step, Replayer::Correct correct, Change change) {
   Corrections all(step.inputs.size());
   for (const Value& input : step.float_inputs()) {
     const size_t i = &input - step.inputs.data();
     all[i] = [&input, change, first = correct.empty() ? nullptr : correct[i]](auto offsets,
-                                                                              auto values) {
+                                                                              auto values) mutable {
       const std::vector<double> held(values.begin(), values.end());
       if (first) first(offsets, values);
       for (size_t j = 0; j < held.size(); ++j) values[j] = change(input, held[j], values[j]);
@@ -41,7 +37,10 @@ Corrections changed(const Step& step, Replayer::Correct correct, const Change& c
 
 }  // namespace
 
-Trial trial_by_size(const Value& output, const Sample& sample) {
+Trial trial_by_size(const Value& output, const Sample& sample, bool overflow) {
+  const auto fits = [&](double size, const Limits& format) {
+    return size <= format.max && (overflow || size == 0 || size >= format.min_normal);
+  };
   const bool wide = fits(sample.size, limits(Format::bf16));
   return {.fits = !output.floating() || fits(sample.size, limits(output.dtype)),
           .fp32 = wide,
@@ -49,57 +48,76 @@ Trial trial_by_size(const Value& output, const Sample& sample) {
 }
 
 Trial try_fixes(Replayer& replayer, const Step& step, const Value& output, const Sample& sample,
-                Replayer::Correct correct, const Diagnosis* own) {
-  const std::vector<double> truth = replayer.run_in(at::kDouble, sample.part, correct);
-  double largest = 0;
-  for (const double value : truth)
-    largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
-  const bool mixes = step.model().mixes(*step.op);
+                std::vector<int64_t> parts, Replayer::Correct correct, const Diagnosis& origin,
+                bool own) {
+  parts.push_back(sample.part);
+  std::ranges::sort(parts);
+  parts.erase(std::ranges::unique(parts).begin(), parts.end());
+  const std::vector<double> truth = replayer.run_in(at::kDouble, parts, correct);
+  // Each element is held to the largest of its part, and the sample, unless it is mixed, to itself.
+  const size_t each = truth.size() / parts.size();
+  std::vector<double> scales(truth.size());
+  for (size_t first = 0; first < truth.size(); first += each) {
+    double largest = 0;
+    for (const double value : std::span(truth).subspan(first, each))
+      largest = std::isinf(value) ? largest : std::fmax(largest, std::abs(value));
+    std::fill_n(scales.begin() + first, each, largest);
+    if (parts[first / each] == sample.part && !step.model().mixes(*step.op))
+      scales[first + sample.index] = std::abs(truth[first + sample.index]);
+  }
   const auto agrees = [&](const std::vector<double>& values, double factor = 1,
                           double share = kTolerance) {
     for (size_t i = 0; i < values.size() && values.size() == truth.size(); ++i) {
-      const double scale = std::cmp_equal(i, sample.index) && !mixes ? std::abs(truth[i]) : largest;
-      if (std::isfinite(truth[i]) && !(std::abs(values[i] / factor - truth[i]) <= share * scale))
+      if (std::isfinite(truth[i]) &&
+          !(std::abs(values[i] / factor - truth[i]) <= share * scales[i]))
         return false;
     }
     return !values.empty() && values.size() == truth.size();
   };
   const auto works_in = [&](at::ScalarType dtype) {
-    return agrees(replayer.run_in(dtype, sample.part, correct));
+    return agrees(replayer.run_in(dtype, parts, correct));
   };
 
-  Trial trial = trial_by_size(output, sample);
+  const bool up = kind_of(origin.cause) == Kind::underflow;
+  Trial trial = trial_by_size(output, sample, !up);
   const at::ScalarType dtype = working_dtype(step, output);
   trial.fp32 = trial.fp32 && works_in(at::kFloat);
   trial.bf16 = trial.bf16 && works_in(at::kBFloat16);
-  if (own == nullptr) {
+  if (!own) {
     trial.as_is = works_in(dtype);
+    // Other data would round otherwise, so it must not be by luck that bf16 has worked.
+    for (const double first : {kNegligible / 2, -kNegligible / 2}) {
+      auto rounded = [step = first](const Value&, double held, double value) mutable {
+        return value == held ? value : value * (1 + (step = -step));
+      };
+      trial.bf16 = trial.bf16 &&
+                   agrees(replayer.run_in(at::kDouble, parts, changed(step, correct, rounded)));
+    }
     const auto doubled = [](const Value&, double held, double value) {
       return value == held ? value : 2 * value;
     };
-    trial.any_constant = agrees(
-        replayer.run_in(at::kDouble, sample.part, changed(step, correct, doubled)), 1, kWideNoise);
+    trial.any_constant =
+        agrees(replayer.run_in(at::kDouble, parts, changed(step, correct, doubled)), 1, kWideNoise);
     return trial;
   }
 
-  const Limits& format = *own->format;
-  if (own->cause == Cause::flushed_scalar) {
-    const double raised = std::copysign(1.01 * format.min_normal, own->value);
-    const auto values = replayer.run_in(dtype, sample.part, correct,
-                                        [&](double x) { return x == own->value ? raised : x; });
+  const Limits& format = *origin.format;
+  if (origin.cause == Cause::flushed_scalar) {
+    const double raised = std::copysign(1.01 * format.min_normal, origin.value);
+    const auto values = replayer.run_in(dtype, parts, correct,
+                                        [&](double x) { return x == origin.value ? raised : x; });
     trial.constant = raised;
     trial.any_constant = agrees(values);
   }
   const auto is_gradient = [](const Value& input) { return input.storage->lineage.gradient; };
   if (step.backward && dtype == at::kHalf && std::ranges::any_of(step.inputs, is_gradient)) {
-    const bool up = kind_of(own->cause) == Kind::underflow;
     const double steps = bits_to_fit(sample.size, format, up);
     const double factor = std::exp2(up ? steps : -steps);
     const auto scaled = [&](const Value& input, double, double value) {
       return is_gradient(input) ? factor * value : value;
     };
     if (peak(stats_of(output)) * factor <= format.max &&
-        agrees(replayer.run_in(dtype, sample.part, changed(step, correct, scaled)), factor))
+        agrees(replayer.run_in(dtype, parts, changed(step, correct, scaled)), factor))
       trial.loss_scale = factor;
   }
   return trial;
@@ -108,7 +126,7 @@ Trial try_fixes(Replayer& replayer, const Step& step, const Value& output, const
 double try_finite_mask(Replayer& replayer, const Step& step, const Value& output, int64_t part) {
   const auto finite = [](double x) { return std::isinf(x) ? std::copysign(kUsualMask, x) : x; };
   const auto values = replayer.run_in(
-      working_dtype(step, output), part,
+      working_dtype(step, output), {&part, 1},
       changed(step, {}, [&](const Value&, double held, double) { return finite(held); }), finite);
   const bool works =
       !values.empty() && std::ranges::all_of(values, [](double x) { return std::isfinite(x); });

@@ -1,6 +1,6 @@
 #pragma once
 
-// Tries each change that a fix line could name, on the part of an op that a suspect hit hardest.
+// Tries each change that a fix line could name, on a few parts of an op that a suspect has hit.
 // All of it needs a NoHookGuard.
 
 #include <span>
@@ -30,11 +30,13 @@ struct Sample {
 };
 
 /// From the size alone, which is enough for a flush that has done no harm so far.
-Trial trial_by_size(const Value& output, const Sample& sample);
+/// For an `overflow`, no value is too small to fit.
+Trial trial_by_size(const Value& output, const Sample& sample, bool overflow);
 
 /// `own` if the op is the origin. The replayer is of no use for a run afterwards.
 Trial try_fixes(Replayer& replayer, const Step& step, const Value& output, const Sample& sample,
-                Replayer::Correct correct, const Diagnosis* own);
+                std::vector<int64_t> parts, Replayer::Correct correct, const Diagnosis& origin,
+                bool own);
 
 /// A finite value that leaves the part finite if it takes the place of each infinity, or else 0.
 double try_finite_mask(Replayer& replayer, const Step& step, const Value& output, int64_t part);

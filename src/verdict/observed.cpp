@@ -92,7 +92,7 @@ void Observed::trace() const {
       lineage.unmasked = range.mask ? std::min(range.peak(), peak(stats)) : plain ? 0 : peak(stats);
     }
     const bool auxiliary = op.is_auxiliary(output.position);
-    output.garbage |= auxiliary && stats.nan > 0 && op.is(kPadsStatistics);
+    output.garbage |= auxiliary && stats.nan > 0 && stats_of(step.outputs[0]).nan == 0;  // padding
     output.mask = lineage.mask |= auxiliary && has_non_finite(output);
   }
   for (Value& input : step.float_inputs()) input.mask = input.storage->lineage.mask;

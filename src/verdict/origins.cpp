@@ -136,8 +136,7 @@ void OriginTable::apply(const Provenance& of, const Pending& outcome) {
   // The first wrong output is the one to show. A norm's scale shows best in what it scales.
   const Ending& first = of->diagnosis.ending;
   const bool scales = !of->trail.empty() && outcome.ending.index == first.index + 1 &&
-                      outcome.ending.stats.zeros > 0 && of->trail.back().op->is(kPole) &&
-                      !of->trail.back().op->is(kDivides);
+                      outcome.ending.stats.zeros > 0 && of->trail.back().op->inverts();
   if ((first.effect == Effect::wrong_output && !scales) || first.effect == Effect::in_output)
     return;
   of.write_trail();
@@ -152,6 +151,11 @@ void OriginTable::apply(const Provenance& of, const Fault& outcome) {
     of->diagnosis.ending = outcome.ending;
   } else if (of->state != State::pending) {
     apply(of, Pending{outcome.ending});
+  } else if (!of->diagnosis.tried.stretch) {
+    // The value may be back in range after the first wrong output, which is still the one to show.
+    const std::vector<Record> shown = of->trail;
+    of.write_trail();
+    of->trail = shown;
   }
   const bool waits = !outcome.now && of->diagnosis.backward && of->kind() == Kind::overflow;
   of->state = waits ? State::postponed : State::reported;

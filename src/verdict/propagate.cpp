@@ -39,6 +39,8 @@ Propagation::Propagation(const Context& context, Value& output, const TaintedOpe
 
 Flow Propagation::run(Signs signs) {
   bool shadowed = false;
+  const bool finite_operands = std::ranges::all_of(
+      operands_, [](const TaintedOperand& one) { return non_finite(one.stats) == 0; });
   for (TaintedOperand& operand : operands_) {
     if (operand.by_stats && !step_.recorded) follow_stats(operand, *operand.by_stats);
     if (!operand.shadow) continue;
@@ -51,11 +53,15 @@ Flow Propagation::run(Signs signs) {
       operand.shadow = nullptr;
       continue;
     }
+    if (taint.clipped_for != nullptr && signs.format != nullptr && !signs.clips &&
+        signs.format->max == taint.clipped_for->max)
+      open_clipped(operand);
     Provenance fault;
     bool others = false;
     for (const Source& source : operand.sources) {
       const Provenance& one = source.provenance;
-      const bool worse = is_pending(one) && non_finite(stats_) > 0 && !output_.mask;
+      const bool worse =
+          is_pending(one) && non_finite(stats_) > 0 && !output_.mask && finite_operands;
       const bool expired = one->state == Origin::State::pending && source.harm > Harm::none &&
                            step_.index > one->diagnosis.ending.index + kLongestPending;
       if (worse || expired) context_.say(one, Fault{});
@@ -142,12 +148,23 @@ void Propagation::follow_stats(const TaintedOperand& operand, StatsTaint taint) 
     if (!fault) return;
   }
   // What a fault leaves behind.
-  const bool divides = step_.op->is(kPole) || handling.any(Handling::pole);
+  const auto has_pole = [](const Parameter& one) { return one.handling.any(Handling::pole); };
+  const bool divides = std::ranges::any_of(step_.op->parameters, has_pole);
   if (non_finite(stats_) > 0
           ? non_finite(operand.stats) > 0 || divides
           : stats_.zeros > 0 &&
                 (divides || handling.any(Handling::shows | Handling::copies | Handling::skips)))
     pass_on({{provenance}, non_finite(stats_) > 0 ? Form::unknown : Form::zeros}, operand.stats);
+}
+
+/// What a clamp has cut off becomes an overflow at the cast that it was meant for.
+void Propagation::open_clipped(TaintedOperand& operand) const {
+  const Origin& clamp = *operand.sources[0].provenance.origin();
+  Diagnosis diagnosis{.cause = Cause::overflow, .value = 0, .clipped_by = clamp.record.op->name};
+  for (const Source& source : operand.sources)
+    diagnosis.value = std::max(diagnosis.value, source.sample.size);
+  operand.sources = {{context_.open(&output_, std::move(diagnosis))}};
+  operand.sources[0].provenance->basis = Evidence::replay;
 }
 
 void Propagation::open_mask() {
@@ -224,7 +241,8 @@ void Propagation::follow_shadow(Signs signs) {
     if (!replays_all && can_defer_unbounded(*taint)) {
       // Such values mostly live on to the result, and then their true values are never needed.
       taint->provenance = taint->inherited().through(step_);
-      if (non_finite(stats_) > 0) taint->replay_a_sample();
+      if (non_finite(stats_) > 0 || !taint->provenance->diagnosis.tried.stretch)
+        taint->replay_a_sample();
       taint->harm = Harm::as_result;
     } else if (replays_all || deferred.signs.need_replay() || !settle_by_bound(*taint) ||
                (now_or_never && taint->bound.error > 0)) {
@@ -277,13 +295,22 @@ void Propagation::locate_non_finite(ShadowTaint& taint) const {
 bool Propagation::can_defer_unbounded(const ShadowTaint& taint) const {
   const Signs& signs = taint.deferred->signs;
   if (!holds_its_memory(step_) || step_.recorded || signs.need_replay()) return false;
+  // One trail cannot stand for two origins.
+  const Origin* only = nullptr;
+  for (const ShadowTaint::Candidate& candidate : taint.deferred->candidates) {
+    if (candidate.provenance->minor || candidate.provenance->closed()) continue;
+    const Origin* other = std::exchange(only, candidate.provenance.origin().get());
+    if (other != nullptr && other != only) return false;
+  }
+  const bool many =
+      signs.mixes || (stats_.numel > kSmallTensor && share(stats_.nan, stats_) > kFewNan);
   bool spreads = false;
   bool costly = false;
   for (const TaintedOperand& operand : operands_) {
     if (!operand.shadow) continue;
     const ShadowTaint& given = *operand.shadow;
-    spreads |= non_finite(given.stats) > 0 && std::isinf(given.bound.error) &&
-               share(stats_.nan, stats_) > (signs.mixes ? 0 : kFewNan);
+    spreads |=
+        non_finite(given.stats) > 0 && std::isinf(given.bound.error) && stats_.nan > 0 && many;
     if (!is_pending(given.provenance) || given.harm == Harm::none) continue;
     if (step_.op->is(kAdds) && peak(given.stats) <= kTolerance * signs.peak) return false;
     costly |= signs.mixes || !given.complete;
@@ -363,7 +390,7 @@ Provenance Propagation::open_own(const Signs& signs, ShadowTaint::Own which,
   const Cause cause = which == ShadowTaint::kFlushed           ? Cause::flush
                       : found->collapsed && !found->non_finite ? Cause::collapse
                                                                : Cause::overflow;
-  const Diagnosis diagnosis{.cause = cause, .format = &format, .cast = signs.clips};
+  const Diagnosis diagnosis{.cause = cause, .format = &format};
   return signs.clips ? context_.origins.describe(step_, &output_, diagnosis, /*minor=*/true)
                      : context_.open(&output_, diagnosis);
 }

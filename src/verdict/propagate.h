@@ -22,6 +22,7 @@ class Propagation {
   void pass_on(StatsTaint taint, const Stats& blamed);
   void open_singular(bool replayed, const ShadowTaint* taint = nullptr);
   void open_mask();
+  void open_clipped(TaintedOperand& operand) const;
 
   void follow_shadow(Signs signs);
   void locate_non_finite(ShadowTaint& taint) const;

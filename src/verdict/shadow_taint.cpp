@@ -12,6 +12,7 @@ namespace {
 constexpr double kBeyondFp64 = 1e300;
 constexpr size_t kMostSources = 1024;
 constexpr size_t kMostCandidates = 8;  // of one operand
+constexpr size_t kTriedParts = 16;
 
 double capped(double value) {
   return std::isfinite(value) ? std::min(std::abs(value), kBeyondFp64) : kBeyondFp64;
@@ -83,7 +84,7 @@ Replayer ShadowTaint::replayer() const {
       });
   const Limits* const format = signs.format != nullptr ? signs.format : &limits(Format::fp64);
   return {*deferred->step, deferred->step->outputs[deferred->output], budget_.bytes,
-          overflowed ? format : nullptr, budget_.shortcuts};
+          overflowed ? format : nullptr, budget_.shortcuts || deferred->candidates.size() > 1};
 }
 
 Parts ShadowTaint::suspect_parts(Replayer& replayer) {
@@ -170,6 +171,9 @@ void ShadowTaint::add(const Replayer::Tile& tile, Patches::Writer* writer) {
     Source& source = sources[number];
     const bool known = source.harm == Harm::now && !source.only_zeros_harmed;
     const Harm its = known ? Harm::now : weigh(e, fate, signs, row_peak);
+    if (const int64_t part = tile.parts[i / each];
+        source.parts.size() < kTriedParts && (source.parts.empty() || source.parts.back() != part))
+      source.parts.push_back(part);
     if (std::pair(its, size) > std::pair(source.harm, source.sample.size)) {
       if (its > source.harm) source.trial.reset();
       source.harm = its;
@@ -245,9 +249,10 @@ void ShadowTaint::trace_sources(Replayer& replayer) {
     const bool matters = (source.harm > Harm::none || !from->minor || step.backward) &&
                          !from->closed() && !step.recorded;
     if (!source.trial && matters && (own || source.harm > Harm::none || !from->minor))
-      source.trial = try_fixes(replayer, step, output, source.sample, corrections(),
-                               own ? &from->diagnosis : nullptr);
-    const Trial trial = source.trial.value_or(trial_by_size(output, source.sample));
+      source.trial = try_fixes(replayer, step, output, source.sample, source.parts, corrections(),
+                               from->diagnosis, own);
+    const Trial trial = source.trial.value_or(
+        trial_by_size(output, source.sample, from->kind() != Kind::underflow));
     if (own) from->trial = trial;
     source.provenance = from.through(step, trial);
     const auto rank = [](const Source& one) {
@@ -287,9 +292,13 @@ void ShadowTaint::replay_a_sample() {
   if (!std::ranges::all_of(deferred->operands, is_known) || !deferred->step->replayable()) return;
   try {
     Replayer parts_of = replayer();
-    const std::optional<int64_t> part = suspect_parts(parts_of).first();
-    if (!part || parts_of.runs_whole()) return;
-    replay(parts_of, std::span<const int64_t>(&*part, 1));
+    if (parts_of.runs_whole()) return;
+    Parts parts = suspect_parts(parts_of);
+    if (non_finite(stats) > 0) parts &= parts_of.in_output(Magnitudes::from(HUGE_VAL));
+    std::vector<int64_t> some;
+    for (; some.size() < kTriedParts && !parts.empty(); parts.take(some.back()))
+      some.push_back(*parts.first());
+    replay(parts_of, std::span<const int64_t>(some));
     trace_sources(parts_of);
   } catch (const NoReplay&) {
     return;  // the fix line will then claim less

@@ -34,6 +34,7 @@ struct Source {
   bool only_zeros_harmed = true;
   bool collapsed = false;
   Sample sample{};
+  std::vector<int64_t> parts{};  // the first few that hold any, for trials
   std::optional<Trial> trial{};
 };
 using Sources = c10::SmallVector<Source, 1>;
@@ -78,7 +79,7 @@ class ShadowTaint : public Taint {
   /// Replays them all. That makes it complete, if the patches fit the budget. `open` gives the
   /// provenance of what the op itself did, if that has none yet.
   void replay_all(c10::function_ref<Provenance(Own, const Source&)> open = nullptr);
-  /// Replays one part with Inf or NaN, if that takes no other op, so that fixes are tried on it.
+  /// Replays a few parts, if that takes no other op, so that fixes are tried on them.
   void replay_a_sample();
   /// Of the operand that did the most damage, or of the one that seems worst.
   [[nodiscard]] Provenance inherited() const {

@@ -112,8 +112,10 @@ void TaintTable::retire(const ShadowTaint& taint, Storage& storage, bool alive,
     // Indices that only order the flushed tail of a ranking matter where they are picked.
     const bool indices = taint.stats.numel == 0;
     // Nor is a dead tensor taken for a result for its subnormals alone.
-    const bool only_coarse =
-        !indices && !alive && taint.stats.zeros == 0 && taint.use == Use::unread;
+    const bool only_coarse = !indices && !alive && taint.stats.zeros == 0 &&
+                             taint.use == Use::unread &&
+                             peak(taint.stats) < provenance->diagnosis.format->min_normal &&
+                             provenance->state != Origin::State::pending;
     if (unused || (flushed && (only_coarse || (indices && taint.use == Use::passed_over)))) {
       outcomes.push_back(
           {provenance, cleared(unused.value_or(Proof::assumed(Assumption::not_a_result)),

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "trace/keep.h"
+#include "trace/sketch.h"
 
 namespace halfwatch::detail {
 
@@ -12,44 +13,38 @@ class Backlog {
  public:
   explicit Backlog(int64_t budget) : budget_(budget) {}
 
-  static bool ready(const Step& step) {
-    const auto arrived = [](const Value& value) { return value.ticket.ready(); };
-    return std::ranges::all_of(step.outputs, arrived) &&
-           std::ranges::all_of(step.inputs, arrived) && step.done.ready() &&
-           step.row_peaks.ready() && step.row_zeros.ready();
-  }
+  static bool ready(const Step& step);
   /// Waits for the step's statistics.
-  static void redeem(Step& step) {
-    for (Value& input : step.inputs) input.ticket.redeem();
-    for (Value& output : step.outputs) output.ticket.redeem();
-    for (Ticket* ticket : {&step.done, &step.row_peaks, &step.row_zeros}) ticket->redeem();
-  }
+  static void redeem(Step& step);
 
-  [[nodiscard]] bool empty() const { return steps_.empty(); }
-  [[nodiscard]] size_t size() const { return steps_.size(); }
+  [[nodiscard]] bool empty() const { return entries_.empty(); }
+  [[nodiscard]] size_t size() const { return entries_.size(); }
   /// Whether the oldest op can be analyzed, or must be before `bytes` more are held.
-  [[nodiscard]] bool due(int64_t bytes) const {
-    return !empty() && (size() > kLongest || budget_.room() < bytes || ready(*steps_.front()));
-  }
+  [[nodiscard]] bool due(int64_t bytes) const;
+  /// Null if the oldest op has a step.
+  [[nodiscard]] Sketch* oldest_sketch() const { return entries_.front().sketch.get(); }
 
-  void push(StepPtr step) {
-    keep(step, budget_, /*hold_outputs=*/true);
-    step->waiting = true;
-    steps_.push_back(std::move(step));
-  }
-  StepPtr pop() {
-    StepPtr step = std::move(steps_.front());
-    steps_.pop_front();
-    step->waiting = false;
-    return step;
-  }
-  void clear() { steps_.clear(); }
+  void push(StepPtr step);
+  void push(std::shared_ptr<Sketch> sketch);
+  /// Makes steps of the sketches that view the storage, so that they are among its keepers.
+  void make_steps(Storage& storage);
+  StepPtr pop();
+  void drop_oldest() { entries_.pop_front(), ++first_; }
+  void clear() { entries_.clear(); }
 
  private:
   static constexpr size_t kLongest = 4096;
 
+  struct Entry {  // one of the two
+    StepPtr step;
+    std::shared_ptr<Sketch> sketch;
+  };
+
+  void make_step(Entry& entry);
+
   Budget budget_;
-  std::deque<StepPtr> steps_;
+  std::deque<Entry> entries_;
+  int64_t first_ = 0;  // the place of the oldest, counted from the watch's first
 };
 
 }  // namespace halfwatch::detail

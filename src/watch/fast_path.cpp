@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "core/formula.h"
+#include "core/recycle.h"
 #include "scan/cpu.h"
 #include "scan/tensor.h"
 #include "watch/intake.h"
@@ -21,6 +22,18 @@ bool is_ordinary(at::ScalarType dtype) {
   const c10::StorageImpl* const storage = storage_of(tensor);
   return has_only(tensor, kPlainCpuKeys) && storage != nullptr && storage->data() != nullptr &&
          tensor.numel() > 0;
+}
+
+/// A tensor without dimensions may stand for a number, which only a Step reads.
+bool fits_a_sketch(const at::Tensor& tensor, c10::Device device) {
+  return is_plain(tensor) && tensor.device() == device && tensor.numel() > 0 &&
+         tensor.dim() <= Sketch::kMostDimensions && (tensor.dim() > 0 || !device.is_cpu()) &&
+         storage_of(tensor)->resizable();
+}
+
+bool has_small_values(const Stats& stats, const Limits& format) {
+  return stats.zeros > 0 || stats.min_abs < coarse_limit(format) ||
+         peak(stats) < kMostlySubnormal * format.min_normal;
 }
 
 /// For a tensor that covers its storage.
@@ -100,7 +113,7 @@ struct PlainOperands {
                                     const Stats& stats, bool small) {
   const Op& op = call.op;
   if (small && (operands.converted || !op.keeps_small_values(call.args))) return false;
-  if (op.is(kGuards) && limit_near(peak(stats)) != nullptr) return false;
+  if (op.is(kGuards) && limit_near(stats.min, stats.max) != nullptr) return false;
   return !may_be_mask(stats) ||
          !(operands.mask || (operands.unscanned && stats.min <= -kMaskMagnitude) ||
            has_huge_literal(op, scalars_of(op, call.args)));
@@ -142,8 +155,7 @@ struct PlainOperands {
     if (!watch.analyzer.mid_range(*stats, format) || (dtype == at::kHalf && op.is(kHidesInFp16)))
         [[unlikely]]
       return false;
-    const bool small = stats->zeros > 0 || stats->min_abs < coarse_limit(format) ||
-                       peak(*stats) < kMostlySubnormal * format.min_normal;
+    const bool small = has_small_values(*stats, format);
     if (small || peak(*stats) >= kAtLimit * limits(Format::e4m3fnuz).max) [[unlikely]] {
       if (!accounts_for(operands, call, *stats, small)) return false;
     }
@@ -162,6 +174,86 @@ struct PlainOperands {
   if (!exact) [[likely]]
     watch.builder.record(index, op, watch.namer.name(call, call.results), output.sizes(), dtype,
                          *stats);
+  return true;
+}
+
+bool push_sketch(Pipeline& watch, const Call& call) {
+  const Op& op = call.op;
+  if (!watch.shortcuts || watch.builder.filters() || watch.options.synchronous ||
+      !watch.options.capture_dir.empty() || watch.packages.any() || call.frame.compiled ||
+      !op.plain_if_late()) {
+    return false;
+  }
+  const at::Tensor* const output = only_output(call);
+  if (output == nullptr || !output->defined() || !watch.scanner.is_late(*output) ||
+      !is_ordinary(output->scalar_type()))
+    return false;
+  const c10::Device device = output->device();
+  if (!fits_a_sketch(*output, device) ||
+      (!device.is_cpu() && backend::why_not(device.type()) != nullptr))
+    return false;
+
+  auto sketch = make_recycled<Sketch>(op);
+  for (size_t i = 0; i < call.args.size(); ++i) {
+    const c10::IValue& arg = call.args[i];
+    if (!arg.isTensor() || !arg.toTensor().defined() || is_wrapped_number(arg.toTensor())) {
+      if (arg.isTuple() || (arg.isList() && !arg.isIntList())) return false;
+      sketch->args.push_back(arg);
+      continue;
+    }
+    const at::Tensor& input = arg.toTensor();
+    const bool exact = is_exact(input);
+    if (!op.parameters[i].read || !fits_a_sketch(input, device) ||
+        !(exact || is_ordinary(input.scalar_type())))
+      return false;
+    const std::shared_ptr<Storage>& storage = watch.storages[input];
+    if (storage->probabilities || (!exact && needs_first_scan(op, i, input, storage.get())))
+      return false;
+    sketch->operands.emplace_back(input, storage, i);
+    sketch->args.emplace_back(at::Tensor());
+  }
+  const Sketch::Operand& made = sketch->operands.emplace_back(*output, watch.storages[*output], 0);
+  Storage& storage = *made.storage;
+  if (!made.whole || storage.last_write >= 0 || storage.last_use >= 0) return false;
+
+  storage.made_at = sketch->serial = ++watch.serial;
+  storage.begin_write(watch.serial, /*whole=*/true);
+  for (const Sketch::Operand& input : sketch->inputs()) input.storage->last_use = watch.serial;
+  if (!device.is_cpu()) watch.gpu = device;
+  sketch->index = ++watch.builder.data.counts.ops;
+  sketch->scope = watch.namer.name(call, call.results);
+  sketch->stack = take_call_stack(call.frame);
+  sketch->backward = torch::autograd::get_current_graph_task_id() != -1;
+  sketch->fp16_sums = fp16_sums_of(op, made.dtype, device);
+  watch.scanner.submit(*output, sketch->ticket);
+  watch.backlog.push(std::move(sketch));
+  watch.catch_up();
+  return true;
+}
+
+bool conclude_sketch(Pipeline& watch) {
+  Sketch* const sketch = watch.backlog.oldest_sketch();
+  if (sketch == nullptr || !sketch->ticket.ready()) return false;
+  sketch->ticket.redeem();
+  const Op& op = *sketch->op;
+  const Stats& stats = sketch->ticket.stats.value();
+  const Sketch::Operand& output = sketch->output();
+  const Limits& format = limits(output.dtype);
+  if (!watch.analyzer.mid_range(stats, format) || has_small_values(stats, format) ||
+      may_be_mask(stats))
+    return false;
+  Lineage lineage;
+  for (const Sketch::Operand& input : sketch->inputs()) {
+    if (!Analyzer::untainted(*input.storage)) return false;
+    lineage.add(op, sketch->index, output.dtype, input.dtype, input.rank, input.position,
+                &input.storage->lineage);
+  }
+  lineage.gradient &= sketch->backward;
+  watch.analyzer.begin(sketch->serial);
+  output.storage->end_write(op, sketch->index, output, stats, lineage);
+  watch.builder.record(sketch->index, op, std::move(sketch->scope), output.sizes(), output.dtype,
+                       stats);
+  watch.backlog.drop_oldest();
   return true;
 }
 

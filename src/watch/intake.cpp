@@ -39,14 +39,6 @@ void name_weight(Storage& storage, const at::Tensor& tensor, const Compiled& ker
   }
 }
 
-Fp16Sums fp16_sums_of(const Op& op, at::ScalarType output, c10::Device device) {
-  if (!device.is_cuda() || output != at::kHalf || !op.uses_blas()) return {};
-  const at::Context& context = at::globalContext();
-  return {context.allowFP16ReductionCuBLAS() ==
-              at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK,
-          context.allowFP16AccumulationCuBLAS()};
-}
-
 }  // namespace
 
 std::optional<at::ScalarType> autocast_dtype() {
@@ -54,6 +46,15 @@ std::optional<at::ScalarType> autocast_dtype() {
     if (at::autocast::is_autocast_enabled(device)) return at::autocast::get_autocast_dtype(device);
   }
   return std::nullopt;
+}
+
+Fp16Sums fp16_sums_of(const Op& op, at::ScalarType output, c10::Device device) {
+  const at::Context& context = at::globalContext();
+  if (!device.is_cuda() || output != at::kHalf || !op.uses_blas())
+    return {.attention = context.allowFP16BF16ReductionMathSDP()};
+  return {context.allowFP16ReductionCuBLAS() ==
+              at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK,
+          context.allowFP16AccumulationCuBLAS()};
 }
 
 void Intake::adopt(const c10::IValue& filled) {
@@ -70,6 +71,7 @@ void Intake::read_inputs(Step& step) {
   step.serial = ++watch_.serial;
   step.compiled = step.frame->compiled != nullptr;
   if (step.compiled) step.caller = step.frame->compiled->caller;
+  step.allocates = op.is(kAllocates);
   step.collective = op.is(kCollective);
   if (step.collective) return;
   step.backward = torch::autograd::get_current_graph_task_id() != -1;
@@ -79,7 +81,7 @@ void Intake::read_inputs(Step& step) {
   for_each_input(op, step.args, [&](const at::Tensor& tensor, size_t position) {
     const size_t item = next.first == position ? next.second : 0;
     next = {position, item + 1};
-    if (is_wrapped_number(tensor) || op.is(kAllocates)) return;
+    if (is_wrapped_number(tensor) || step.allocates) return;
     at::Tensor values = followed(tensor).tensor;
     step.opaque |= !values.is_same(tensor) || tensor.is_complex();
     if (!values.defined() || values.numel() == 0) return;
@@ -107,7 +109,7 @@ void Intake::add_output(Step& step, const at::Tensor& tensor, size_t ordinal) {
     // Loaders build a model on the meta device first. Filling such tensors computes nothing.
     bool computes = !tensor.is_meta();
     for_each_input(*step.op, step.args, [&](const at::Tensor&, size_t) { computes = true; });
-    if (computes && !step.op->is(kAllocates)) watch_.builder.unobserved(step.op->name, why_not);
+    if (computes && !step.allocates) watch_.builder.unobserved(step.op->name, why_not);
     return;
   }
   if (!values.defined() || values.numel() == 0) return;
@@ -138,8 +140,9 @@ void Intake::read_outputs(Step& step, const Call& call) {
   const auto counts = [&](const Value& output) {
     return output.floating() || (output.dtype != at::kBool && !step.float_inputs().empty());
   };
-  if (!op.is(kAllocates) && std::ranges::any_of(step.outputs, counts)) {
+  if (!step.allocates && std::ranges::any_of(step.outputs, counts)) {
     step.index = ++watch_.builder.data.counts.ops;
+    step.fp16_sums = fp16_sums_of(op, step.outputs[0].dtype, step.outputs[0].device);
   }
 }
 
@@ -148,7 +151,6 @@ void Intake::scan_outputs(Step& step) {
   // A suspect value is followed even through an op that is left out.
   const auto suspect = [](const Value& input) { return input.storage->tainted(); };
   if (step.excluded && watch_.backlog.empty() && std::ranges::none_of(step.inputs, suspect)) return;
-  step.fp16_sums = fp16_sums_of(*step.op, step.outputs[0].dtype, step.outputs[0].device);
   for (Value& output : step.float_outputs()) {
     if (output.arriving) {
       const NoHookGuard no_hook;
@@ -166,7 +168,7 @@ void Intake::scan_outputs(Step& step) {
 }
 
 void Intake::mark_done(Step& step) {
-  if (!watch_.gpu || step.outputs.empty() || step.op->is(kAllocates)) return;
+  if (!watch_.gpu || step.outputs.empty() || step.allocates) return;
   // It is analyzed at once, on its own stream, which may never give another answer.
   if (step.op->is(kAsserts) && watch_.backlog.empty() && Backlog::ready(step)) return;
   const auto scanned_there = [](const Value& output) {

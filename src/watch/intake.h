@@ -42,5 +42,6 @@ inline bool needs_first_scan(const Op& op, size_t position, const at::Tensor& in
 }
 
 std::optional<at::ScalarType> autocast_dtype();
+Fp16Sums fp16_sums_of(const Op& op, at::ScalarType output, c10::Device device);
 
 }  // namespace halfwatch::detail

@@ -2,6 +2,7 @@
 
 #include "core/no_hook.h"
 #include "scan/backend.h"
+#include "watch/fast_path.h"
 #include "watch/scatter.h"
 #include "watch/writes.h"
 
@@ -49,7 +50,9 @@ void Pipeline::analyze_all() {
 void Pipeline::analyze_while(c10::function_ref<bool()> due) {
   scanner.reading([&] {
     const NoHookGuard no_hook;
-    while (!backlog.empty() && due()) conclude(*backlog.pop());
+    while (!backlog.empty() && due()) {
+      if (!conclude_sketch(*this)) conclude(*backlog.pop());
+    }
   });
 }
 

@@ -127,6 +127,7 @@ void ReportBuilder::enter(const OriginPtr& origin) {
     const bool fault = gated || origin->state == State::reported;
     if (origin->state == State::unsettled || lost) {
       if (!allowed) {
+        ++data.unsettled;
         unobserved(
             record.op->name,
             why_unsettled(finding_of({origin}), lost ? Obstacle::hidden_by_fault : origin->obstacle,
@@ -262,9 +263,12 @@ Report ReportBuilder::close() {
     data.findings.push_back(finding_of(entry));
   for (const Entry& entry : std::exchange(notes_, {})) data.notes.push_back(finding_of(entry));
   for (const Rules* rules : {&include_, &exclude_}) {
-    for (const std::string& rule : rules->unmatched()) warn(rule + kMatchedNoOp);
+    for (const std::string& rule : rules->unmatched())
+      data.idle_rules.push_back(rule + " matched no op");
   }
-  for (const std::string& rule : allow_.unmatched()) warn(rule + kMatchedNoFinding);
+  for (const std::string& rule : allow_.unmatched())
+    data.idle_rules.push_back(rule + " matched no finding");
+  for (const std::string& warning : data.idle_rules) warn(warning);
   if (options_.require_dtype) check_dtype();
   data.counts.dropped_ops = ring_.dropped();
   const auto ring = std::make_shared<const Ring>(std::move(ring_));

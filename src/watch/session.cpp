@@ -89,8 +89,7 @@ bool Session::guarded(std::string_view op, const Fn& fn) {
 void Session::handle(Call& call, Proceed proceed) {
   const Op& op = call.op;
   if (call.inside_custom_op && !nested) return proceed();
-  if (op.is(kCollective) || (op.is(kMetadata) && !op.is(kAllocates))) {
-    // The one writes although its schema does not say so, and the other counts as a write.
+  if (op.changes_first_argument()) {
     guarded(op.name, [&] {
       for (const c10::IValue& arg : call.args.slice(0, call.args.empty() ? 0 : 1))
         for_each_tensor(arg, [&](const at::Tensor& tensor) { before_change(*this, tensor); });
@@ -133,7 +132,8 @@ void Session::threw(const Call& call, const std::exception& error) {
   }
   guarded(op.name, [&] {
     std::optional<Stats> scanned;
-    if (!take_fast_path(*this, call, scanned)) make_step(call, scanned);
+    if (!take_fast_path(*this, call, scanned) && !push_sketch(*this, call))
+      make_step(call, scanned);
   });
 }
 
@@ -238,7 +238,7 @@ void Session::complete(StepPtr ended, const Call& call, const std::optional<Stat
   const Op& op = *step.op;
   if (op.is(kMutates | kAllocates)) packages.refresh();
   if (!package_seen_ && !step.compiled && packages.calling()) package_ran();
-  step.seen_inside = nested && op.is(kCustom) && serial > step.serial;
+  step.seen_inside = nested && serial > step.serial && op.is(kCustom);
   step.results = call.results;
   intake_.read_outputs(step, call);
   if (step.index != 0) {
@@ -248,7 +248,7 @@ void Session::complete(StepPtr ended, const Call& call, const std::optional<Stat
     } else {
       intake_.scan_outputs(step);
     }
-  } else if (options.poison_empty && op.is(kAllocates) && op.is(kShapeOnly)) {
+  } else if (options.poison_empty && step.allocates && !op.parameters[0].written) {
     const NoHookGuard no_hook;
     for (const Value& output : step.float_outputs()) {
       throw_if_capturing(output.tensor);

@@ -32,12 +32,14 @@ void before_write(Pipeline& watch, Step& step) {
   for_each_mutated(*step.op, step.args, [&](const at::Tensor& tensor) {
     throw_if_capturing(tensor, stream_of(step));
     // An `out` may be resized, and then lies elsewhere.
-    const bool in_place = step.op->parameters[0].written && !step.op->is(kAllocates | kCustom);
+    const bool in_place =
+        step.op->parameters[0].written && !step.allocates && !step.op->is(kCustom);
     Write write = in_place ? Write::to(tensor, step.serial) : Write();
     if (step.scattered) write.bytes = step.inputs.back().numel * tensor.element_size();
     if (is_plain(tensor)) bytes += std::min(write.bytes, tensor.numel() * tensor.element_size());
     Storage* storage = watch.storages.find(tensor);
     if (storage == nullptr) return;
+    watch.backlog.make_steps(*storage);
     if (step.scattered || (is_plain(tensor) && !covers_storage(tensor))) storage->made_at = -1;
     targets.push_back({storage, tensor, write});
   });
@@ -74,6 +76,7 @@ void before_write(Pipeline& watch, Step& step) {
 
 void before_change(Pipeline& watch, const at::Tensor& tensor, std::optional<void*> stream) {
   Storage* storage = watch.storages.find(tensor);
+  if (storage != nullptr) watch.backlog.make_steps(*storage);
   if (storage == nullptr || storage->keepers.empty()) return;
   throw_if_capturing(tensor, stream);
   analyze_keepers(watch, *storage, {});

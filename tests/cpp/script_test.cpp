@@ -98,7 +98,8 @@ TEST(TorchScript, TheInterpretersFramesAreFoundOnEveryThread) {
   const auto frames_at_a_finding = [&] {
     size_t frames = 0;
     const auto count = [&](const Finding&) { frames = detail::script_frames().size(); };
-    run([&] { return module.forward({filled(300)}); }, {.callback = count});
+    run([&] { return module.forward({filled(300)}); },
+        {.callback = count, .strict = true, .synchronous = true});
     EXPECT_TRUE(detail::script_frames().empty());
     return frames;
   };

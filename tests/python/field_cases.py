@@ -206,7 +206,11 @@ def multinomial_draws_an_impossible_token(s):
 def attention_row_of_minus_inf_inside(s):
     """All scores of one query overflow to -Inf inside attention, whose safe softmax takes the row
     for masked and returns zeros."""
-    q, k, v = s.randn(1, 1, 4, 16, std=0.001), s.randn(1, 1, 6, 16, std=8, mean=-160), s.randn(1, 1, 6, 8)
+    q, k, v = (
+        s.randn(1, 1, 4, 16, std=0.001),
+        s.randn(1, 1, 6, 16, std=8, mean=-160),
+        s.randn(1, 1, 6, 8),
+    )
     q[0, 0, 2] = 160
 
     def run():

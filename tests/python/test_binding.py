@@ -103,7 +103,7 @@ def test_raise_and_callback():
     ):
         model(big())
     assert caught.value.finding.scope == heard[0].scope == "layers.0.norm"
-    assert watch.report.ops[-1].op == "aten::rsqrt"
+    assert watch.report.first.op == "aten::pow"
     with pytest.raises(KeyError), halfwatch.watch(on_finding="raise"):
         _ = big() * big(), {}["the block's own"]
 

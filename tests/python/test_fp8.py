@@ -35,11 +35,20 @@ def test_a_clamp_before_a_cast_is_saturation(op, narrow):
     def quantise(scale):
         return CLAMPS[op](x / scale, top).to(narrow).float() * scale
 
-    report = expect(lambda: quantise(0.5 / top), "overflow", op)
-    assert report.first.remedy.startswith("scale the tensor down by")
+    report = expect(lambda: quantise(0.5 / top), "overflow", "to")
+    assert (
+        report.first.remedy.startswith("scale the tensor down by")
+        and "cut it off" in report.first.reason
+    )
+    assert report.first.true_max == pytest.approx(x.abs().max().item() * top / 0.5, rel=0.01)
     expect(lambda: quantise(x.abs().max() / top))
     # With no cast, the clamp is the program's own affair.
     assert not expect(lambda: CLAMPS[op](x * top, top) / top).notes
+
+
+def test_a_clamp_on_one_side_is_saturation():
+    x = torch.tensor([-5000.0, 1, 3000])
+    expect(lambda: x.clamp_min(-448)[:2].to(E4M3).float(), "overflow", "to")
 
 
 def test_a_scale_that_is_a_power_of_two_may_clip_a_little():
@@ -88,7 +97,9 @@ def test_a_scaled_result_is_replayed():
     expect(lambda: product(12800 / 448))
 
 
-@pytest.mark.parametrize("shapes", [((32, 16), (2, 16, 16)), ((2, 16, 16), (16, 32)), ((16, 32), (32, 16))])
+@pytest.mark.parametrize(
+    "shapes", [((32, 16), (2, 16, 16)), ((2, 16, 16), (16, 32)), ((16, 32), (32, 16))]
+)
 def test_a_grouped_matmul_is_replayed(shapes):
     a, b = (torch.randn(shape) for shape in shapes)
     ends = torch.tensor([16, 32], dtype=torch.int32)
@@ -114,14 +125,21 @@ def kernels():
     library._destroy()
 
 
-@pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel", "ignore:Warning only once")
+@pytest.mark.filterwarnings(
+    "ignore:.*Overriding a previously registered kernel", "ignore:Warning only once"
+)
 @pytest.mark.parametrize("public", [False, True])
 @pytest.mark.parametrize("blocks", [(1, 1, 128), (1, 128, 128), (128, 1, 128), (1, 1, 32)])
 def test_scales_by_block_are_replayed(public, blocks, kernels):
     rows, columns, depth = blocks
     a, b = torch.randn(256, 384).to(E4M3), torch.randn(512, 384).to(E4M3)
-    scales = [2.0 ** torch.randint(9, (len(x) // n, 384 // depth)) for x, n in ((a, rows), (b, columns))]
-    left, right = (x.float() * s.repeat_interleave(n, 0).repeat_interleave(depth, 1) for x, s, n in zip((a, b), scales, blocks[:2], strict=True))
+    scales = [
+        2.0 ** torch.randint(9, (len(x) // n, 384 // depth)) for x, n in ((a, rows), (b, columns))
+    ]
+    left, right = (
+        x.float() * s.repeat_interleave(n, 0).repeat_interleave(depth, 1)
+        for x, s, n in zip((a, b), scales, blocks[:2], strict=True)
+    )
     kernels.append(left @ right.T)
 
     def given(scale, size, side):
@@ -138,18 +156,24 @@ def test_scales_by_block_are_replayed(public, blocks, kernels):
 
     def product():
         if public:
-            return F.scaled_mm(a, b.T, scale_a, how_a, scale_b, how_b, swizzle, swizzle, output_dtype=H)
+            return F.scaled_mm(
+                a, b.T, scale_a, how_a, scale_b, how_b, swizzle, swizzle, output_dtype=H
+            )
         return torch._scaled_mm(a, b.T, scale_a, scale_b, out_dtype=H)
 
     report = expect(product, "overflow", "_scaled_mm_v2" if public else "_scaled_mm")
     assert report.first.true_max == pytest.approx(kernels[-1].abs().max().item(), rel=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel", "ignore:Warning only once")
+@pytest.mark.filterwarnings(
+    "ignore:.*Overriding a previously registered kernel", "ignore:Warning only once"
+)
 def test_a_scaled_grouped_matmul_is_replayed(kernels):
     a, b = torch.randn(32, 16).to(E4M3), torch.randn(2, 48, 16).to(E4M3).mT
     scale_a, scale_b = torch.rand(32) * 300, torch.rand(2, 48) * 300
     ends = torch.tensor([16, 32], dtype=torch.int32)
-    kernels.append(torch._grouped_mm(a.float() * scale_a[:, None], b.float() * scale_b[:, None], ends))
+    kernels.append(
+        torch._grouped_mm(a.float() * scale_a[:, None], b.float() * scale_b[:, None], ends)
+    )
     report = halfwatch.run(lambda: torch._scaled_grouped_mm(a, b, scale_a, scale_b, ends))[1]
     assert report.first.true_max == pytest.approx(kernels[-1].abs().max().item(), rel=1e-4)

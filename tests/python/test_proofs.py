@@ -58,7 +58,7 @@ def test_an_old_inf_does_not_explain_a_new_one():
         ("exp", torch.exp),
         ("sum", lambda y: y.repeat(1, 300).sum(-1, keepdim=True)),
         ("matmul", lambda y: y @ full(300, 8, 2)),
-        ("cumsum", lambda y: y.repeat(1, 300).cumsum(-1)),
+        ("cumsum", lambda y: y.repeat(1, 300).cumsum(-1)[:, -1:]),
     ],
 )
 @pytest.mark.parametrize("old", ["overflow", "pole", "nan", "mask", "input"])
@@ -82,7 +82,10 @@ def test_an_old_zero_does_not_explain_a_new_one():
 
 def test_each_origin_is_reported_for_its_own_elements():
     x = torch.tensor([12.0, 6.0], dtype=H)
-    assert [one.op for one in halfwatch.run(lambda: x.exp() * 400)[1].findings] == ["aten::exp", "aten::mul"]
+    assert [one.op for one in halfwatch.run(lambda: x.exp() * 400)[1].findings] == [
+        "aten::exp",
+        "aten::mul",
+    ]
     expect(lambda: (x.exp() * 400)[1:], "overflow", "mul")
     expect(lambda: (x.exp() * 400)[:1], "overflow", "exp")
     expect(lambda: x.exp() * 400, "overflow", "mul", allow="exp")
@@ -146,7 +149,8 @@ def test_an_inf_input_that_is_clipped_is_found(size):
     x = (torch.rand(size, size) * 2e5).half()
     expect(lambda: x.nan_to_num() / 1e4, "bad_input", "nan_to_num")
     expect(lambda: x.clamp(max=65504) / 1e4, "bad_input", "clamp")
-    expect(lambda: full(6e4, 1) / x, "bad_input", "div")
+    expect(lambda: full(6e4, 1) / x.amax(-1), "bad_input", "amax")
+    expect(lambda: (full(6e4, 1) / x).clamp(max=1), "bad_input", "div")
     expect(lambda: x.tanh())
 
 
@@ -194,7 +198,7 @@ def test_a_kernel_that_is_too_large_to_look_inside_is_unsettled():
 
 def test_sampling_is_judged_by_what_can_be_drawn():
     p = torch.tensor([0.5, 0.5, 0, 0], dtype=H)
-    expect(lambda: torch.multinomial(p, 3))
+    expect(lambda: torch.multinomial(p * 2, 3))
     expect(lambda: p.sum() * torch.multinomial(p, 1))
 
 
@@ -205,7 +209,9 @@ def test_sampling_is_judged_by_what_can_be_drawn():
 def test_a_variance_among_the_subnormals_is_found(quiet_rows):
     x = randn(8, 256)
     x[:quiet_rows] *= 2e-4
-    broken(lambda x: (x / x.var(-1, keepdim=True).sqrt())[:quiet_rows], x, kind="underflow", op="var")
+    broken(
+        lambda x: (x / x.var(-1, keepdim=True).sqrt())[:quiet_rows], x, kind="underflow", op="var"
+    )
 
 
 def test_gradients_among_the_subnormals_are_found():
@@ -250,7 +256,9 @@ def test_the_logarithm_of_a_masked_probability_is_meant():
     for hidden in (-math.inf, torch.finfo(H).min):
         expect(lambda hidden=hidden: x.masked_fill(ILLEGAL, hidden).softmax(-1).log())
     expect(lambda: (x.softmax(-1) * ~ILLEGAL).log())
-    expect(lambda: (x * 12).masked_fill(ILLEGAL, -math.inf).softmax(-1).log(), "underflow", "softmax")
+    expect(
+        lambda: (x * 12).masked_fill(ILLEGAL, -math.inf).softmax(-1).log(), "underflow", "softmax"
+    )
     expect(lambda: (x.softmax(-1) * ~ILLEGAL).log().mean(), "nan", "log")
     expect(lambda: (1 - (x.abs() * 100).sigmoid()).log(), "nan", "log")
 
@@ -323,12 +331,16 @@ def test_a_full_table_changes_no_verdict(count):
 
 def test_a_callback_hears_of_findings_that_the_report_has_no_room_for():
     x, heard = full(300), []
-    report = halfwatch.run(lambda: (x * x, x.exp(), x.pow(2)), max_findings=1, callback=heard.append)[1]
+    report = halfwatch.run(
+        lambda: (x * x, x.exp(), x.pow(2)), max_findings=1, callback=heard.append
+    )[1]
     assert len(report.findings) == 1 and len(heard) == 3
 
 
 def test_the_manual_lists_what_the_code_assumes():
-    code = re.search(r"enum class Assumption[^{]*{(.*?)}", (ROOT / "src/verdict/proof.h").read_text(), re.S)[1]
+    code = re.search(
+        r"enum class Assumption[^{]*{(.*?)}", (ROOT / "src/verdict/proof.h").read_text(), re.S
+    )[1]
     manual = (ROOT / "docs/findings.md").read_text().split("## What is assumed")[1]
     names = re.findall(r"^ +(\w+),", code, re.M)
     assert names == re.findall(r"^\| `(\w+)`", manual, re.M)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import halfwatch
 from verdicts import H, expect, full
 
+
 def write_raw(target, source):
     """As a Triton kernel or an extension writes."""
     ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
