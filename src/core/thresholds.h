@@ -47,6 +47,9 @@ inline constexpr double kKernelNoise = 1e-5;
 /// moves those elements by far more than they lost.
 inline constexpr double kChanceZeros = 1e-3;
 
+/// Among fewer elements such zeros are so rare that it costs little to follow them.
+inline constexpr int64_t kLargeSum = int64_t{1} << 18;
+
 /// A zero in place of a value this large was not flushed: something failed inside the kernel.
 inline constexpr double kSurelyFits = 1e-3;
 

@@ -79,6 +79,7 @@ struct Op {
   }
   /// As rsqrt does, whose result a norm multiplies by.
   [[nodiscard]] bool inverts() const { return is(kPole) && !is(kDivides); }
+  [[nodiscard]] bool maps_elements() const { return is(kPointwise); }
   [[nodiscard]] bool uses_blas() const { return is(kMixes) && !is(kConvolves | kBackward); }
   /// Whether that output is only there for the backward pass.
   [[nodiscard]] bool is_auxiliary(size_t ordinal) const {

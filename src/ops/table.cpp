@@ -24,7 +24,7 @@ void add_roles(OpTable& table) {
   table.add("from_file set record_stream pin_memory _pin_memory _print _assert_async",
             kUnrepeatable);
   table.add("_backward", kTransparent);
-  table.add("__and__ __or__ __xor__ __iand__ __ior__", kPointwise);
+  table.add("__and__ __or__ __xor__ __iand__ __ior__ special_polygamma", kPointwise);
   table.add("tan", kNeedsDigits);
 }
 

@@ -25,7 +25,7 @@ at::Tensor doubles(at::IntArrayRef shape) { return at::empty(shape, at::kDouble)
 }  // namespace
 
 Replayer::Replayer(const Step& step, const Value& output, int64_t budget, const Limits* limit,
-                   bool in_parts)
+                   Grain grain)
     : step_(step),
       output_(output),
       budget_(budget),
@@ -38,12 +38,15 @@ Replayer::Replayer(const Step& step, const Value& output, int64_t budget, const 
   int64_t elements = output.numel;
   for (const Value& input : step.inputs) elements += input.numel;
   const std::optional<Split> split = step.model().split(call, tile_);
-  const bool whole = !split || (!in_parts && split->way == Split::Way::call && !split->ranks &&
-                                elements * kBytesPerElement <= budget);
+  const bool whole = !split || (grain == Grain::whole && split->way == Split::Way::call &&
+                                !split->ranks && elements * kBytesPerElement <= budget);
   split_ = whole ? unsplit(call) : *split;
   const Footprint most = footprint([](size_t /*input*/) { return true; });
-  if ((most.shared + most.each) * kBytesPerElement > budget)
-    split_ = step.model().split_further(call, std::move(split_));
+  const bool too_large = (most.shared + most.each) * kBytesPerElement > budget;
+  if (!too_large && grain != Grain::finest) return;
+  Split finer = step.model().split_further(call, split_);
+  if (too_large || (finer.way == Split::Way::moved && split_.output.inner_size() > 1))
+    split_ = std::move(finer);
 }
 
 const at::Tensor& Replayer::host(const Value& value) {

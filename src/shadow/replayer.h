@@ -35,10 +35,11 @@ class Replayer {
   /// these offsets of its storage, and returns whether any changed.
   using Correct = std::span<const Evaluator::Correction>;
 
+  /// The largest parts to use, if they fit the budget.
+  enum class Grain : uint8_t { whole, parts, finest };
+
   /// With `limit`, masks and clamps at that format's limit widen with the format.
-  /// Unless `in_parts`, an op that fits the budget is run whole.
-  Replayer(const Step& step, const Value& output, int64_t budget, const Limits* limit,
-           bool in_parts);
+  Replayer(const Step& step, const Value& output, int64_t budget, const Limits* limit, Grain grain);
 
   [[nodiscard]] int64_t parts() const { return split_.parts; }
   /// Whether a few parts cost about as much as all of them.

@@ -22,7 +22,10 @@ Use use_of(const Step& step, const Taint& taint, const TaintedOperand& operand) 
   if (step.recorded) return Use::consumed;
   const Value& output = step.outputs[0];
   if (output.dtype == at::kBool)
-    return step.handling(*operand.input).any(Handling::tests) ? Use::tested : Use::passed_over;
+    return step.handling(*operand.input).any(Handling::tests) &&
+                   taint.provenance->kind() != Kind::bad_input
+               ? Use::tested
+               : Use::passed_over;
   const int64_t viewed = non_finite(operand.stats);
   const bool all = operand.input->whole || (viewed > 0 && viewed >= non_finite(taint.stats));
   return all && !(step.op->is(kPicks) && !has_non_finite(output)) ? Use::consumed

@@ -28,10 +28,9 @@ bool any_handling(const Step& step, unsigned flags) {
                              [&](const Value& input) { return step.handling(input).any(flags); });
 }
 
-/// Whether there are no more zeros than chance leaves in sums of terms of both signs. In a small
-/// tensor they cost little to follow.
+/// Whether there are no more zeros than chance leaves in sums of terms of both signs.
 bool zeros_by_chance(int64_t zeros, int64_t elements, int64_t columns) {
-  return elements > kSmallTensor && zeros < std::min(elements / columns, columns) &&
+  return elements > kLargeSum && zeros < std::min(elements / columns, columns) &&
          zeros < kChanceZeros * elements;
 }
 

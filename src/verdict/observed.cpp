@@ -125,8 +125,12 @@ Range ObservedCall::range(size_t input) const {
              .mask_peak = peak(*stats) > most ? peak(*stats) : 0};
     if (const auto& taint = value.storage->stats_taint) range.mask_scale = taint->scale;
   } else if (value.floating()) {
-    range = within(limits(value.dtype).max);
-    range.least = limits(value.dtype).min_subnormal;
+    const Limits& format = limits(value.dtype);
+    const Lineage& lineage = value.storage->lineage;
+    range = within(lineage.mask ? std::min(lineage.unmasked, format.max) : format.max);
+    range.least = format.min_subnormal;
+    range.infinite = range.mask = lineage.mask;
+    range.mask_peak = lineage.mask ? format.max : 0;
   }
   if (!errs()) return range;
   std::tie(range.error, range.small) = errors[input];

@@ -53,6 +53,14 @@ void taint_outside(const Context& context, TaintedOperand& operand) {
                                                   bias ? Form::mask : Form::unknown);
 }
 
+/// Whether the op's output is still at the format's limit, where a clamp has left its operand.
+bool stays_at(const Limits& format, const Step& step) {
+  const Stats stats = stats_of(step.outputs[0]);
+  const Limits* const reached = limit_near(stats.min, stats.max);
+  return !step.recorded && !step.model().mixes(*step.op) && reached != nullptr &&
+         reached->max == format.max;
+}
+
 /// Lets go of the taints that the op does not meet.
 void drop_unmet(const Context& context, TaintedOperand& operand, Uses& uses) {
   const Step& step = context.observed.step;
@@ -81,8 +89,7 @@ void drop_unmet(const Context& context, TaintedOperand& operand, Uses& uses) {
     for (const Source& source : taint->sources_in(nullptr))
       context.say(source.provenance, cleared(*gone, Effect::discarded, &step));
     pass_over(taint, *gone);
-  } else if (taint->clipped_for != nullptr &&
-             (step.recorded || !step.handling(input).any(Handling::copies | Handling::clamps))) {
+  } else if (taint->clipped_for != nullptr && !stays_at(*taint->clipped_for, step)) {
     taint = nullptr;
   }
 }

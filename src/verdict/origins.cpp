@@ -44,13 +44,15 @@ Provenance Provenance::through(const Step& step, const std::optional<Trial>& tri
   return next;
 }
 
-bool Provenance::only_copied() const {
+bool Provenance::only_copied(bool or_mapped) const {
+  const auto keeps = [&](const Record& record) {
+    const std::vector<Parameter>& parameters = record.op->parameters;
+    return copies(record) || (or_mapped && record.op->maps_elements()) ||
+           (!parameters.empty() && parameters[0].handling.any(Handling::cleans_nan));
+  };
   const Hop* hop = last_.get();
-  while (hop != nullptr && copies(hop->record)) hop = hop->before.get();
-  const std::vector<Parameter>& parameters = origin_->record.op->parameters;
-  return hop == nullptr &&
-         (copies(origin_->record) ||
-          (!parameters.empty() && parameters[0].handling.any(Handling::cleans_nan)));
+  while (hop != nullptr && keeps(hop->record)) hop = hop->before.get();
+  return hop == nullptr && keeps(origin_->record);
 }
 
 void Provenance::write_trail() const {

@@ -65,7 +65,8 @@ class Provenance {
 
   /// The trail, one op longer.
   [[nodiscard]] Provenance through(const Step& step, const std::optional<Trial>& trial = {}) const;
-  [[nodiscard]] bool only_copied() const;
+  /// With `or_mapped`, pointwise ops count too.
+  [[nodiscard]] bool only_copied(bool or_mapped = false) const;
   /// Gives the origin this trail, and what has been tried along it.
   void write_trail() const;
 

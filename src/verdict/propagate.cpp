@@ -24,6 +24,14 @@ Bound own_bound(const Signs& signs) {
   return {only_scalar ? std::abs(*signs.flushed_scalar) : flush_limit(*signs.format), signs.coarse};
 }
 
+/// Whether its Inf or NaN came from outside, and is still in its own place. One in a model's weight
+/// is no missing value once it has been computed with.
+bool is_data(const Provenance& provenance) {
+  return provenance->kind() == Kind::bad_input &&
+         provenance.only_copied(
+             provenance->operands.at(provenance->diagnosis.operand).weight.empty());
+}
+
 /// An overflow that has made an output wrong, and may yet be drowned.
 bool is_pending(const Provenance& provenance) {
   return provenance->state == Origin::State::pending && provenance->kind() != Kind::underflow;
@@ -46,7 +54,8 @@ Flow Propagation::run(Signs signs) {
     if (!operand.shadow) continue;
     const ShadowTaint& taint = *operand.shadow;
     // The program expects an infinity from outside if it tests for one, or names its stand-in.
-    if (taint.stand_in != 0 && step_.handling(*operand.input).any(Handling::tests) &&
+    if (operand.sources.size() == 1 && step_.handling(*operand.input).any(Handling::tests) &&
+        is_data(operand.sources[0].provenance) &&
         !(output_.floating() && peak(stats_) >= kAtLimit * signs.format->max)) {
       context_.say(taint.provenance, cleared(Proof::assumed(Assumption::missing_value),
                                              Effect::missing_value, &step_));
@@ -54,8 +63,15 @@ Flow Propagation::run(Signs signs) {
       continue;
     }
     if (taint.clipped_for != nullptr && signs.format != nullptr && !signs.clips &&
-        signs.format->max == taint.clipped_for->max)
+        signs.format->max == taint.clipped_for->max) {
       open_clipped(operand);
+    } else if (taint.clipped_for != nullptr &&
+               std::ranges::any_of(operands_, [](const TaintedOperand& one) {
+                 return one.shadow && one.shadow->clipped_for == nullptr;
+               })) {
+      operand.shadow = nullptr;  // one taint cannot hold both
+      continue;
+    }
     Provenance fault;
     bool others = false;
     for (const Source& source : operand.sources) {
@@ -132,12 +148,12 @@ void Propagation::follow_stats(const TaintedOperand& operand, StatsTaint taint) 
     if (taint.form == Form::mask && output_.floating() && non_finite(stats_) > 0)
       taint.scale =
           std::min(taint.scale, ObservedCall(context_.observed, output_).result().mask_scale);
-    auto is = rule_on(
-        taint,
-        {handling, operand.stats, output_.floating() ? &stats_ : nullptr,
-         output_.dtype == at::kBool, output_.floating() ? limits(output_.dtype).max : 0,
-         provenance->kind(), provenance->kind() == Kind::bad_input && provenance.only_copied()},
-        &step_);
+    auto is =
+        rule_on(taint,
+                {handling, operand.stats, output_.floating() ? &stats_ : nullptr,
+                 output_.dtype == at::kBool, output_.floating() ? limits(output_.dtype).max : 0,
+                 provenance->kind(), is_data(provenance)},
+                &step_);
     taint.provenance = provenance.through(step_);
     if (std::holds_alternative<Carry>(is)) {
       if (taint.form == Form::mask && !only_neg_inf(stats_)) taint.form = Form::unknown;
@@ -181,7 +197,10 @@ void Propagation::open_mask() {
   const Provenance provenance = context_.open(
       &output_, {.cause = Cause::mask_overflow, .tried = {.constant = outweighs ? -constant : 0}});
   provenance->basis = Evidence::mask;
-  pass_on({{provenance}, Form::mask, /*masked=*/true}, stats_);
+  // Beside scores as large as itself, only finfo.min is surely a mask.
+  const bool masked =
+      range.peak() < kMaskMagnitude || given >= kAtLimit * limits(output_.dtype).max;
+  pass_on({{provenance}, Form::mask, masked}, stats_);
 }
 
 /// `taint` has the replay that found it, if one did.
@@ -224,7 +243,9 @@ void Propagation::follow_shadow(Signs signs) {
     all_known &= given.complete || given.stand_in != 0;
     deferred.signs.floor =
         std::max(deferred.signs.floor, error_floor(*given.provenance->diagnosis.format));
-    if (step_.handling(*operand.input).any(Handling::copies))
+    const bool reduces = step_.inputs.size() == 1 && output_.numel <= operand.input->numel &&
+                         !step_.op->maps_elements();
+    if (reduces || step_.handling(*operand.input).any(Handling::copies))
       taint->scale = std::max(taint->scale, given.scale);
     if (given.clipped_for != nullptr && signs.format != nullptr &&
         signs.format->max != given.clipped_for->max)

@@ -82,9 +82,17 @@ Replayer ShadowTaint::replayer() const {
       signs.saturates || std::ranges::any_of(deferred->candidates, [](const Candidate& one) {
         return one.provenance->kind() != Kind::underflow;
       });
+  // The smaller the parts, the better can the elements of two origins be told apart.
+  const auto serious = std::ranges::count_if(deferred->candidates, [&](const Candidate& one) {
+    return !one.provenance->minor && deferred->step->inputs[one.input].floating();
+  });
+  using Grain = Replayer::Grain;
+  const Grain grain = serious > 1 && serious == std::ssize(deferred->candidates) ? Grain::finest
+                      : budget_.shortcuts || deferred->candidates.size() > 1     ? Grain::parts
+                                                                                 : Grain::whole;
   const Limits* const format = signs.format != nullptr ? signs.format : &limits(Format::fp64);
   return {*deferred->step, deferred->step->outputs[deferred->output], budget_.bytes,
-          overflowed ? format : nullptr, budget_.shortcuts || deferred->candidates.size() > 1};
+          overflowed ? format : nullptr, grain};
 }
 
 Parts ShadowTaint::suspect_parts(Replayer& replayer) {

@@ -27,7 +27,8 @@ decltype(Outcome::is) rule_on(const StatsTaint& taint, const Consumption& use, c
     if (nan) return fault(Effect::decided_by_nan);
     return unknown;
   }
-  if (use.output == nullptr && nan) return fault(Effect::made_integer);
+  if (use.output == nullptr && nan && !handling.any(Handling::cleans_nan))
+    return fault(Effect::made_integer);
   if (use.output != nullptr && handling.any(Handling::copies | Handling::skips) &&
       !(nan && handling.any(Handling::cleans_nan))) {
     const auto came = [](int64_t held, int64_t given) { return held > 0 ? given : 0; };

@@ -23,6 +23,8 @@ CLAMPS = {
     "hardtanh": lambda x, top: F.hardtanh(x, -top, top),
     "clamp_min": lambda x, top: x.clamp_min(-top).clamp_max(top),
     "minimum": lambda x, top: x.minimum(x.new_tensor(top)).maximum(x.new_tensor(-top)),
+    "round": lambda x, top: x.clamp(-top, top).round(),
+    "sign": lambda x, top: x.sign() * x.abs().clamp(max=top),
     "clip": lambda x, top: x.clip(-top, top).t().contiguous().t().float(),
 }
 

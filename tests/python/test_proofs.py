@@ -92,6 +92,13 @@ def test_each_origin_is_reported_for_its_own_elements():
     expect(lambda: (x.exp() * 400).neg()[1:], "overflow", "mul", allow="exp")
 
 
+def test_origins_stay_apart_in_a_concatenation():
+    x = full(300)
+    report = halfwatch.run(lambda: torch.cat([x * x, x.pow(2)]))[1]
+    assert [one.op for one in report.findings] == ["aten::mul", "aten::pow"]
+    expect(lambda: torch.stack([x * x, x.pow(2)])[1], "overflow", "pow")
+
+
 def test_a_score_that_overflows_with_its_mask_is_no_mask():
     def attend(q, k, v, mask):
         bias = q.float() @ k.float().mT + mask
@@ -162,6 +169,9 @@ def test_an_inf_that_the_program_replaces_is_meant():
         lambda: lse.masked_fill(lse.isinf(), -math.inf),
         lambda: lse.where(lse.isfinite(), -100),
         lambda: lse.nan_to_num(posinf=-100),
+        lambda: lse.double().nan_to_num(0, 1, -1),
+        lambda: lse.masked_fill(lse.abs() == math.inf, 0),
+        lambda: (y := lse * 2).where(y.isfinite(), 0),
     ):
         expect(lambda sane=sane: ((y := sane()) - y.amax(0)).exp())
 
@@ -249,6 +259,19 @@ def test_a_score_that_overflows_under_a_temperature_is_found():
     x[0, 0] = -50000
     expect(lambda: x.masked_fill(ILLEGAL, -65504) / 0.7, "overflow", "div")
     expect(lambda: full(-40000) * 2, "overflow", "mul")
+    expect(lambda: full(-40000, 2) + torch.tensor([-30000, 5], dtype=H), "overflow", "add")
+
+
+def test_rows_of_a_mask_are_opened_in_place():
+    x, allowed = randn(3, 50), torch.tensor([7])
+
+    def run():
+        mask = torch.full_like(x, -math.inf)
+        for row in mask:
+            row[allowed] = 0
+        return x + mask
+
+    expect(run)
 
 
 def test_the_logarithm_of_a_masked_probability_is_meant():
@@ -268,6 +291,7 @@ def test_a_confident_probability_is_meant_at_any_batch_size():
     expect(logit.sigmoid)
     expect(lambda: logit.sigmoid().float().item())
     expect(lambda: logits.softmax(-1)[:, 1].clone())
+    expect(lambda: logit.sigmoid().mean())
     expect(lambda: F.cross_entropy(logits, torch.tensor([0])))
     expect(lambda: logit.sigmoid() * 6e4, "underflow", "sigmoid")
     with halfwatch.watch() as watch:
