@@ -22,5 +22,6 @@ TABLE = {row[0].split(",")[-1]: row for row in (*_C.FLAGS, *OPTIONS)}
 
 def add(parser: argparse.ArgumentParser, flag: str, **own: Any) -> None:
     names, placeholder, text = TABLE[flag]
-    keywords = KINDS.get(placeholder, {}) | ({"metavar": placeholder} if placeholder else {}) | own
+    shown: dict[str, Any] = {"metavar": placeholder} if placeholder else {}
+    keywords = KINDS.get(placeholder, {}) | shown | own
     parser.add_argument(*names.split(","), help=text[0].lower() + text[1:], **keywords)

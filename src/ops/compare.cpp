@@ -5,9 +5,9 @@
 namespace halfwatch::detail {
 namespace {
 
-class Comparison final : public Kernel {
+class Comparing final : public Kernel {
  public:
-  Comparison() : Kernel(0, [](const OpCall& x) { return comparison_of(x.at(0), x.at(1)); }) {}
+  Comparing() : Kernel(0, [](const OpCall& x) { return comparison_of(x.at(0), x.at(1)); }) {}
 
   /// `x == inf` and `x != x` are tests for Inf and NaN.
   [[nodiscard]] Handling handling(const Op& /*op*/, Arguments args,
@@ -72,7 +72,7 @@ class Ranking final : public Kernel {
 }  // namespace
 
 void add_compare_family(OpTable& table) {
-  table.add("eq ne lt le gt ge", kPointwise, Comparison());
+  table.add("eq ne lt le gt ge", kPointwise, Comparing());
   table.add("isnan isinf isfinite isposinf isneginf", kPointwise,
             Kernel(Handling::tests, [](const OpCall& /*call*/) { return whole_numbers(0, 1); }));
   table.add("topk sort amax amin", kPicks | kExact, Ranking(/*values=*/true));

@@ -76,7 +76,8 @@ class Move : public OpModel {
       return input->floating() && input->dtype != call.output.dtype &&
              c10::elementSize(input->dtype) >= c10::elementSize(call.output.dtype);
     };
-    if (call.op.is(kCasts | kForeach) || combines(call.op, call.args) || !call.output.floating() ||
+    if (coarse.way == Split::Way::copy || call.op.is(kCasts | kForeach) ||
+        combines(call.op, call.args) || !call.output.floating() ||
         std::ranges::any_of(call.inputs, narrowed)) {
       return coarse;
     }

@@ -129,7 +129,7 @@ class Needs {
   }
 
   /// What is wrong with the range, as in "reaches 70000, ...", or nothing.
-  [[nodiscard]] std::string misfit(const Range& range, bool mask) const {
+  [[nodiscard]] std::string misfit(const Spread& range, bool mask) const {
     const double largest = mask ? range.max : range.peak();
     const Limits& format = *room_.format;
     if (largest > format.max) {
@@ -153,7 +153,7 @@ class Needs {
       const auto excuse = excused.find(from);
       if (!operand.read || from == node.unit || (excuse != excused.end() && excuse->second))
         continue;
-      const Range& range = facts(index).args[operand.position].range;
+      const Spread& range = facts(index).args[operand.position].range;
       const bool mask = units_.units[from].mask;
       if (const std::string why = misfit(range, mask); !why.empty()) {
         need(index, fmt::format("{} reads {} that {}", code(index).op->short_name(),

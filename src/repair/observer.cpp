@@ -118,7 +118,7 @@ Room::Room(at::ScalarType dtype, double margin_bits)
       least(format->min_normal * margin),
       lowest(-format->max / 2) {}
 
-void Range::add(const at::Tensor& tensor) {
+void Spread::add(const at::Tensor& tensor) {
   const Stats seen = stats(tensor);
   min = std::fmin(min, seen.min);
   max = std::fmax(max, seen.max);

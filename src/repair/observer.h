@@ -27,7 +27,7 @@ struct Room {
 };
 
 /// Of the finite elements of fp32 tensors, over all calls.
-struct Range {
+struct Spread {
   double min = 0;
   double max = 0;
   double min_abs = std::numeric_limits<double>::infinity();
@@ -39,7 +39,7 @@ struct Range {
 
 struct Facts {
   struct Argument {
-    Range range;
+    Spread range;
     std::optional<double> number;  // the largest in magnitude
     bool varies = false;           // as a number
     bool given = false;            // it is not None
@@ -50,7 +50,7 @@ struct Facts {
   struct Node {
     int64_t calls = 0;
     std::vector<Argument> args;
-    Range result;
+    Spread result;
     bool aliases = true;        // each result shared memory with an argument
     bool other_floats = false;  // it met fp64, complex or narrow tensors, or sparse ones
     double work = 0;            // multiplications in matmuls, convolutions and attention

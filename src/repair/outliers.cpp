@@ -29,7 +29,7 @@ Experiment::Planted outliers_to_plant(const Graph& graph, const Facts& facts, co
 }
 
 Facts with_ranges_of(Facts facts, const Facts& more) {
-  const auto cover = [](Range& range, const Range& other) {
+  const auto cover = [](Spread& range, const Spread& other) {
     range.min = std::min(range.min, other.min);
     range.max = std::max(range.max, other.max);
     range.faintest = std::min(range.faintest, other.faintest);

@@ -285,7 +285,7 @@ class Narrowing {
     double in = 0;
     double out = 0;
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
-      const Range& range = facts_.nodes[i].result;
+      const Spread& range = facts_.nodes[i].result;
       if (program_.graph.nodes[i].kind == Graph::Node::Kind::input && !units_.nodes[i].carries_mask)
         in = std::max(in, range.peak());
     }

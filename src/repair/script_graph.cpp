@@ -100,7 +100,7 @@ bool is_container(const c10::TypePtr& type) {
   return may_hold_tensors(type) && type->kind() != c10::TensorType::Kind;
 }
 
-bool is_data(jit::Value* value) {
+bool carries_data(jit::Value* value) {
   if (!may_hold_tensors(value->type()) || value->node()->kind() == prim::Uninitialized)
     return false;
   const auto constant = jit::toIValue(value);
@@ -124,13 +124,13 @@ class Reader {
   void read() {
     jit::Graph& code = *script_.code;
     for (jit::Value* input : code.inputs()) {
-      if (!is_data(input)) continue;
+      if (!carries_data(input)) continue;
       script_.graph.values[id(input)].external = true;
       add(Kind::input, code.param_node(), {}, {input});
     }
     read(code.block());
     for (size_t i = 0; i < code.outputs().size(); ++i) {
-      if (!is_data(code.outputs()[i])) continue;
+      if (!carries_data(code.outputs()[i])) continue;
       const size_t result = new_value(code.outputs()[i]->type());
       script_.graph.values[result].external = true;
       store(code.return_node(), {i}, result);
@@ -177,10 +177,10 @@ class Reader {
     }
     for (const size_t input : inputs) {
       node.args.emplace_back();
-      if (is_data(at->input(input))) node.args.back().push_back(id(at->input(input)));
+      if (carries_data(at->input(input))) node.args.back().push_back(id(at->input(input)));
     }
     for (jit::Value* output : outputs) {
-      if (!is_data(output)) continue;
+      if (!carries_data(output)) continue;
       node.results.push_back(id(output));
       place.results.push_back(output);
     }
@@ -203,8 +203,8 @@ class Reader {
           return node->kind() != prim::GetAttr && node->kind() != prim::SetAttr &&
                  input->type()->is_module();
         });
-        if (std::ranges::any_of(node->inputs(), is_data) ||
-            std::ranges::any_of(node->outputs(), is_data))
+        if (std::ranges::any_of(node->inputs(), carries_data) ||
+            std::ranges::any_of(node->outputs(), carries_data))
           read_node(node);
       }
       if (node->hasAttribute(module_key()))
@@ -216,7 +216,7 @@ class Reader {
     for (jit::Block* branch : node->blocks()) {
       read(branch);
       for (size_t i = 0; i < node->outputs().size(); ++i) {
-        if (is_data(node->output(i))) store(branch->return_node(), {i}, id(node->output(i)));
+        if (carries_data(node->output(i))) store(branch->return_node(), {i}, id(node->output(i)));
       }
     }
   }
@@ -226,7 +226,7 @@ class Reader {
     jit::Block* body = node->blocks()[0];
     const auto store_variables = [&](jit::Node* at, size_t first) {
       for (size_t i = 0; i < node->outputs().size(); ++i) {
-        if (!is_data(node->output(i))) continue;
+        if (!carries_data(node->output(i))) continue;
         const size_t variable = id(node->output(i));
         script_.ids[body->inputs()[i + 1]] = variable;
         store(at, {first + i}, variable);
@@ -288,7 +288,7 @@ class Reader {
     // TorchScript's own ops on lists, tuples, dicts and objects.
     const bool inserts = on_container && schema != nullptr && schema->is_mutable();
     if (inserts) store(node, positions(1, all.size()), id(node->input(0)));
-    if (std::ranges::any_of(outputs, is_data))
+    if (std::ranges::any_of(outputs, carries_data))
       add(Kind::view, node, inserts ? positions(0, 1) : all, outputs);
   }
 

@@ -30,7 +30,7 @@ bool is_written(const Graph::Node& node, size_t position) {
   return position < node.op->parameters.size() && node.op->parameters[position].written;
 }
 
-bool only_zeros_or(const Range& range, double huge) {
+bool only_zeros_or(const Spread& range, double huge) {
   return range.max <= 0 && range.min_abs >= huge;
 }
 

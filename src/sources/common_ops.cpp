@@ -123,12 +123,12 @@ void register_all(torch::Library& aten) {
 
 void register_common_ops(torch::Library& aten) {
   using namespace at::_ops;
-  register_all<add_Tensor, add_Scalar, addmm, any, bmm, clamp, clamp_Tensor, contiguous, div_Tensor,
-               div_Scalar, dropout, embedding, gelu, at::_ops::isinf, layer_norm, linear,
-               masked_fill_Scalar, matmul, mean_dim, mul_Tensor, mul_Scalar, neg, pow_Tensor_Scalar,
-               relu, reshape, rms_norm, rsqrt, scaled_dot_product_attention, sigmoid, silu,
-               softmax_int, sub_Tensor, at::_ops::tanh, to_dtype, type_as, where_self,
-               where_Scalar>(aten);
+  register_all<add_Tensor, add_Scalar, addmm, any, bmm, at::_ops::clamp, clamp_Tensor, contiguous,
+               div_Tensor, div_Scalar, at::_ops::dropout, embedding, gelu, at::_ops::isinf,
+               layer_norm, linear, masked_fill_Scalar, matmul, mean_dim, mul_Tensor, mul_Scalar,
+               neg, pow_Tensor_Scalar, relu, reshape, rms_norm, rsqrt, scaled_dot_product_attention,
+               sigmoid, silu, softmax_int, sub_Tensor, at::_ops::tanh, to_dtype, type_as,
+               where_self, where_Scalar>(aten);
 }
 
 }  // namespace halfwatch::detail

@@ -281,8 +281,8 @@ void ShadowTaint::replay_all(c10::function_ref<Provenance(Own, const Source&)> o
   singular = {};
   harm = Harm::none;
   for (Source& source : sources) source = {source.provenance};
-  complete = replay(parts_of, suspect_parts(parts_of));
-  surveyed = true;
+  surveyed = false;  // should the replay fail, its sources have no trails
+  const bool fitted = replay(parts_of, suspect_parts(parts_of));
   // A wrong index or condition can change what it chooses by any amount.
   bound = deferred->signs.format == nullptr && measured_.error > 0 ? Bound{HUGE_VAL, HUGE_VAL}
                                                                    : measured_;
@@ -291,6 +291,8 @@ void ShadowTaint::replay_all(c10::function_ref<Provenance(Own, const Source&)> o
       sources[own].provenance = open(own, sources[own]);
   }
   trace_sources(parts_of);
+  surveyed = true;
+  complete = fitted;
 }
 
 void ShadowTaint::replay_a_sample() {

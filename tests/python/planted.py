@@ -1,4 +1,4 @@
-"""Plants range faults around every op of PyTorch's op database, and checks the verdicts against float64.
+"""Plants range faults around every op of PyTorch's op database, and holds verdicts to float64.
 
     python planted.py [--seed N] [--samples N] [--show N] [OP ...]
 
@@ -29,7 +29,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import halfwatch
 
 H, D = torch.float16, torch.float64
-# These return garbage, are given or test for NaN and Inf on purpose, or jump at the least change of an operand.
+# These return garbage, are given or test for NaN and Inf on purpose,
+# or jump at the least change of an operand.
 SKIPPED = (
     "empty",
     "resize",

@@ -106,6 +106,12 @@ def test_with_no_budget_a_fault_is_found_or_unsettled(case):
     assert report.first or "unsettled" in report.unobserved[0].reason, report
 
 
+@pytest.mark.parametrize("budget", [0, 100, 2000])
+@over([case for case in WATCHED if case.kind in ("overflow", "underflow", "collapse")])
+def test_with_a_small_budget_a_faulty_result_is_not_ok(case, budget, mode):
+    assert not halfwatch.run(case.build(), replay_bytes=budget)[1].ok
+
+
 @over([case for case in FIELD if case.kind == "precision_loss"])
 def test_compare_blames_the_rounding_behind_an_exception(case):
     with pytest.raises(IndexError):

@@ -84,7 +84,7 @@ def in_fp32(report, last):
 
 
 def changes(report):
-    """Yields (a name, a context to run the case in, its dtype) for each change that the line names."""
+    """Yields (a name, a context to run the case in, its dtype) for each change in the line."""
     line, op = report.first.remedy, report.first.op.removeprefix("aten::")
     if found := re.search(r"compute \w+(?: \.\. (\w+))? in fp32", line):
         yield "fp32", in_fp32(report, found[1]), None

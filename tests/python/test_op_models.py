@@ -1,4 +1,4 @@
-"""Each op's model makes claims about its output. These tests try to refute them, on PyTorch's own samples."""
+"""Tries to refute what each op's model claims of its output, on PyTorch's own samples."""
 
 import itertools
 import math
