@@ -1,4 +1,4 @@
-"""While a thread is watched, torch.compile gives it twins of its compiled code, with probes."""
+"""While a thread is watched, torch.compile gives it instrumented copies of its compiled code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +10,12 @@ from . import _C
 from ._patches import HOOK_KEYS, Patch, inductor, ran_eagerly, reach_compiler
 
 _FRAMES: Any = torch._C._dynamo.eval_frame
-# Where dynamo can keep twins apart, they do not count toward the program's own recompile limit.
-_TWINS_REGION = 1 << 30
+# Where dynamo can keep the copies apart, they do not count toward the program's own recompile limit.
+_INSTRUMENTED_REGION = 1 << 30
 
 
 class _ProbedBackend:
-    """Dynamo keeps compiled code by its back end, and so never takes a twin for the original."""
+    """Dynamo keeps compiled code by its back end, and so never takes a copy for the original."""
 
     __name__ = compiler_name = "inductor_with_probes"
 
@@ -39,7 +39,7 @@ class _ProbedBackend:
         return run
 
 
-class _Twin:
+class _Instrumented:
     """Dynamo's callback for a frame that it has no code for."""
 
     def __init__(self, callback: Any, backend: Any) -> None:
@@ -61,7 +61,7 @@ def _backend_of(callback: Any) -> Any:
     return callback
 
 
-def _twin_of(callback: Any) -> _Twin | str | None:
+def _instrumented_of(callback: Any) -> _Instrumented | str | None:
     """Or else a warning, or None for a back end that runs its graphs eagerly anyway."""
     backend = _backend_of(callback)
     name = getattr(backend, "compiler_name", getattr(backend, "__name__", type(backend).__name__))
@@ -70,7 +70,7 @@ def _twin_of(callback: Any) -> _Twin | str | None:
         return None
     try:
         if inductor().is_inductor(backend):
-            return _Twin(callback, backend)
+            return _Instrumented(callback, backend)
     except (_C.Error, AttributeError) as error:
         return ran_eagerly(error)
     return ran_eagerly(f"probes cannot attach to the back end {name}")
@@ -90,19 +90,19 @@ def _watched_callback(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return chosen
         if isinstance(chosen, convert_frame.CatchErrorsWrapper):
             callback = chosen  # the stance may have forced a back end
-        if "halfwatch_twin" not in vars(callback):
+        if "halfwatch_instrumented" not in vars(callback):
             with torch._C._ExcludeDispatchKeyGuard(HOOK_KEYS):  # it imports Inductor
-                callback.halfwatch_twin = _twin_of(callback)
-        twin = callback.halfwatch_twin
-        if not isinstance(twin, _Twin):
-            if twin is not None:
-                _C.declare_warning(twin)
+                callback.halfwatch_instrumented = _instrumented_of(callback)
+        instrumented = callback.halfwatch_instrumented
+        if not isinstance(instrumented, _Instrumented):
+            if instrumented is not None:
+                _C.declare_warning(instrumented)
             _count_as_compiled()
             return None
         reach_compiler()
         if set_region := getattr(_FRAMES, "set_eval_frame_isolate_recompiles_id", None):
-            set_region(_TWINS_REGION + 1 + set_region(-1))  # the caller puts it back
-        return twin
+            set_region(_INSTRUMENTED_REGION + 1 + set_region(-1))  # the caller puts it back
+        return instrumented
 
     return callback_from_stance
 

@@ -19,10 +19,10 @@ def _wrapped_body(node: Node) -> int | None:
 
 
 def copy_node(node: Node, into: torch.fx.Graph, copies: dict[Node, Any]) -> Node:
-    twin = into.node_copy(node, copies.__getitem__)
+    copy = into.node_copy(node, copies.__getitem__)
     if node.op == "placeholder":  # torch.fx would rename one such as `input`
-        twin.name = node.name
-    return twin
+        copy.name = node.name
+    return copy
 
 
 def flattened(root: torch.fx.GraphModule) -> torch.fx.Graph:

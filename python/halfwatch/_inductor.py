@@ -672,14 +672,14 @@ def compile_graph(backend: Any, graph: torch.fx.GraphModule, inputs: Any) -> Any
     parts = (part for part in graph.modules() if isinstance(part, torch.fx.GraphModule))
     names = [(module_of(node), lines_of(node)) for part in parts for node in part.graph.nodes]
     tag = hashlib.sha256(_own_source() + ascii(names).encode()).hexdigest()
-    twin = copy.copy(backend)
+    instrumented = copy.copy(backend)
     # A replayed CUDA graph would skip the probes.
-    twin.config = _with_probes(backend.config, tag) | {"triton.cudagraphs": False}
+    instrumented.config = _with_probes(backend.config, tag) | {"triton.cudagraphs": False}
     # The backward graph is compiled now, while Inductor is patched.
     backward = {"force_non_lazy_backward_lowering": True, "donated_buffer": False}
     try:
         with _probing(), torch._functorch.config.patch(backward):
-            return twin(graph, inputs)
+            return instrumented(graph, inputs)
     except InductorError as error:
         raise _C.Error(f"Inductor failed: {error.inner_exception}") from error
     except (AttributeError, TypeError) as error:

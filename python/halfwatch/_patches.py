@@ -123,7 +123,7 @@ def _dynamo() -> Any:
     return importlib.import_module("._dynamo", __package__)
 
 
-def _install_twins(patch: Patch) -> None:
+def _install_instrumented(patch: Patch) -> None:
     try:
         _dynamo().install(patch)
     except (ImportError, AttributeError) as error:
@@ -146,13 +146,17 @@ def _watch_graphs(patch: Patch) -> None:
         inductor().watch_graphs(patch)
 
 
-_twins, _stance, _graphs = Patch(_install_twins), Patch(_force_eager), Patch(_watch_graphs)
+_instrumented, _stance, _graphs = (
+    Patch(_install_instrumented),
+    Patch(_force_eager),
+    Patch(_watch_graphs),
+)
 
 
 def reach_compiler(now: bool = False) -> None:
     """Patches as much of torch.compile as is loaded. Importing it would take seconds."""
     if now or "torch._dynamo" in sys.modules:
-        watching.include(_twins)
+        watching.include(_instrumented)
         eager.include(_stance)
     if "torch._inductor.output_code" in sys.modules:
         watching.include(_graphs)

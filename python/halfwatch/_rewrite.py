@@ -168,10 +168,10 @@ class Source:
         code = torch.fx.Graph()
         copies: dict[Node, Node] = {}
         for node in self.code.nodes:
-            twin = copies[node] = _fx.copy_node(node, code, copies)
+            copied = copies[node] = _fx.copy_node(node, code, copies)
             if node in self._values and conversion.is_narrow(self._values[node]):
-                twin.meta["val"] = _fx.retyped(node.meta["val"], conversion.narrow)
-                twin.meta.pop("tensor_meta", None)
+                copied.meta["val"] = _fx.retyped(node.meta["val"], conversion.narrow)
+                copied.meta.pop("tensor_meta", None)
         writer = _Writer(
             code, conversion, {value: copies[node] for node, value in self._values.items()}
         )

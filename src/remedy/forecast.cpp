@@ -1,6 +1,6 @@
-// forecast(): wherever a value would not fit the target format, the op gets a twin in that format,
-// and so do the ops that read it. A second analyzer watches the twins, so a forecast clears and
-// blames by the same rules as a real run.
+// forecast(): wherever a value would not fit the target format, the op is simulated in that format,
+// and so are the ops that read it. A second analyzer watches the simulation, so a forecast clears
+// and blames by the same rules as a real run.
 
 #include <ATen/TensorOperators.h>
 #include <fmt/format.h>
@@ -26,7 +26,7 @@ double largest_of(const Stats& stats, bool mask) {
                 : peak(stats);
 }
 
-struct Twin : Shadowed {
+struct Simulated : Shadowed {
   using Shadowed::Shadowed;
 
   bool wide = false;       // the model keeps it in fp32 on purpose
@@ -47,7 +47,7 @@ class Forecast final : public Analysis {
 
   void before(Step& step) override {
     if (step.op->is(kMutates) && !step.op->is(kAllocates))
-      prepared_.emplace(step.serial, twin_step(step));
+      prepared_.emplace(step.serial, narrow_step(step));
   }
 
   void after(Step& step) override {
@@ -55,21 +55,21 @@ class Forecast final : public Analysis {
     const NoHookGuard no_hook;
     if (step.outputs.empty()) return note_cast(step);
     if (step.op->is(kAllocates | kCollective)) {
-      for (const Value& output : step.outputs) twins_.forget(output.tensor);
+      for (const Value& output : step.outputs) simulated_.forget(output.tensor);
       return;
     }
     Observed(step, &session_.scanner).trace();
     const bool wide = stays_wide(step);
     const bool sound = check_operands(step, wide);
-    bool wanted = std::ranges::any_of(step.inputs,
-                                      [&](const Value& input) { return twins_.has(input.tensor); });
+    bool wanted = std::ranges::any_of(
+        step.inputs, [&](const Value& input) { return simulated_.has(input.tensor); });
     bool broken = !sound || step.opaque;
     for (Value& output : step.float_outputs()) {
       if (!output.ticket.stats) return;
       const Stats& stats = *output.ticket.stats;
-      Twin& twin = *twins_[output.tensor];
-      twin.checked = true;
-      twin.wide = wide;
+      Simulated& state = *simulated_[output.tensor];
+      state.checked = true;
+      state.wide = wide;
       const double largest = largest_of(stats, output.mask);
       // What fails already is for the watch itself to report.
       broken |= stats.nan > 0 || (infinite(stats) > 0 && !output.mask);
@@ -83,17 +83,17 @@ class Forecast final : public Analysis {
       if (!step.op->is(kCopies)) analyzer_.note_near_miss(step, output, largest, format_);
     }
     if ((wanted || (!wide && needs_kernel(step))) && !broken) {
-      Step twin = early ? std::move(early.mapped()) : twin_step(step);
-      simulate(step, twin, wide);
+      Step simulation = early ? std::move(early.mapped()) : narrow_step(step);
+      simulate(step, simulation, wide);
     } else {
-      for (const Value& output : step.outputs) twins_.forget(output.tensor);
+      for (const Value& output : step.outputs) simulated_.forget(output.tensor);
     }
   }
 
   void finish() override {
-    twins_.sweep();
+    simulated_.sweep();
     analyzer_.finish();
-    twins_.clear();
+    simulated_.clear();
     storages_.clear();
   }
 
@@ -115,9 +115,9 @@ class Forecast final : public Analysis {
   void note_cast(const Step& step) {
     if (has_narrow_ || narrows_all_) return;
     if (!step.op->is(kCasts) || step.inputs.empty() || !step.inputs[0].floating()) return;
-    Twin& twin = *twins_[step.inputs[0].tensor];
-    twin.just_cast = !twin.wide && asks_for_fp32(step);
-    twin.checked &= !std::exchange(twin.wide, false);
+    Simulated& state = *simulated_[step.inputs[0].tensor];
+    state.just_cast = !state.wide && asks_for_fp32(step);
+    state.checked &= !std::exchange(state.wide, false);
   }
 
   static std::vector<at::Tensor> in_fp64(const Op& op, Arguments args) {
@@ -129,9 +129,9 @@ class Forecast final : public Analysis {
     if (step.float_outputs().empty()) return false;
     ptrdiff_t wide = 0;
     for (const Value& input : step.float_inputs()) {
-      Twin& twin = *twins_[input.tensor];
+      Simulated& state = *simulated_[input.tensor];
       // A mask is cast to the dtype of the scores, which says nothing of what that will be.
-      wide += (std::exchange(twin.just_cast, false) && !input.mask) || twin.wide ? 1 : 0;
+      wide += (std::exchange(state.just_cast, false) && !input.mask) || state.wide ? 1 : 0;
     }
     const size_t bytes = encoding(format_of(step.float_outputs().front().dtype).value()).bytes;
     if (narrows_all_) return bytes > 4;
@@ -146,10 +146,10 @@ class Forecast final : public Analysis {
   bool check_operands(Step& step, bool wide) {
     bool sound = true;
     for (Value& input : step.float_inputs()) {
-      Twin& twin = *twins_[input.tensor];
+      Simulated& state = *simulated_[input.tensor];
       const at::Tensor tensor = intact(step, input);
-      if (twin.checked || (!tensor.defined() && !input.ticket.stats)) continue;
-      twin.checked = input.whole;
+      if (state.checked || (!tensor.defined() && !input.ticket.stats)) continue;
+      state.checked = input.whole;
       const Stats stats = *Observed(step, &session_.scanner).exactly(input);
       const double largest = largest_of(
           stats, input.storage->lineage.mask || stats.neg_inf > 0 || stats.min <= -kWideLimit);
@@ -185,7 +185,7 @@ class Forecast final : public Analysis {
     return wide.where(~marks, wide.sign() * format_.max).to(target_);
   }
 
-  Value twin_value(const at::Tensor& narrow, const Value& real) {
+  Value narrow_value(const at::Tensor& narrow, const Value& real) {
     Value value(narrow, storages_[narrow], real.position, real.item);
     value.output = real.output;
     if (value.floating()) value.ticket.stats = session_.scanner.scan(narrow);
@@ -202,52 +202,52 @@ class Forecast final : public Analysis {
   }
 
   /// The step with its operands as the converted model would have them.
-  Step twin_step(const Step& step) {
+  Step narrow_step(const Step& step) {
     const NoHookGuard no_hook;
-    Step twin(*step.op);
-    twin.serial = ++serial_;
-    twin.kept = std::make_shared<Step::Kept>();
-    twin.kept->scalars = step.scalars();
+    Step simulation(*step.op);
+    simulation.serial = ++serial_;
+    simulation.kept = std::make_shared<Step::Kept>();
+    simulation.kept->scalars = step.scalars();
     const std::vector<c10::IValue> args =
         arguments_with(step, [&](const Value* input, const at::Tensor& operand, size_t) {
           if (input == nullptr || step.opaque) return operand;
-          const bool kept = !input->floating() || twins_[operand]->wide ||
+          const bool kept = !input->floating() || simulated_[operand]->wide ||
                             operand.itemsize() == 8 || (has_narrow_ && operand.itemsize() == 4);
-          const at::Tensor narrow = twins_.has(operand) ? twins_.values(operand)
-                                    : kept              ? operand.clone()
-                                                        : narrowed(operand);
-          twin.inputs.push_back(twin_value(narrow, *input));
+          const at::Tensor narrow = simulated_.has(operand) ? simulated_.values(operand)
+                                    : kept                  ? operand.clone()
+                                                            : narrowed(operand);
+          simulation.inputs.push_back(narrow_value(narrow, *input));
           return narrow;
         });
-    twin.kept->args.assign(args.begin(), args.end());
-    twin.args = twin.kept->args;
-    return twin;
+    simulation.kept->args.assign(args.begin(), args.end());
+    simulation.args = simulation.kept->args;
+    return simulation;
   }
 
-  void simulate(const Step& step, Step& twin, bool wide) {
-    twin.index = step.index;
-    twin.scope = step.scope;
-    twin.frame = step.frame;
-    twin.backward = step.backward;
-    twin.excluded = step.excluded;
+  void simulate(const Step& step, Step& simulation, bool wide) {
+    simulation.index = step.index;
+    simulation.scope = step.scope;
+    simulation.frame = step.frame;
+    simulation.backward = step.backward;
+    simulation.excluded = step.excluded;
     const bool differs = std::ranges::any_of(
-        step.inputs, [&](const Value& input) { return twins_.has(input.tensor); });
+        step.inputs, [&](const Value& input) { return simulated_.has(input.tensor); });
     std::vector<at::Tensor> results;
-    if (!wide && needs_kernel(step)) results = try_op(*step.op, twin.args.vec());
-    if (results.empty() && differs) results = in_fp64(*step.op, twin.args);
+    if (!wide && needs_kernel(step)) results = try_op(*step.op, simulation.args.vec());
+    if (results.empty() && differs) results = in_fp64(*step.op, simulation.args);
     for (const Value& output : step.outputs) {
-      Twin& state = *twins_[output.tensor];
+      Simulated& state = *simulated_[output.tensor];
       at::Tensor values = counterpart(results, output);
       if (!values.defined()) values = output.tensor;
       state.shadow.emplace(output.tensor,
                            wide || !output.floating() ? values.to(output.dtype) : narrowed(values));
-      twin.outputs.push_back(twin_value(state.shadow->view(output.tensor), output));
+      simulation.outputs.push_back(narrow_value(state.shadow->view(output.tensor), output));
     }
-    analyzer_.analyze(twin);
+    analyzer_.analyze(simulation);
     for (size_t i = 0; i < step.outputs.size(); ++i) {
-      const Storage& judged = *twin.outputs[i].storage;
+      const Storage& judged = *simulation.outputs[i].storage;
       const bool masks = judged.lineage.mask && infinite(*judged.stats) > 0;
-      if (!judged.tainted() && !masks) twins_.forget(step.outputs[i].tensor);
+      if (!judged.tainted() && !masks) simulated_.forget(step.outputs[i].tensor);
     }
   }
 
@@ -256,8 +256,8 @@ class Forecast final : public Analysis {
   bool narrows_all_;
   const Limits& format_;
   Analyzer analyzer_;
-  Shadows<Twin> twins_;
-  Storages storages_;  // the twins' own
+  Shadows<Simulated> simulated_;
+  Storages storages_;  // the simulation's own
   std::map<int64_t, Step> prepared_;
   int64_t serial_ = 0;
   bool has_narrow_ = false;  // the run is in 16 bits, so whatever it has in fp32 is so on purpose

@@ -92,7 +92,7 @@ STEPS = [
     (1, ["{a}.to(W)", "{p}.mul({k})", "{q}.to(H)"]),
     (1, ["{A}.to(W)", "{p}.softmax(-1)", "{q}.to(H)"]),
 ]
-TWINS = [
+HAVE_IN_PLACE = [
     "add",
     "sub",
     "mul",
@@ -279,21 +279,21 @@ def same_bits(a, b):
 
 
 def in_place(program):
-    """Each program with one op swapped for its twin, if the result keeps its bits."""
+    """Each program with one op swapped for its in-place form, if the result keeps its bits."""
     inputs, lines = program
     result = function(program)()
     for i, (name, expr) in enumerate(lines):
         match = re.match(r"([xv]\d+)\.(\w+)\(", expr)
         if (
             not match
-            or match[2] not in TWINS
+            or match[2] not in HAVE_IN_PLACE
             or any(match[1] in uses(e) for _, e in lines[i + 1 :])
         ):
             continue
-        twin = inputs, [*lines[:i], (name, expr.replace("(", "_(", 1)), *lines[i + 1 :]]
+        variant = inputs, [*lines[:i], (name, expr.replace("(", "_(", 1)), *lines[i + 1 :]]
         try:
-            if same_bits(function(twin)(), result):
-                yield twin
+            if same_bits(function(variant)(), result):
+                yield variant
         except RuntimeError:
             pass
 
@@ -330,11 +330,11 @@ def failures(program, only=None):
         elif other.first and report.first and blamed(other) != blamed(report):
             found.setdefault(f"{name}: other op blamed", variant)
 
-    for twin in in_place(program):
-        at_once = watched(twin)[1]
-        flips("in-place", at_once, twin)
-        if at_once.ok == report.ok and (late := watched(twin, 3)[1]).ok != report.ok:
-            flips("late and in-place", late, twin)
+    for variant in in_place(program):
+        at_once = watched(variant)[1]
+        flips("in-place", at_once, variant)
+        if at_once.ok == report.ok and (late := watched(variant, 3)[1]).ok != report.ok:
+            flips("late and in-place", late, variant)
     flips("late", watched(program, 3)[1], program)
     with without_shortcuts():
         flips("no shortcuts", watched(program)[1], program)

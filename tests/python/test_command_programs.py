@@ -97,7 +97,7 @@ def test_the_threads_of_a_script_are_watched(script, text):
     assert (code, "overflow in aten::mul" in err, "script.py:" in err) == (1, True, True), err
 
 
-def test_printing_a_tensor_does_not_acquit_its_inf(script):
+def test_printing_a_tensor_does_not_clear_its_inf(script):
     code, out, err = script("y = x.clone()\ny[0] = 1\nprint((y * y)[:2])")
     assert (code, "[1., inf]" in out, "overflow in aten::mul" in err) == (1, True, True), err
 
