@@ -50,7 +50,7 @@ const Limits* limits(std::string_view name) {
 
 double decode(Format format, uint64_t magnitude) { return value_of(encoding(format), magnitude); }
 
-[[gnu::hot]] Stats to_stats(const Tally& tally, Format format, int64_t count, int64_t repeat) {
+Stats to_stats(const Tally& tally, Format format, int64_t count, int64_t repeat) {
   const Encoding& e = kEncodingOf[static_cast<size_t>(format)];
   Stats stats;
   stats.numel = count * repeat;

@@ -35,8 +35,7 @@ constinit thread_local ThreadObjects objects;
 
 [[gnu::always_inline]] inline std::shared_ptr<c10::SafePyObject>* slot() {
   Map* map = objects.map;
-  if (map == nullptr) [[unlikely]]
-    map = find_objects();
+  if (map == nullptr) map = find_objects();
   if (map == nullptr) return nullptr;
   for (auto& [name, object] : *map) {
     if (name.size() == kKey.size() && std::memcmp(name.data(), kKey.data(), kKey.size()) == 0)
@@ -47,12 +46,12 @@ constinit thread_local ThreadObjects objects;
 
 }  // namespace
 
-[[gnu::hot]] std::shared_ptr<Frame> top_frame() {
+std::shared_ptr<Frame> top_frame() {
   const auto* const top = slot();
   return top != nullptr ? std::static_pointer_cast<Frame>(*top) : nullptr;
 }
 
-[[gnu::hot]] void set_top_frame(std::shared_ptr<Frame> frame) {
+void set_top_frame(std::shared_ptr<Frame> frame) {
   if (auto* const top = slot()) {
     // The old frame may own Python objects, whose destructors must find the new one in place.
     const std::shared_ptr<c10::SafePyObject> old = std::exchange(*top, std::move(frame));
@@ -61,11 +60,10 @@ constinit thread_local ThreadObjects objects;
   }
 }
 
-[[gnu::hot]] const Frame* current_frame() {
+const Frame* current_frame() {
   const auto* const held = slot();
   const auto* const top = held != nullptr ? static_cast<const Frame*>(held->get()) : nullptr;
-  if (top == nullptr || !top->for_other_tasks) [[likely]]
-    return top;
+  if (top == nullptr || !top->for_other_tasks) return top;
   const std::shared_ptr<Frame> own = own_task_frame();
   return own ? own.get() : top->for_other_tasks.get();
 }

@@ -19,10 +19,9 @@ at::Tensor local_part(const at::Tensor& tensor) {
   return part.defined() ? local_part(part) : tensor;
 }
 
-[[gnu::hot]] std::unique_lock<std::mutex> lock_politely(std::mutex& mutex) {
+std::unique_lock<std::mutex> lock_politely(std::mutex& mutex) {
   std::unique_lock lock(mutex, std::try_to_lock);
-  if (lock) [[likely]]
-    return lock;
+  if (lock) return lock;
   if (host() != nullptr) {
     host()->unlocked([&] { lock.lock(); });
   } else {

@@ -29,8 +29,8 @@ InferredNames::Source InferredNames::source_of(const at::Tensor& tensor) const {
   return -reinterpret_cast<intptr_t>(storage) - 1;
 }
 
-[[gnu::hot, gnu::flatten]] NamePtr InferredNames::name(const ModuleIndex& index, const Call& call,
-                                                       Arguments results) {
+[[gnu::flatten]] NamePtr InferredNames::name(const ModuleIndex& index, const Call& call,
+                                             Arguments results) {
   const ModuleIndex::Weight* weight = nullptr;
   Sources inputs;
   for_each_input(call.op, call.args, [&](const at::Tensor& tensor, size_t /*position*/) {
@@ -68,8 +68,7 @@ InferredNames::Source InferredNames::source_of(const at::Tensor& tensor) const {
 
 /// Walks back from the scaled tensor, claiming each stretch of pointwise ops and reductions that
 /// holds a reduction and starts from a single tensor.
-[[gnu::hot, gnu::noinline]] void InferredNames::claim_norm(Source scaled,
-                                                           const std::string& module) {
+[[gnu::noinline]] void InferredNames::claim_norm(Source scaled, const std::string& module) {
   Sources frontier = {scaled};
   Sources stretch;
   bool reduces = false;
@@ -96,7 +95,7 @@ InferredNames::Source InferredNames::source_of(const at::Tensor& tensor) const {
   }
 }
 
-[[gnu::hot, gnu::noinline]] void InferredNames::settle_as(std::string_view module) {
+[[gnu::noinline]] void InferredNames::settle_as(std::string_view module) {
   for (const Waiting& waiting : waiting_) settle_name(*waiting.name, module);
   waiting_.clear();
 }

@@ -26,8 +26,8 @@ void ModuleIndex::list() const {
   }
 }
 
-[[gnu::hot]] const ModuleIndex::Weight* ModuleIndex::find(const c10::StorageImpl* storage,
-                                                          int64_t offset) const {
+const ModuleIndex::Weight* ModuleIndex::find(const c10::StorageImpl* storage,
+                                             int64_t offset) const {
   const std::vector<Weight>& all = weights();
   const auto found = by_storage_.find(storage);
   if (found == by_storage_.end()) return nullptr;

@@ -18,16 +18,15 @@ class Namer {
 
   [[nodiscard]] const ModuleIndex* model() const { return index_.get(); }
 
-  [[gnu::hot]] NamePtr name(const Call& call, Arguments results) {
+  NamePtr name(const Call& call, Arguments results) {
     const NamePtr& scope = call.frame.scope;
-    if (call.frame.compiled) [[unlikely]]
-      return scope;
+    if (call.frame.compiled) return scope;
     const bool scripted = index_ && index_->naming() == ModuleTree::Naming::by_torchscript;
     NamePtr name = scripted ? script_name(*index_) : nullptr;
     if (!name) {
       // Checkpointing calls modules again inside the backward pass, and those name their own ops.
       const NamePtr* forward = module_of(scope) ? nullptr : forward_.find(scripted);
-      if (forward != nullptr) [[unlikely]] {
+      if (forward != nullptr) {
         inferred_.settle();
         name = within_scope(scope, module_of(*forward));
       } else {
@@ -51,8 +50,7 @@ class Namer {
   }
 
   static NamePtr within_scope(const NamePtr& scope, NamePtr module) {
-    if (!scope) [[likely]]
-      return module;
+    if (!scope) return module;
     return std::make_shared<Name>(
         Name{.text = scope->text, .is_scope = true, .module = std::move(module)});
   }

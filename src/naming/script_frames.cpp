@@ -106,7 +106,7 @@ std::optional<InterpreterLayout> find_layout() {
 
 }  // namespace
 
-[[gnu::hot]] std::span<const ScriptFrame> script_frames() {
+std::span<const ScriptFrame> script_frames() {
   static const std::optional<InterpreterLayout> layout = find_layout();
   thread_local const void* const* interpreter = nullptr;
   if (interpreter == nullptr) {

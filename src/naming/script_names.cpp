@@ -125,7 +125,7 @@ const NamePtr& by_call_site(const ModuleIndex& index, const std::vector<NamePtr>
 
 }  // namespace
 
-[[gnu::hot]] NamePtr script_name(const ModuleIndex& index) {
+NamePtr script_name(const ModuleIndex& index) {
   constexpr size_t kMostInstructions = size_t{1} << 18;
   ModuleIndex::ScriptPaths& paths = index.script_paths;
   const auto frames = script_frames();

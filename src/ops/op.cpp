@@ -236,9 +236,7 @@ void for_each_tensor_in(const c10::IValue& container,
   for (const c10::IValue& item : items) for_each_tensor(item, fn);
 }
 
-[[gnu::hot]] const Op& classify(const c10::OperatorHandle& handle) {
-  return Registry::instance().find(handle);
-}
+const Op& classify(const c10::OperatorHandle& handle) { return Registry::instance().find(handle); }
 
 Op describe(const c10::FunctionSchema& schema) {
   return make_op(schema, c10::Dispatcher::singleton().findSchema(schema.operator_name()));

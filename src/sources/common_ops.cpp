@@ -94,8 +94,7 @@ struct Kernel<Aten, at::Tensor(First, Rest...)> {
     static const Op& op =
         classify(c10::Dispatcher::singleton().findSchemaOrThrow(Aten::name, Aten::overload_name));
     const PassiveObserver observer(op, keys);
-    if (!observer) [[unlikely]]
-      return by_fallback(op, keys, Boxed(first, rest...).values);
+    if (!observer) return by_fallback(op, keys, Boxed(first, rest...).values);
     const c10::impl::ExcludeDispatchKeyGuard hidden(kHookKey);
     at::Tensor result = [&] {
       try {

@@ -69,8 +69,8 @@ bool in_order(const Frame* top) {
 }
 
 /// A guard of the user's may stay open while its task waits; a module's call cannot.
-[[gnu::hot]] std::shared_ptr<Frame> enter(const std::shared_ptr<Listener>& listener, bool guard,
-                                          std::source_location where) {
+std::shared_ptr<Frame> enter(const std::shared_ptr<Listener>& listener, bool guard,
+                             std::source_location where) {
   std::shared_ptr<Frame> top = top_frame();
   if (!in_order(top.get())) {
     check_hook();
@@ -131,7 +131,7 @@ std::shared_ptr<Name> module_name(std::string path) {
   return make_recycled<Name>(Name{.text = std::move(path)});
 }
 
-[[gnu::hot]] std::shared_ptr<Frame> enter_module(std::shared_ptr<Name> name) {
+std::shared_ptr<Frame> enter_module(std::shared_ptr<Name> name) {
   auto frame = enter(nullptr, /*guard=*/false, {});
   frame->scope = std::move(name);
   return frame;
@@ -155,7 +155,7 @@ std::shared_ptr<Frame> enter_unheard() {
   return frame;
 }
 
-[[gnu::hot]] void leave(const std::shared_ptr<Frame>& frame) noexcept {
+void leave(const std::shared_ptr<Frame>& frame) noexcept {
   if (!frame->in_task && frame.get() == current_frame() && is_own(*frame) &&
       in_order(frame->outer.get())) {
     frame->ended = true;

@@ -133,17 +133,17 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
 
 }  // namespace
 
-[[gnu::hot]] PassiveObserver::PassiveObserver(const Op& op, c10::DispatchKeySet keys)
+PassiveObserver::PassiveObserver(const Op& op, c10::DispatchKeySet keys)
     : op_(op), frame_(current_frame()) {
   const Listeners* const all = frame_ != nullptr ? frame_->listeners.get() : nullptr;
   if (all == nullptr || all->size() != 1 || !all->front()->passive ||
       all->front()->closed.load(std::memory_order_relaxed) || op.is(kAnnounced) ||
-      keys.has(c10::DispatchKey::Python)) [[unlikely]] {
+      keys.has(c10::DispatchKey::Python)) {
     frame_ = nullptr;
   }
 }
 
-[[gnu::hot]] void PassiveObserver::returned(Arguments args, Arguments results) const {
+void PassiveObserver::returned(Arguments args, Arguments results) const {
   Listener& listener = *frame_->listeners->front();
   listener.returned({op_, *frame_, args, /*inside_custom_op=*/false, results});
   if (listener.has_news) react_after_op(*frame_);
@@ -154,8 +154,8 @@ void PassiveObserver::threw(Arguments args, const std::exception& error) const {
   deliver(*frame_->listeners);  // the op's own exception goes before any reaction's
 }
 
-[[gnu::hot]] void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
-                           torch::jit::Stack* stack) {
+void fallback(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+              torch::jit::Stack* stack) {
   const Op& op = classify(handle);
   const Arguments on_stack = torch::jit::last(*stack, op.parameters.size());
   const c10::SmallVector<c10::IValue, 8> args(on_stack.begin(), on_stack.end());

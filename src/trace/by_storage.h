@@ -27,16 +27,14 @@ class ByStorage {
   }
 
   /// For a storage that has no entry.
-  [[gnu::hot, gnu::flatten, gnu::noinline]] const std::shared_ptr<T>& add(
-      const at::Tensor& tensor) {
+  [[gnu::flatten, gnu::noinline]] const std::shared_ptr<T>& add(const at::Tensor& tensor) {
     size_t slot = 0;
     while (slot < kSlots && keys_[slot] != nullptr && !slots_[slot]->weak.expired()) ++slot;
-    if (slot == kSlots) [[unlikely]]
-      slot = vacate();
+    if (slot == kSlots) slot = vacate();
     std::shared_ptr<T>& entry = slots_[slot];
     WeakStorage weak = tensor.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl();
     keys_[slot] = nullptr;
-    if (entry.use_count() == 1) [[likely]] {
+    if (entry.use_count() == 1) {
       std::destroy_at(entry.get());
       std::construct_at(entry.get(), std::move(weak));
     } else {
@@ -97,7 +95,7 @@ class ByStorage {
   }
 
   /// Moves a slot's entry into the table. The slot may be left with a dead entry from there.
-  [[gnu::hot, gnu::noinline]] size_t vacate() {
+  [[gnu::noinline]] size_t vacate() {
     const size_t slot = vacated_++ % kSlots;
     std::shared_ptr<T> dead = take_dead_elder();
     young_.push_back(keys_[slot]);

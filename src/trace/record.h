@@ -58,10 +58,8 @@ class Ring {
 
   /// The place for the next record, to be overwritten.
   Record& next() {
-    if (size_ == capacity_) [[unlikely]]
-      return push_out_oldest();
-    if (size_++ % kChunk == 0) [[unlikely]]
-      add_chunk();
+    if (size_ == capacity_) return push_out_oldest();
+    if (size_++ % kChunk == 0) add_chunk();
     return chunks_.back().emplace_back();
   }
   /// Up to `count` of the records before the op with that number, oldest first.

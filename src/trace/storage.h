@@ -31,14 +31,14 @@ struct Lineage {
   void add(const Op& op, int64_t index, at::ScalarType output, at::ScalarType dtype, int64_t rank,
            size_t position, const Lineage* operand) {
     const Handling handling = op.parameters[position].handling;
-    if (dtype != output) [[unlikely]] {
+    if (dtype != output) {
       const bool wider =
           c10::isFloatingType(dtype) && c10::elementSize(dtype) > c10::elementSize(output);
       if (rank > 0 && wider) narrowed = {&op, index};
     } else if (narrowed.by == nullptr && operand != nullptr) {
       narrowed = operand->narrowed;
     }
-    if (dtype == at::kBool || (operand != nullptr && operand->masked_zeros)) [[unlikely]]
+    if (dtype == at::kBool || (operand != nullptr && operand->masked_zeros))
       masked_zeros |= op.is(kCopies | kProduct);
     if (operand == nullptr) return;
     masked_zeros |= operand->mask && handling.any(Handling::absorbs);

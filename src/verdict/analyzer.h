@@ -38,8 +38,7 @@ class Analyzer {
   }
   void begin(int64_t serial) {
     taints_.cut_short = false;
-    if (!taints_.empty()) [[unlikely]]
-      retire_dead(serial);
+    if (!taints_.empty()) retire_dead(serial);
   }
 
   /// For an op that threw, once all earlier steps are analyzed. Returns whether it found the cause.

@@ -46,11 +46,10 @@ void ReportBuilder::record(const Step& step) {
   if (options_.require_dtype) count_dtype(record);
 }
 
-[[gnu::hot, gnu::flatten, gnu::noinline]] void ReportBuilder::record(int64_t index, const Op& op,
-                                                                     NamePtr scope,
-                                                                     at::IntArrayRef shape,
-                                                                     at::ScalarType dtype,
-                                                                     const Stats& stats) {
+[[gnu::flatten, gnu::noinline]] void ReportBuilder::record(int64_t index, const Op& op,
+                                                           NamePtr scope, at::IntArrayRef shape,
+                                                           at::ScalarType dtype,
+                                                           const Stats& stats) {
   ++data.counts.observed;
   Record& record = ring_.next();
   record.index = index;

@@ -36,8 +36,7 @@ class ReportBuilder final : public Verdicts {
   std::shared_ptr<const Snapshot> snapshot(const Step& step) override;
   /// Enters the records and verdicts that were waiting for their scopes.
   void catch_up() {
-    if (!waiting_.empty() || !unfiltered_.empty()) [[unlikely]]
-      enter_settled();
+    if (!waiting_.empty() || !unfiltered_.empty()) enter_settled();
   }
   [[nodiscard]] const Origin* first_finding() const;
   /// Takes back the findings that turn out to be consequences of another.

@@ -19,7 +19,10 @@ namespace {
 std::atomic<int> scan_delay{0};
 std::atomic<bool> take_shortcuts{true};
 
-Options validated(Options options) { return validate(options), options; }
+Options validated(Options options) {
+  validate(options);
+  return options;
+}
 
 std::optional<int> rank_from_environment() {
   const char* variable = std::getenv("RANK");  // NOLINT(concurrency-mt-unsafe)
@@ -71,8 +74,7 @@ Session::Session(Options chosen)
 template <class Fn>
 bool Session::guarded(std::string_view op, const Fn& fn) {
   const auto lock = lock_politely(mutex_);
-  if (closed.load(std::memory_order_relaxed)) [[unlikely]]
-    return false;
+  if (closed.load(std::memory_order_relaxed)) return false;
   bool done = false;
   try {
     fn();
@@ -81,8 +83,7 @@ bool Session::guarded(std::string_view op, const Fn& fn) {
   } catch (const std::exception& error) {
     builder.unobserved(op, first_line(error.what()));
   }
-  if (builder.has_news()) [[unlikely]]
-    has_news = true;
+  if (builder.has_news()) has_news = true;
   return done;
 }
 
@@ -121,7 +122,7 @@ void Session::threw(const Call& call, const std::exception& error) {
   });
 }
 
-[[gnu::hot]] void Session::returned(const Call& call) {
+void Session::returned(const Call& call) {
   const Op& op = call.op;
   // reshape, contiguous, to and dropout mostly return their operand's memory.
   if (!op.is(kCustom | kCollective) && call.results.size() == 1 && call.results[0].isTensor()) {
