@@ -60,6 +60,8 @@ enum Fact : uint64_t {
   kNormalizes = 1ULL << 42,
   kNeedsDigits = 1ULL << 43,  // periodic or stepped: a large operand's last bits decide
 
+  kExponential = 1ULL << 44,
+  kLogarithms = 1ULL << 45,  // of probabilities
   kCopies = kMoves | kPicks | kReplaces,
 };
 

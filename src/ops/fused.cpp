@@ -26,6 +26,8 @@ class Estimator {
 
   /// Whether a value that may not fit was cast to a narrow format on the way.
   bool narrowed = false;
+  /// The least that a mask was multiplied by, also if it was absorbed afterwards.
+  double mask_scale = 1;
 
  private:
   using Code = Instruction::Code;
@@ -34,6 +36,7 @@ class Estimator {
   const Range& of(int32_t number) {
     std::optional<Range>& found = found_[number];
     if (!found) found = work_out(formula_.instructions[number]);
+    mask_scale = std::min(mask_scale, found->mask_scale);
     return *found;
   }
 
@@ -144,7 +147,9 @@ class Estimator {
 
 class Fused final : public OpModel {
   [[nodiscard]] Range output(const OpCall& call) const override {
-    const Range result = Estimator(call).output();
+    Estimator estimator(call);
+    Range result = estimator.output();
+    result.mask_scale = estimator.mask_scale;
     return call.op.formula->instructions[call.op.formula->result].literal ? as_mask(result)
                                                                           : result;
   }

@@ -69,8 +69,7 @@ struct Op {
   }
   /// Whether statistics in mid range are all that there is to know of it.
   [[nodiscard]] bool plain_if_late() const {
-    return !is(kAllocates | kCustom | kCollective | kSoftmax | kGuards | kHidesInFp16 |
-               kHidesExtremes);
+    return !is(kAllocates | kCustom | kCollective | kSoftmax | kHidesInFp16 | kHidesExtremes);
   }
   /// Whether it may write its first argument although its schema does not say so, or change its
   /// shape or storage.
@@ -79,6 +78,14 @@ struct Op {
   }
   /// As rsqrt does, whose result a norm multiplies by.
   [[nodiscard]] bool inverts() const { return is(kPole) && !is(kDivides); }
+  /// A clamp does, and so may `where(x > 448, 448, x)`.
+  [[nodiscard]] bool may_cut_off() const {
+    return is(kGuards) || (is(kReplaces) && is(kPointwise));
+  }
+  /// `source` wrote its first operand, or is null.
+  [[nodiscard]] bool gives_probabilities(const Op* source) const {
+    return is(kProbabilities) || (is(kExponential) && source != nullptr && source->is(kLogarithms));
+  }
   [[nodiscard]] bool maps_elements() const { return is(kPointwise); }
   [[nodiscard]] bool uses_blas() const { return is(kMixes) && !is(kConvolves | kBackward); }
   /// Whether that output is only there for the backward pass.
@@ -150,7 +157,7 @@ template <class Fn>
 [[gnu::always_inline]] inline void for_each_tensor(const c10::IValue& value, const Fn& fn) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) fn(value.toTensor());
-  } else if (value.isList() || value.isTuple()) [[unlikely]] {
+  } else if (value.isList() || value.isTuple()) {
     for_each_tensor_in(value, fn);
   }
 }

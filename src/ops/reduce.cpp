@@ -171,7 +171,7 @@ void add_reduce_family(OpTable& table) {
 
   table.add("softmax _softmax _safe_softmax", kSoftmax | kProbabilities,
             Reduction(kWeighs, softmax));
-  table.add("log_softmax _log_softmax", kSoftmax | kProbabilities,
+  table.add("log_softmax _log_softmax", kSoftmax | kProbabilities | kLogarithms,
             Reduction(kWeighs, log_of_weights));
   table.add("logsumexp", kSoftmax, Reduction(kWeighs, log_of_weights, yes));
   table.add("_softmax_backward_data _log_softmax_backward_data", 0, Reduction(kWeighs));

@@ -122,6 +122,8 @@ void add_unary_family(OpTable& table) {
   table.add("sqrt log log2 log10 log1p expm1 sin cos tanh", kExact);
   table.add("sqrt", kProduct);
   table.add("sigmoid log_sigmoid binary_cross_entropy_with_logits", kProbabilities);
+  table.add("exp", kExponential);
+  table.add("log_sigmoid", kLogarithms);
   table.add("sin cos", kNeedsDigits);
   table.add("rsqrt log log2 log10 log1p atanh", kPole);
   table.add("logit special_logit xlogy lgamma digamma erfinv", kPole);

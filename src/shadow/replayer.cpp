@@ -22,6 +22,10 @@ constexpr int64_t kTileElements = int64_t{1} << 18;
 
 at::Tensor doubles(at::IntArrayRef shape) { return at::empty(shape, at::kDouble); }
 
+bool is_bound(const Step& step, const Value& input) {
+  return input.numel == 1 && step.handling(input).any(Handling::limit);
+}
+
 }  // namespace
 
 Replayer::Replayer(const Step& step, const Value& output, int64_t budget, const Limits* limit,
@@ -186,7 +190,7 @@ Replayer::Values Replayer::read(size_t input, const Cut& cut, std::span<const in
       operand.truth = std::move(truth);
   }
 
-  const bool bound = value.numel == 1 && step_.handling(value).any(Handling::limit);
+  const bool bound = is_bound(step_, value);
   if (limit_ != nullptr && value.floating() && (value.mask || bound)) {
     const double at_limit = kAtLimit * (bound ? *limit_ : limits(value.dtype)).max;
     const std::span<double> corrected = elements_of(operand.truth);
@@ -293,7 +297,22 @@ Replayer::Values Replayer::compute(std::span<const int64_t> parts, Correct corre
     operands_[i] =
         i == 0 && split_.window ? read_windows(parts, correct) : read(i, cut, parts, correct);
   }
-  return evaluate(parts);
+  const Values result = evaluate(parts);
+  if (limit_ == nullptr || !output_.floating() || limit_->max >= limits(output_.dtype).max ||
+      !step_.op->maps_elements())
+    return result;
+  return {unclipped(result.wide, &Values::wide), unclipped(result.truth, &Values::truth)};
+}
+
+/// Where the op has chosen a narrower format's limit over a larger operand, gives that operand.
+at::Tensor Replayer::unclipped(at::Tensor chosen, at::Tensor Values::* which) const {
+  const at::Tensor at_limit = chosen.abs().ge((1 - kNegligible) * limit_->max);
+  for (const Value& input : step_.float_inputs()) {
+    if (!step_.feeds(input, output_) || input.mask || is_bound(step_, input)) continue;
+    const at::Tensor& operand = operands_[&input - step_.inputs.data()].*which;
+    chosen = operand.where(at_limit & operand.div(chosen).gt(1) & operand.isfinite(), chosen);
+  }
+  return chosen.contiguous();
 }
 
 Evaluator& Replayer::evaluator(std::optional<Evaluator>& which) {

@@ -34,10 +34,27 @@ bool zeros_by_chance(int64_t zeros, int64_t elements, int64_t columns) {
          zeros < kChanceZeros * elements;
 }
 
-/// The largest magnitude in a clamp's operand, on a side where the output has less.
-double cut_off(const Range& operand, const Stats& output) {
-  return std::max(operand.high > output.max ? operand.high : 0,
-                  operand.low < output.min ? -operand.low : 0);
+/// The largest magnitude in the op's operands, on a side where its output has less.
+double cut_off(const ObservedCall& call, const Stats& output) {
+  double most = 0;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const Range operand = call.inputs[i]->floating() ? call.range(i) : point(0);
+    most = std::max({most, operand.high > output.max ? operand.high : 0,
+                     operand.low < output.min ? -operand.low : 0});
+  }
+  return most;
+}
+
+/// Whether one of the values that the op chooses among is the limit of a narrower format.
+bool chooses_a_limit(const ObservedCall& call) {
+  for (size_t i = 0; call.op.may_cut_off() && i < call.args.size(); ++i) {
+    const double size = call.op.parameters[i].dtype ? 0 : call.at(i).peak();
+    const Limits* const format = limit_near(0, size);
+    if (format != nullptr && size >= (1 - kNegligible) * format->max &&
+        format->max < limits(call.output.dtype).max)
+      return true;
+  }
+  return false;
 }
 
 /// A count may accuse: whether the output has more -Inf than its operands can have brought.
@@ -78,7 +95,8 @@ Signs Detector::detect(const Value& output) {
   if (!output.floating()) return signs;
   const Stats& stats = output.ticket.stats.value();
   signs.format = &limits(output.dtype);
-  signs.scale = step_.op->is(kProbabilities) ? 1 : 0;
+  const Op* const source = step_.inputs.empty() ? nullptr : step_.inputs[0].storage->writer;
+  signs.scale = step_.op->gives_probabilities(source) ? 1 : 0;
   signs.peak = std::max(peak(stats), signs.scale);
   signs.mixes = step_.model().mixes(*step_.op);
   signs.mask = output.mask;
@@ -104,22 +122,20 @@ Signs Detector::detect(const Value& output) {
 /// An output at the limit of fp8 may be saturated, and so may one that is clamped at any limit.
 void Detector::detect_limit(const ObservedCall& call, const Value& output, Signs& signs) const {
   const Stats stats = stats_of(output);
-  const double largest = peak(stats);
   const bool fp8 = c10::elementSize(output.dtype) == 1;
   const bool fused = step_.op->formula != nullptr;
-  if (step_.inputs.empty() || !(fp8 || any_handling(step_, Handling::clamps))) return;
-  const Limits* const format = fp8 || fused ? signs.format : limit_near(stats.min, stats.max);
-  if (format == nullptr || largest < kAtLimit * format->max) return;
-  signs.clips = !fp8 && !fused;
-  if (signs.clips && format->max >= signs.format->max) {
-    signs.clips = false;
-    return;
-  }
-  if (signs.clips) signs.format = format;
-  const double most = signs.clips                   ? cut_off(call.at(0), stats)
+  const bool clamps = any_handling(step_, Handling::clamps);
+  if (step_.inputs.empty() || !(fp8 || clamps || step_.op->may_cut_off())) return;
+  const bool clips = !fp8 && !fused;
+  const Limits* const format = clips ? limit_near(stats.min, stats.max) : signs.format;
+  if (format == nullptr || peak(stats) < kAtLimit * format->max) return;
+  if (clips && (format->max >= signs.format->max || !(clamps || chooses_a_limit(call)))) return;
+  const double most = clips                         ? cut_off(call, stats)
                       : fused || !may_skip_replay() ? HUGE_VAL
                                                     : call.result().peak();
   signs.saturates = !(fused && output.mask) && !Proof::by_bound(most, kSaturation * format->max);
+  signs.clips = clips && (clamps || signs.saturates);
+  if (signs.clips) signs.format = format;
 }
 
 std::optional<Proof> Detector::no_flush(const ObservedCall& call, const Value& output,
@@ -144,17 +160,19 @@ std::optional<Proof> Detector::no_flush(const ObservedCall& call, const Value& o
     if (scalar != 0 && std::abs(scalar) <= format.min_subnormal / 2) signs.flushed_scalar = scalar;
   }
   if (signs.flushed_scalar || !may_skip_replay()) return std::nullopt;
-  if (is_exact_for(step_, output)) return Proof::by_bound(0, 0);
+  const double lost = is_exact_for(step_, output) ? 0 : flush_limit(format);
+  if (const auto nothing = Proof::by_bound(lost, 0)) return nothing;
   const int64_t row = output.shape.empty() ? 1 : output.shape.back();
-  const auto by_chance = [&](int64_t exact) {
+  const auto by_chance = [&](int64_t known) {
     return cancels && signs.coarse == 0 &&
-           zeros_by_chance(stats.zeros - exact, stats.numel - exact, row);
+           zeros_by_chance(stats.zeros - known, stats.numel - known, row);
   };
   if (by_chance(0)) return Proof::assumed(Assumption::cancellation);
   const Range range = call.result();
   if (!step_.replayable() && range.zero) return Proof::assumed(Assumption::sealed_kernel);
-  if (signs.coarse == 0 && range.zeros == stats.zeros) return Proof::by_absence(0);
-  if (by_chance(static_cast<int64_t>(range.zeros))) return Proof::assumed(Assumption::cancellation);
+  const auto exact = static_cast<int64_t>(range.zeros);
+  if (auto none = Proof::by_absence(stats.zeros - exact); none && signs.coarse == 0) return none;
+  if (by_chance(exact)) return Proof::assumed(Assumption::cancellation);
   return Proof::by_bound(std::max(signs.coarse, 2 * flush_limit(format)), range.least);
 }
 
@@ -230,6 +248,7 @@ bool can_leave_range(Step& step) {
     return range.peak() > format.max || range.pole || step.model().inner(call) != Inner::fits ||
            (step.handling(step.inputs[0]).any(Handling::clamps) &&
             limit_near(range.low, range.high) != nullptr) ||
+           chooses_a_limit(call) ||
            !(is_exact_for(step, output) ||
              range.least > std::max(coarse_limit(format), format.min_normal));
   });

@@ -4,6 +4,7 @@
 
 #include "core/diagnosis.h"
 #include "core/thresholds.h"
+#include "ops/op.h"
 #include "verdict/elements.h"
 
 namespace halfwatch::detail {
@@ -26,6 +27,10 @@ class Proof {
   static std::optional<Proof> by_bound(double most, double allowed) {
     return made_if(most <= allowed, Evidence::bound);
   }
+  /// `worst` is the most harm that a bound leaves room for, or that a replay has found.
+  static std::optional<Proof> by_bound(Harm worst) {
+    return made_if(worst == Harm::none, Evidence::bound);
+  }
   static std::optional<Proof> by_replay(Harm worst) {
     return made_if(worst == Harm::none, Evidence::replay);
   }
@@ -36,6 +41,9 @@ class Proof {
   /// Of what was left out or overwritten, so many elements `remain`.
   static std::optional<Proof> by_absence(int64_t remain) {
     return made_if(remain == 0, Evidence::bound);
+  }
+  static std::optional<Proof> overwritten(const Extent& write) {
+    return made_if(write.whole, Evidence::bound);
   }
   static Proof assumed(Assumption /*which*/) { return Proof(Evidence::bound); }
 

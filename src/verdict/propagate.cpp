@@ -145,7 +145,8 @@ void Propagation::follow_stats(const TaintedOperand& operand, StatsTaint taint) 
   const Handling handling = step_.handling(*operand.input);
   const Provenance provenance = taint.provenance;
   if (!provenance->closed() && taint.form != Form::zeros) {
-    if (taint.form == Form::mask && output_.floating() && non_finite(stats_) > 0)
+    if (taint.form == Form::mask && output_.floating() &&
+        (non_finite(stats_) > 0 || step_.op->formula != nullptr))
       taint.scale =
           std::min(taint.scale, ObservedCall(context_.observed, output_).result().mask_scale);
     auto is =
@@ -388,8 +389,7 @@ void Propagation::adopt_bound(ShadowTaint& taint) {
   if (signs.flushes) flushed = open_own(signs, ShadowTaint::kFlushed, nullptr);
   taint.provenance = carried.error > 0 ? taint.inherited().through(step_) : flushed;
   if (signs.flushes)
-    context_.say(flushed, cleared(Proof::by_bound(own.error, taint.bound.error).value(),
-                                  Effect::agrees, &step_));
+    context_.say(flushed, cleared(Proof::by_bound(taint.harm).value(), Effect::agrees, &step_));
 }
 
 /// `found` is what a replay has shown, if one has run.
@@ -434,8 +434,7 @@ void Propagation::settle_sources(const ShadowTaint& taint) const {
   const Sources held = taint.bound.error == 0 ? Sources() : taint.sources_in(nullptr);
   const auto proof_for = [&](const Provenance& provenance, Harm harm) {
     const bool replayed = taint.surveyed && provenance->basis == Evidence::replay;
-    return replayed || harm > Harm::none ? Proof::by_replay(harm)
-                                         : Proof::by_bound(taint.bound.error, taint.bound.error);
+    return replayed ? Proof::by_replay(harm) : Proof::by_bound(harm);
   };
   const bool inherits_harm = std::ranges::any_of(held, [&](const Source& source) {
     return source.harm > Harm::none && source.provenance->record.index != step_.index;

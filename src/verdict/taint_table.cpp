@@ -4,6 +4,23 @@
 
 namespace halfwatch::detail {
 
+namespace {
+
+/// Clears the origins that have had elements in the taint, and have no wrong one among those
+/// `held`.
+void clear_overwritten(const ShadowTaint& taint, const Sources& held, const Step* step,
+                       Outcomes& outcomes) {
+  for (const Source& source : taint.sources) {
+    const auto gone = Proof::by_absence(std::ranges::count_if(held, [&](const Source& one) {
+      return one.harm > Harm::none && one.provenance.origin() == source.provenance.origin();
+    }));
+    if (source.count > 0 && gone)
+      outcomes.push_back({source.provenance, cleared(*gone, Effect::overwritten, step)});
+  }
+}
+
+}  // namespace
+
 Fault in_result(const Provenance& provenance, const Stats& stats) {
   return {ending(Effect::in_result, provenance->basis, nullptr, stats)};
 }
@@ -23,8 +40,8 @@ void TaintTable::write(const Step& step, const Value& output, Flow flow, Outcome
     const auto& old = storage.stats_taint;
     if (old && old->provenance->diagnosis.cause == Cause::nan_literal) {
       old->use = Use::consumed;  // it was written only to be overwritten
-      outcomes.push_back(
-          {old->provenance, cleared(Proof::by_absence(0).value(), Effect::overwritten, &step)});
+      outcomes.push_back({old->provenance,
+                          cleared(Proof::overwritten(output).value(), Effect::overwritten, &step)});
     }
     if (storage.tainted()) retire(storage, /*alive=*/false, outcomes);
     storage.shadow_taint = std::move(flow.shadow);
@@ -42,13 +59,7 @@ void TaintTable::write_part(const Step& step, const Value& output, Flow flow, Ou
   auto& shadow = storage.shadow_taint;
   if (shadow && shadow->dtype != output.dtype) retire(storage, /*alive=*/true, outcomes);
   const auto sum = ShadowTaint::overwritten(shadow, output, flow.shadow, use);
-  if (shadow && !sum) {
-    for (const Source& source : shadow->sources) {
-      if (source.count > 0)
-        outcomes.push_back(
-            {source.provenance, cleared(Proof::by_absence(0).value(), Effect::overwritten, &step)});
-    }
-  }
+  if (shadow && !sum) clear_overwritten(*shadow, {}, &step, outcomes);
   shadow = sum;
   auto& kept = storage.stats_taint;
   auto& other = flow.by_stats;
@@ -100,12 +111,9 @@ void TaintTable::retire(const ShadowTaint& taint, Storage& storage, bool alive,
     return;
   }
   const std::optional<Proof> unused = not_a_result(taint, storage, alive);
-  for (const Source& source : taint.sources) {  // those that have been overwritten
-    if (source.count > 0 && taint.complete)
-      outcomes.push_back(
-          {source.provenance, cleared(Proof::by_absence(0).value(), Effect::overwritten, nullptr)});
-  }
-  for (const Source& source : taint.sources_in(nullptr)) {
+  const Sources held = taint.sources_in(nullptr);
+  if (taint.complete) clear_overwritten(taint, held, nullptr, outcomes);
+  for (const Source& source : held) {
     const Provenance& provenance = source.provenance;
     if (source.harm == Harm::none) continue;
     const bool flushed = provenance->kind() == Kind::underflow && !source.non_finite;

@@ -35,7 +35,7 @@ std::optional<std::string> message_in(const Step& step, at::ScalarType dtype, in
                          : literal.second;
   }
   try {
-    step.model().run(*step.op, *args);
+    std::ignore = step.model().run(*step.op, *args);
     return "";
   } catch (const std::exception& error) {
     return lowered(first_line(error.what()));

@@ -51,7 +51,7 @@ bool has_small_values(const Stats& stats, const Limits& format) {
 
 /// What the op returned, or what a compiled kernel wrote. Null unless that is one tensor.
 [[gnu::always_inline]] inline const at::Tensor* only_output(const Call& call) {
-  if (!call.op.is(kMutates)) [[likely]]
+  if (!call.op.is(kMutates))
     return call.results.size() == 1 && call.results[0].isTensor() ? &call.results[0].toTensor()
                                                                   : nullptr;
   return only_written(call);
@@ -79,16 +79,15 @@ struct PlainOperands {
 }
 
 /// Returns whether it gives the rules no reason to look.
-[[gnu::hot, gnu::flatten, gnu::noinline]] bool add_plain_operand(Pipeline& watch, const Op& op,
-                                                                 const at::Tensor& input,
-                                                                 size_t position,
-                                                                 PlainOperands& found) {
+[[gnu::flatten, gnu::noinline]] bool add_plain_operand(Pipeline& watch, const Op& op,
+                                                       const at::Tensor& input, size_t position,
+                                                       PlainOperands& found) {
   if (is_wrapped_number(input)) return true;
   const Storage* storage = watch.storages.find(input);
   const at::ScalarType dtype = input.scalar_type();
-  if (is_ordinary(dtype)) [[likely]] {
+  if (is_ordinary(dtype)) {
     if (!in_host_memory(input)) return false;
-    if (needs_first_scan(op, position, input, storage)) [[unlikely]] {
+    if (needs_first_scan(op, position, input, storage)) {
       storage = storage == nullptr ? first_sight(watch.storages, input) : nullptr;
       if (storage == nullptr) return false;
     }
@@ -113,7 +112,7 @@ struct PlainOperands {
                                     const Stats& stats, bool small) {
   const Op& op = call.op;
   if (small && (operands.converted || !op.keeps_small_values(call.args))) return false;
-  if (op.is(kGuards) && limit_near(stats.min, stats.max) != nullptr) return false;
+  if (op.may_cut_off() && limit_near(stats.min, stats.max) != nullptr) return false;
   return !may_be_mask(stats) ||
          !(operands.mask || (operands.unscanned && stats.min <= -kMaskMagnitude) ||
            has_huge_literal(op, scalars_of(op, call.args)));
@@ -121,42 +120,37 @@ struct PlainOperands {
 
 }  // namespace
 
-[[gnu::hot, gnu::flatten, gnu::noinline]] bool take_fast_path(Pipeline& watch, const Call& call,
-                                                              std::optional<Stats>& stats) {
+[[gnu::flatten, gnu::noinline]] bool take_fast_path(Pipeline& watch, const Call& call,
+                                                    std::optional<Stats>& stats) {
   const Op& op = call.op;
   const bool compiled = call.frame.compiled != nullptr;
   if (!watch.shortcuts || watch.builder.filters() || op.is(kAllocates | kCustom | kCollective) ||
-      !watch.backlog.empty() || watch.scanner.delays() || (watch.packages.any() && !compiled))
-      [[unlikely]] {
+      !watch.backlog.empty() || watch.scanner.delays() || (watch.packages.any() && !compiled)) {
     return false;
   }
   const at::Tensor* const only = only_output(call);
-  if (only == nullptr || !in_host_memory(*only) || !covers_storage(*only)) [[unlikely]]
-    return false;
+  if (only == nullptr || !in_host_memory(*only) || !covers_storage(*only)) return false;
   const at::Tensor& output = *only;
   const at::ScalarType dtype = output.scalar_type();
   const bool exact = !is_ordinary(dtype);
-  if (exact && (compiled || !is_exact(output))) [[unlikely]]
-    return false;
+  if (exact && (compiled || !is_exact(output))) return false;
   PlainOperands operands{dtype};
   bool plain = true;
   for_each_input(op, call.args, [&](const at::Tensor& input, size_t position) {
     plain &= add_plain_operand(watch, op, input, position, operands);
   });
   Storage* const reused = watch.storages.find(output);
-  if (!plain || (reused != nullptr && reused->tainted())) [[unlikely]]
-    return false;
+  if (!plain || (reused != nullptr && reused->tainted())) return false;
 
-  if (exact) [[unlikely]] {
+  if (exact) {
     if (operands.floating && dtype != at::kBool) return false;  // it has a number and a name
   } else {
     const Limits& format = limits(format_of(dtype).value());
     stats = scan_storage(output, format_of(dtype).value());
     if (!watch.analyzer.mid_range(*stats, format) || (dtype == at::kHalf && op.is(kHidesInFp16)))
-        [[unlikely]]
       return false;
     const bool small = has_small_values(*stats, format);
-    if (small || peak(*stats) >= kAtLimit * limits(Format::e4m3fnuz).max) [[unlikely]] {
+    if (small || peak(*stats) >= kAtLimit * limits(Format::e4m3fnuz).max) {
       if (!accounts_for(operands, call, *stats, small)) return false;
     }
   }
@@ -171,7 +165,7 @@ struct PlainOperands {
                                       : op.seeds_gradient(whole.numel);
   const int64_t index = exact ? 0 : ++watch.builder.data.counts.ops;
   storage.end_write(op, index, whole, stats, lineage);
-  if (!exact) [[likely]]
+  if (!exact)
     watch.builder.record(index, op, watch.namer.name(call, call.results), output.sizes(), dtype,
                          *stats);
   return true;
@@ -240,7 +234,7 @@ bool conclude_sketch(Pipeline& watch) {
   const Sketch::Operand& output = sketch->output();
   const Limits& format = limits(output.dtype);
   if (!watch.analyzer.mid_range(stats, format) || has_small_values(stats, format) ||
-      may_be_mask(stats))
+      may_be_mask(stats) || (op.may_cut_off() && limit_near(stats.min, stats.max) != nullptr))
     return false;
   Lineage lineage;
   for (const Sketch::Operand& input : sketch->inputs()) {

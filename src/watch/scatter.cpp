@@ -18,7 +18,7 @@ bool restore_self(Step& step, Scanner& scanner, int64_t most_bytes) {
   if (!after.defined() || std::cmp_greater(after.nbytes(), most_bytes)) return false;
   try {
     const at::Tensor before = after.clone();
-    step.model().run(
+    std::ignore = step.model().run(
         *step.op, arguments_with(step, [&](const Value* input, const at::Tensor&, size_t position) {
           const at::Tensor tensor = position == 0      ? before
                                     : input != nullptr ? intact(step, *input)

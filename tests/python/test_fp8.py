@@ -25,6 +25,11 @@ CLAMPS = {
     "minimum": lambda x, top: x.minimum(x.new_tensor(top)).maximum(x.new_tensor(-top)),
     "round": lambda x, top: x.clamp(-top, top).round(),
     "sign": lambda x, top: x.sign() * x.abs().clamp(max=top),
+    "limit_first": lambda x, top: x.new_tensor(top).minimum(x.new_tensor(-top).maximum(x)),
+    "by_row": lambda x, top: x.clamp(x.new_full((64, 1), -top), x.new_full((64, 1), top)),
+    "where": lambda x, top: torch.where(x.abs() > top, x.sign() * top, x),
+    "masked_fill": lambda x, top: x.masked_fill(x > top, top).masked_fill(x < -top, -top),
+    "masked_fill_": lambda x, top: x.masked_fill_(x > top, top).masked_fill_(x < -top, -top),
     "clip": lambda x, top: x.clip(-top, top).t().contiguous().t().float(),
 }
 
@@ -51,6 +56,14 @@ def test_a_clamp_before_a_cast_is_saturation(op, narrow):
 def test_a_clamp_on_one_side_is_saturation():
     x = torch.tensor([-5000.0, 1, 3000])
     expect(lambda: x.clamp_min(-448)[:2].to(E4M3).float(), "overflow", "to")
+
+
+def test_a_choice_of_the_limit_is_no_saturation_where_nothing_larger_is_cut_off():
+    x, first = torch.tensor([3.0, -9000, 5000]), torch.tensor([True, True, False])
+    expect(lambda: x.masked_fill(first, 448)[:2].to(E4M3).float())
+    expect(
+        lambda: torch.tensor([440.0, 9000]).masked_fill_(torch.tensor([False, True]), 0).to(E4M3)
+    )
 
 
 def test_a_scale_that_is_a_power_of_two_may_clip_a_little():

@@ -292,6 +292,9 @@ def test_a_confident_probability_is_meant_at_any_batch_size():
     expect(lambda: logit.sigmoid().float().item())
     expect(lambda: logits.softmax(-1)[:, 1].clone())
     expect(lambda: logit.sigmoid().mean())
+    expect(lambda: logits.log_softmax(-1)[:, 1].exp())
+    expect(lambda: F.logsigmoid(logit).exp())
+    expect(logit.exp, "underflow", "exp")
     expect(lambda: F.cross_entropy(logits, torch.tensor([0])))
     expect(lambda: logit.sigmoid() * 6e4, "underflow", "sigmoid")
     with halfwatch.watch() as watch:

@@ -85,7 +85,7 @@ def test_cached_kernels_keep_their_probes_and_their_lines():
     assert counters["inductor"]["fxgraph_cache_hit"] == hits + 4
 
 
-def test_twins_do_not_use_up_the_recompile_limit():
+def test_instrumented_copies_do_not_use_up_the_recompile_limit():
     if not hasattr(torch._C._dynamo.eval_frame, "set_eval_frame_isolate_recompiles_id"):
         pytest.skip("this torch counts all the code of a function together")
     compiled = torch.compile(lambda x, name: x * 1000)
@@ -269,3 +269,12 @@ def test_the_verdict_follows_true_values_through_kernels(verdicts, mode):
     assert not report.unobserved
     (past_fp32,) = (finding for finding in report.findings if finding.scope == "past_fp32")
     assert "up to 88 works" in past_fp32.remedy
+
+
+def test_a_kernel_that_scales_an_overflowed_mask_down_weakens_it():
+    torch._dynamo.reset()
+    scores, mask = torch.randn(8, 8).half() - 100, torch.full((8, 8), -65504.0).half().triu(1)
+    weigh = torch.compile(lambda x, factor: (x * factor).softmax(-1))
+    assert halfwatch.run(lambda: weigh(scores + mask, torch.tensor(0.125)))[1].ok
+    first = halfwatch.run(lambda: weigh(scores + mask, torch.tensor(1e-4)))[1].first
+    assert (first.kind, first.op) == ("overflow", "aten::add")
