@@ -171,6 +171,7 @@ void Op::finish() {
         !parameter.handling.any(Handling::shows | Handling::copies | Handling::tests);
     const bool scaled = find("scale_a").has_value();
     parameter.scanned_up_to = hides || scaled                ? INT64_MAX
+                              : is(kReplaces)                ? 1
                               : is(kMixes | kAdds | kCopies) ? 0
                                                              : kSmallTensor;
     parameter.scanned_if_wide = is(kHidesExtremes) && formula == nullptr && !is(kCustom | kMixes);

@@ -79,9 +79,7 @@ struct Op {
   /// As rsqrt does, whose result a norm multiplies by.
   [[nodiscard]] bool inverts() const { return is(kPole) && !is(kDivides); }
   /// A clamp does, and so may `where(x > 448, 448, x)`.
-  [[nodiscard]] bool may_cut_off() const {
-    return is(kGuards) || (is(kReplaces) && is(kPointwise));
-  }
+  [[nodiscard]] bool may_cut_off() const { return is(kGuards | kReplaces); }
   /// `source` wrote its first operand, or is null.
   [[nodiscard]] bool gives_probabilities(const Op* source) const {
     return is(kProbabilities) || (is(kExponential) && source != nullptr && source->is(kLogarithms));

@@ -54,7 +54,14 @@ std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
   const std::string_view op = without_namespace(finding.op);
   const std::string_view format = d.format->name;
   const bool small = finding.kind == Kind::underflow;
-  const std::string scale = how_far(small, std::exp2(bits_to_fit(d.value, *d.format, small)));
+  const double factor = std::exp2(bits_to_fit(d.value, *d.format, small));
+  // What lifts the small values may take the large ones out of range.
+  const auto too_large = [&](const TensorSummary& output) {
+    return small && output.stats && peak(*output.stats) * factor > d.format->max;
+  };
+  const bool by_part = std::ranges::any_of(finding.outputs, too_large);
+  const std::string scale =
+      by_part ? "with a factor for each row or block" : how_far(small, factor);
   const bool past_fp32 =
       d.in_fp32 && !small && finding.kind != Kind::near_miss && d.value <= d.format->max;
   if (has_wide_range(*d.format) || past_fp32) {
@@ -90,7 +97,9 @@ std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
   if (tried.fp32) return fmt::format("{}{}", wide_stretch(finding, d), or_bf16);
   if (tried.stretch && !tried.bf16)
     return fmt::format(
-        "a wider format fails too: rescale the operands of {}, or work with their logarithms", op);
+        "some values fail in a wider format too: rescale the operands of {}, or work with their "
+        "logarithms",
+        op);
   const bool beyond = tried.replayed && !tried.stretch;
   return fmt::format("{}scale the result of {} {} through its operands{}",
                      beyond ? fmt::format("the true result does not fit {}: ", format) : "", op,

@@ -191,7 +191,10 @@ Replayer::Values Replayer::read(size_t input, const Cut& cut, std::span<const in
   }
 
   const bool bound = is_bound(step_, value);
-  if (limit_ != nullptr && value.floating() && (value.mask || bound)) {
+  // In a sum over many elements, a wider mask would drown the errors of all the others.
+  const bool mask =
+      value.mask && (step_.op->maps_elements() || step_.handling(value).any(Handling::takes_mask));
+  if (limit_ != nullptr && value.floating() && (mask || bound)) {
     const double at_limit = kAtLimit * (bound ? *limit_ : limits(value.dtype)).max;
     const std::span<double> corrected = elements_of(operand.truth);
     for (size_t i = 0; i < values.size(); ++i) {
@@ -297,22 +300,26 @@ Replayer::Values Replayer::compute(std::span<const int64_t> parts, Correct corre
     operands_[i] =
         i == 0 && split_.window ? read_windows(parts, correct) : read(i, cut, parts, correct);
   }
-  const Values result = evaluate(parts);
-  if (limit_ == nullptr || !output_.floating() || limit_->max >= limits(output_.dtype).max ||
-      !step_.op->maps_elements())
-    return result;
-  return {unclipped(result.wide, &Values::wide), unclipped(result.truth, &Values::truth)};
+  return evaluate(parts);
 }
 
-/// Where the op has chosen a narrower format's limit over a larger operand, gives that operand.
-at::Tensor Replayer::unclipped(at::Tensor chosen, at::Tensor Values::* which) const {
-  const at::Tensor at_limit = chosen.abs().ge((1 - kNegligible) * limit_->max);
+/// Where the op has chosen a narrower format's limit over a larger operand, puts that operand.
+void Replayer::unclip(Values& result, std::span<const int64_t> parts, Correct correct) {
   for (const Value& input : step_.float_inputs()) {
-    if (!step_.feeds(input, output_) || input.mask || is_bound(step_, input)) continue;
-    const at::Tensor& operand = operands_[&input - step_.inputs.data()].*which;
-    chosen = operand.where(at_limit & operand.div(chosen).gt(1) & operand.isfinite(), chosen);
+    const size_t i = &input - step_.inputs.data();
+    const bool lies_alike = step_.op->maps_elements() || (i == 0 && input.shape == output_.shape);
+    if (!lies_alike || !step_.feeds(input, output_) || is_bound(step_, input)) continue;
+    const Values operand = read(i, split_.inputs[i], parts, correct);
+    for (const auto which : {&Values::wide, &Values::truth}) {
+      const at::Tensor chosen = result.*which;
+      const at::Tensor& given = operand.*which;
+      const at::Tensor other = given.numel() == chosen.numel() ? given.reshape_as(chosen) : given;
+      const at::Tensor cut_off = chosen.abs().ge((1 - kNegligible) * limit_->max) &
+                                 other.div(chosen).gt(1) & other.isfinite();
+      result.*which =
+          other.where(input.mask ? cut_off & other.gt(0) : cut_off, chosen).contiguous();
+    }
   }
-  return chosen.contiguous();
 }
 
 Evaluator& Replayer::evaluator(std::optional<Evaluator>& which) {
@@ -371,9 +378,11 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
       Layout(split_.output, tensor.strides(), tensor.storage_offset()).offsets(parts);
   std::vector<double> actual(in_memory.size());
   gather(tensor, in_memory, actual.data());
-  const Values result = split_.way == Split::Way::moved     ? move(parts, actual, correct)
-                        : split_.way == Split::Way::formula ? interpret(parts, actual, correct)
-                                                            : compute(parts, correct);
+  Values result = split_.way == Split::Way::moved     ? move(parts, actual, correct)
+                  : split_.way == Split::Way::formula ? interpret(parts, actual, correct)
+                                                      : compute(parts, correct);
+  if (limit_ != nullptr && output_.floating() && limit_->max < limits(output_.dtype).max)
+    unclip(result, parts, correct);
   if (result.corrected() && split_.ranks) forgive_ties(result.truth, actual);
   std::vector<int64_t> rows;
   int64_t last_row = -1;

@@ -104,7 +104,7 @@ class Replayer {
   /// The output's elements, from `operands_`.
   Values evaluate(std::span<const int64_t> parts);
   Values compute(std::span<const int64_t> parts, Correct correct);
-  [[nodiscard]] at::Tensor unclipped(at::Tensor chosen, at::Tensor Values::* which) const;
+  void unclip(Values& result, std::span<const int64_t> parts, Correct correct);
   Evaluator& evaluator(std::optional<Evaluator>& which);
   Values interpret(std::span<const int64_t> parts, std::span<const double> actual, Correct correct);
   void forgive_ties(const at::Tensor& truth, std::span<const double> actual) const;

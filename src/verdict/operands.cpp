@@ -85,13 +85,15 @@ void drop_unmet(const Context& context, TaintedOperand& operand, Uses& uses) {
     if (taint->harm > Harm::none)
       context.say(taint->provenance, Unknown{step.op, Obstacle::not_repeatable});
     pass_over(taint, Proof::assumed(Assumption::small_in_its_row));
-  } else if (const auto gone = Proof::by_absence(std::ssize(operand.sources))) {
-    for (const Source& source : taint->sources_in(nullptr))
-      context.say(source.provenance, cleared(*gone, Effect::discarded, &step));
-    pass_over(taint, *gone);
-  } else if (taint->clipped_for != nullptr && !stays_at(*taint->clipped_for, step)) {
-    taint = nullptr;
+    return;
   }
+  const auto gone = Proof::by_absence(std::ssize(operand.sources));
+  for (const Source& source : gone || step.recorded ? taint->sources_in(nullptr) : Sources()) {
+    if (const auto left_out = Proof::by_absence(count_of(source, operand.sources)))
+      context.say(source.provenance, cleared(*left_out, Effect::discarded, &step));
+  }
+  if (gone) return pass_over(taint, *gone);
+  if (taint->clipped_for != nullptr && !stays_at(*taint->clipped_for, step)) taint = nullptr;
 }
 
 }  // namespace

@@ -26,7 +26,8 @@ struct TaintedOperand {
   Stats stats;  // of what it views
   std::shared_ptr<ShadowTaint> shadow;
   std::shared_ptr<StatsTaint> by_stats;
-  Sources sources{};  // of `shadow`, in the view
+  Sources sources{};      // of `shadow`, in the view
+  bool expected = false;  // the op tests for its infinities, which came from outside
 };
 using TaintedOperands = c10::SmallVector<TaintedOperand, 2>;
 

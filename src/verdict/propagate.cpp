@@ -52,16 +52,11 @@ Flow Propagation::run(Signs signs) {
   for (TaintedOperand& operand : operands_) {
     if (operand.by_stats && !step_.recorded) follow_stats(operand, *operand.by_stats);
     if (!operand.shadow) continue;
+    if (step_.handling(*operand.input).any(Handling::tests) &&
+        !(output_.floating() && peak(stats_) >= kAtLimit * signs.format->max))
+      clear_expected(operand);
+    if (!operand.shadow) continue;
     const ShadowTaint& taint = *operand.shadow;
-    // The program expects an infinity from outside if it tests for one, or names its stand-in.
-    if (operand.sources.size() == 1 && step_.handling(*operand.input).any(Handling::tests) &&
-        is_data(operand.sources[0].provenance) &&
-        !(output_.floating() && peak(stats_) >= kAtLimit * signs.format->max)) {
-      context_.say(taint.provenance, cleared(Proof::assumed(Assumption::missing_value),
-                                             Effect::missing_value, &step_));
-      operand.shadow = nullptr;
-      continue;
-    }
     if (taint.clipped_for != nullptr && signs.format != nullptr && !signs.clips &&
         signs.format->max == taint.clipped_for->max) {
       open_clipped(operand);
@@ -119,6 +114,23 @@ Flow Propagation::run(Signs signs) {
     context_.say(taint->provenance,
                  Fault{ending(Effect::all_nan, taint->provenance->basis, &step_, stats_)});
   return flow_;
+}
+
+/// The program expects an infinity from outside if it tests for one, or names its stand-in.
+void Propagation::clear_expected(TaintedOperand& operand) const {
+  Sources others;
+  for (const Source& source : operand.sources) {
+    if (!is_data(source.provenance)) others.push_back(source);
+  }
+  if (std::ranges::any_of(others, &Source::non_finite)) return;
+  for (const Source& source : operand.sources) {
+    if (count_of(source, others) > 0) continue;
+    operand.expected = true;
+    context_.say(source.provenance,
+                 cleared(Proof::assumed(Assumption::missing_value), Effect::missing_value, &step_));
+  }
+  operand.sources = std::move(others);
+  if (operand.sources.empty()) operand.shadow = nullptr;
 }
 
 void Propagation::pass_on(StatsTaint taint, const Stats& blamed) {
@@ -241,6 +253,7 @@ void Propagation::follow_shadow(Signs signs) {
     if (!operand.shadow) continue;
     const ShadowTaint& given = *operand.shadow;
     taint->add_operand(operand.input - step_.inputs.data(), operand.shadow, operand.sources);
+    if (operand.expected) deferred.expected.push_back(operand.input - step_.inputs.data());
     all_known &= given.complete || given.stand_in != 0;
     deferred.signs.floor =
         std::max(deferred.signs.floor, error_floor(*given.provenance->diagnosis.format));
@@ -442,10 +455,7 @@ void Propagation::settle_sources(const ShadowTaint& taint) const {
   for (const TaintedOperand& operand : operands_) {
     const bool selects = step_.handling(*operand.input).any(Handling::copies);
     for (const Source& source : operand.shadow ? operand.sources : Sources()) {
-      const OriginPtr& origin = source.provenance.origin();
-      if (std::ranges::count(held, origin,
-                             [](const Source& one) { return one.provenance.origin(); }) > 0)
-        continue;
+      if (count_of(source, held) > 0) continue;
       if (inherits_harm) {
         context_.say(source.provenance, Merged{taint.provenance.origin()});
       } else {

@@ -18,6 +18,7 @@ class Propagation {
   Flow run(Signs signs);
 
  private:
+  void clear_expected(TaintedOperand& operand) const;
   void follow_stats(const TaintedOperand& operand, StatsTaint taint);
   void pass_on(StatsTaint taint, const Stats& blamed);
   void open_singular(bool replayed, const ShadowTaint* taint = nullptr);

@@ -132,7 +132,9 @@ std::vector<Evaluator::Correction> ShadowTaint::corrections() {
     all[i] = [&how, i](std::span<const int64_t> offsets, std::span<double> values) {
       const std::vector<double> held(values.begin(), values.end());
       if (!how.operands[i]->correct(offsets, values)) return false;
+      const bool expected = std::ranges::count(how.expected, i) > 0;
       for (size_t j = 0; j < held.size(); ++j) {
+        if (expected && std::isinf(held[j])) values[j] = held[j];
         if (values[j] != held[j]) how.corrections[i].first += capped(values[j] - held[j]);
         if (std::isfinite(held[j])) how.corrections[i].second += std::abs(held[j]);
       }

@@ -39,6 +39,12 @@ struct Source {
 };
 using Sources = c10::SmallVector<Source, 1>;
 
+/// How many of them have the source's origin.
+inline int64_t count_of(const Source& source, const Sources& among) {
+  return std::ranges::count(among, source.provenance.origin(),
+                            [](const Source& one) { return one.provenance.origin(); });
+}
+
 /// The elements of one storage that are not what they would be, had all values been in range. Their
 /// true values are patches, which a deferred replay works out when they are first asked for. Its
 /// members throw NoReplay, and need a NoHookGuard around them.
@@ -61,6 +67,7 @@ class ShadowTaint : public Taint {
     Signs signs;
     c10::SmallVector<std::shared_ptr<ShadowTaint>, 3> operands;  // null for an untainted one
     std::vector<Candidate> candidates{};
+    std::vector<size_t> expected{};  // the inputs whose infinities the program has tested for
     std::shared_ptr<Step> kept{};
     std::optional<Bound> carried{};      // of what the operands bring
     std::optional<Parts> unexplained{};  // the parts with Inf or NaN that read none

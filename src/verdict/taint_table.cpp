@@ -8,12 +8,11 @@ namespace {
 
 /// Clears the origins that have had elements in the taint, and have no wrong one among those
 /// `held`.
-void clear_overwritten(const ShadowTaint& taint, const Sources& held, const Step* step,
+void clear_overwritten(const ShadowTaint& taint, Sources held, const Step* step,
                        Outcomes& outcomes) {
+  held.erase(std::ranges::remove(held, Harm::none, &Source::harm).begin(), held.end());
   for (const Source& source : taint.sources) {
-    const auto gone = Proof::by_absence(std::ranges::count_if(held, [&](const Source& one) {
-      return one.harm > Harm::none && one.provenance.origin() == source.provenance.origin();
-    }));
+    const auto gone = Proof::by_absence(count_of(source, held));
     if (source.count > 0 && gone)
       outcomes.push_back({source.provenance, cleared(*gone, Effect::overwritten, step)});
   }

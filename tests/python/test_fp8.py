@@ -17,7 +17,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+def assigned(x, top):
+    x[x > top] = top
+    x[x < -top] = -top
+    return x
+
+
 CLAMPS = {
+    "assigned": assigned,
+    "nested": lambda x, top: torch.where(x > top, top, torch.where(x < -top, -top, x)),
     "clamp": lambda x, top: x.clamp(-top, top),
     "clamp_": lambda x, top: x.clamp_(-top, top),
     "hardtanh": lambda x, top: F.hardtanh(x, -top, top),
@@ -26,7 +34,7 @@ CLAMPS = {
     "round": lambda x, top: x.clamp(-top, top).round(),
     "sign": lambda x, top: x.sign() * x.abs().clamp(max=top),
     "limit_first": lambda x, top: x.new_tensor(top).minimum(x.new_tensor(-top).maximum(x)),
-    "by_row": lambda x, top: x.clamp(x.new_full((64, 1), -top), x.new_full((64, 1), top)),
+    "by_row": lambda x, top: x.clamp(*(x.new_full((len(x), 1), end) for end in (-top, top))),
     "where": lambda x, top: torch.where(x.abs() > top, x.sign() * top, x),
     "masked_fill": lambda x, top: x.masked_fill(x > top, top).masked_fill(x < -top, -top),
     "masked_fill_": lambda x, top: x.masked_fill_(x > top, top).masked_fill_(x < -top, -top),
@@ -51,6 +59,29 @@ def test_a_clamp_before_a_cast_is_saturation(op, narrow):
     expect(lambda: quantise(x.abs().max() / top))
     # With no cast, the clamp is the program's own affair.
     assert not expect(lambda: CLAMPS[op](x * top, top) / top).notes
+
+
+@pytest.mark.parametrize("op", CLAMPS)
+def test_a_saturated_value_is_no_mask_to_a_sum(op):
+    x, weight = torch.randn(8, 128) * 6e4, (torch.randn(128, 32) * 0.02).half()
+    expect(lambda: CLAMPS[op](x * 1, 65504.0).half() @ weight, "overflow", "to")
+    expect(lambda: CLAMPS[op](x * 1, 65504.0).half().mean(-1), "overflow", "to")
+
+
+def test_an_assignment_saturates_a_tensor_that_is_too_large_to_replay_whole():
+    x = torch.randn(64, 512) * 1000
+    expect(lambda: assigned(x * 1, 448).to(E4M3), "overflow", "to", replay_bytes=2**20)
+
+
+def test_no_single_scale_is_offered_for_rows_that_lie_too_far_apart():
+    x = torch.tensor([[1e6, 5e5], [1, 0.5]])
+
+    def quantise(scale):
+        return (x / scale).to(E4M3).float() * scale
+
+    report = expect(lambda: quantise(x.max() / 448), "underflow", "to")
+    assert "with a factor for each row or block" in report.first.remedy
+    expect(lambda: quantise(x.amax(-1, keepdim=True) / 448))
 
 
 def test_a_clamp_on_one_side_is_saturation():

@@ -286,6 +286,21 @@ def test_the_logarithm_of_a_masked_probability_is_meant():
     expect(lambda: (1 - (x.abs() * 100).sigmoid()).log(), "nan", "log")
 
 
+def test_a_flush_beside_an_outside_infinity_is_judged_by_itself():
+    x = torch.tensor([math.inf, 1e-4, 3], dtype=H)
+    expect(lambda: (x * x).nan_to_num(0, 0, 0))
+    expect(lambda: (y := x * x).masked_fill(~y.isfinite(), 0))
+    expect(lambda: (y := x * x)[y.isfinite()].mean())
+    expect(lambda: (x * x)[1:])
+    expect(lambda: (x * x).nan_to_num(0, 0, 0)[:2] * 6e4, "underflow", "mul")
+    expect(lambda: (x * x)[::2], "bad_input", "mul")
+
+
+def test_a_result_that_leaves_out_an_overflow_and_holds_a_harmless_flush_is_ok():
+    x = torch.tensor([300, 1e-4, 3], dtype=H)
+    expect(lambda: (x * x)[1:])
+
+
 def test_a_confident_probability_is_meant_at_any_batch_size():
     logit, logits = torch.tensor([[-18.0]], dtype=H), torch.tensor([[10.0, -10.0]], dtype=H)
     expect(logit.sigmoid)
