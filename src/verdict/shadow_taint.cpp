@@ -54,6 +54,27 @@ Provenance ShadowTaint::provenance_of(const Candidate& candidate) const {
                                                                              : operand.provenance;
 }
 
+/// Of an operand's several origins, the one whose elements did the harm that `found` holds.
+Provenance ShadowTaint::provenance_of(const Candidate& candidate, const Source& found,
+                                      Replayer& replayer) const {
+  const ShadowTaint& operand = *deferred->operands[candidate.input];
+  const auto origins = std::ranges::count_if(operand.sources, &Source::count);
+  Provenance likeliest = provenance_of(candidate);
+  if (candidate.source || found.harm == Harm::none || origins < 2 ||
+      std::cmp_greater(origins, kMostCandidates))
+    return likeliest;
+  const Source* read = nullptr;
+  for (size_t i = 0; i < operand.sources.size(); ++i) {
+    const Source& one = operand.sources[i];
+    if (one.count == 0 ||
+        !replayer.in_input(candidate.input, operand.patches_, i).has(found.sample.part))
+      continue;
+    if (one.provenance.origin() == likeliest.origin()) return likeliest;
+    read = &one;
+  }
+  return read != nullptr ? read->provenance : likeliest;
+}
+
 /// The candidates, the likeliest first.
 std::vector<size_t> ShadowTaint::ranked() const {
   // A sum takes in absolute errors, and a product relative ones. Of two alike, the earlier counts.
@@ -234,9 +255,10 @@ void ShadowTaint::trace_sources(Replayer& replayer) {
     if (source.count == 0) continue;
     const bool own =
         i < kInherited && source.provenance && source.provenance->record.index == step.index;
-    const Provenance from = own              ? source.provenance
-                            : i < kInherited ? provenance
-                                             : provenance_of(deferred->candidates[i - kInherited]);
+    const Provenance from =
+        own              ? source.provenance
+        : i < kInherited ? provenance
+                         : provenance_of(deferred->candidates[i - kInherited], source, replayer);
     if (own && std::exchange(from->basis, Evidence::replay) != Evidence::replay) {
       // If the true result fits, it is a fused kernel's own arithmetic that has overflowed.
       const double most = source.sample.size > format->max ? format->max : limits(Format::fp32).max;

@@ -127,6 +127,8 @@ class ShadowTaint : public Taint {
  private:
   [[nodiscard]] Magnitudes where() const;
   [[nodiscard]] Provenance provenance_of(const Candidate& candidate) const;
+  Provenance provenance_of(const Candidate& candidate, const Source& found,
+                           Replayer& replayer) const;
   [[nodiscard]] std::vector<size_t> ranked() const;
   std::vector<Evaluator::Correction> corrections();
   void add(const Replayer::Tile& tile, Patches::Writer* writer);

@@ -301,6 +301,12 @@ def test_a_result_that_leaves_out_an_overflow_and_holds_a_harmless_flush_is_ok()
     expect(lambda: (x * x)[1:])
 
 
+def test_a_pole_is_blamed_on_the_flush_of_its_own_element():
+    x = torch.tensor([[8.24e-5], [5.077e-3], [6.248e-3], [2.329e-3]], dtype=H)
+    # The division rounds the last among the subnormals, by more than the first has lost.
+    expect(lambda: (x.pow(2) / 8).log(), "underflow", "pow")
+
+
 def test_a_confident_probability_is_meant_at_any_batch_size():
     logit, logits = torch.tensor([[-18.0]], dtype=H), torch.tensor([[10.0, -10.0]], dtype=H)
     expect(logit.sigmoid)
