@@ -192,8 +192,9 @@ Replayer::Values Replayer::read(size_t input, const Cut& cut, std::span<const in
 
   const bool bound = is_bound(step_, value);
   // In a sum over many elements, a wider mask would drown the errors of all the others.
-  const bool mask =
-      value.mask && (step_.op->maps_elements() || step_.handling(value).any(Handling::takes_mask));
+  const Handling handling = step_.handling(value);
+  const bool mask = value.mask && !handling.any(Handling::clamps) &&
+                    (step_.op->maps_elements() || handling.any(Handling::takes_mask));
   if (limit_ != nullptr && value.floating() && (mask || bound)) {
     const double at_limit = kAtLimit * (bound ? *limit_ : limits(value.dtype)).max;
     const std::span<double> corrected = elements_of(operand.truth);

@@ -60,8 +60,9 @@ Provenance ShadowTaint::provenance_of(const Candidate& candidate, const Source& 
   const ShadowTaint& operand = *deferred->operands[candidate.input];
   const auto origins = std::ranges::count_if(operand.sources, &Source::count);
   Provenance likeliest = provenance_of(candidate);
-  if (candidate.source || found.harm == Harm::none || origins < 2 ||
-      std::cmp_greater(origins, kMostCandidates))
+  // What a clamp has cut off is blamed on the cast, and not on the clamp.
+  if (candidate.source || found.harm == Harm::none || operand.clipped_for != nullptr ||
+      origins < 2 || std::cmp_greater(origins, kMostCandidates))
     return likeliest;
   const Source* read = nullptr;
   for (size_t i = 0; i < operand.sources.size(); ++i) {

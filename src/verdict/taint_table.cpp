@@ -59,6 +59,15 @@ void TaintTable::write_part(const Step& step, const Value& output, Flow flow, Ou
   if (shadow && shadow->dtype != output.dtype) retire(storage, /*alive=*/true, outcomes);
   const auto sum = ShadowTaint::overwritten(shadow, output, flow.shadow, use);
   if (shadow && !sum) clear_overwritten(*shadow, {}, &step, outcomes);
+  // Until its writes are replayed, one origin stands for all that have done harm in it.
+  for (const auto& part : {shadow, flow.shadow}) {
+    for (const Source& one :
+         part && sum && !sum->complete ? part->sources_in(nullptr) : Sources()) {
+      if (one.harm > Harm::none && one.provenance->state == Origin::State::open &&
+          one.provenance.origin() != sum->provenance.origin())
+        outcomes.push_back({one.provenance, Merged{sum->provenance.origin()}});
+    }
+  }
   shadow = sum;
   auto& kept = storage.stats_taint;
   auto& other = flow.by_stats;

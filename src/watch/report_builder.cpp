@@ -154,9 +154,12 @@ void ReportBuilder::enter(const OriginPtr& origin) {
 
 ReportBuilder::Entry* ReportBuilder::insert(Entries& list, Entry entry, int64_t& dropped) {
   const Origin& origin = *entry.origin;
-  // Values come near the limit before they overflow, and must not hide that.
+  // Values come near the limit before they overflow, and are rounded among the subnormals before
+  // they flush. Neither must hide what follows.
   const auto place = [](const Entry& one) {
-    return std::pair(one.gated, place_in_run(one.origin->record.index));
+    const Record& record = one.origin->record;
+    const bool only_rounded = one.origin->diagnosis.subnormal && record.outputs[0].stats.zeros == 0;
+    return std::pair(one.gated ? 2 : only_rounded ? 1 : 0, place_in_run(record.index));
   };
   const auto same = std::ranges::find_if(list, [&](const Entry& one) {
     const Origin& other = *one.origin;

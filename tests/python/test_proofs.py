@@ -307,6 +307,23 @@ def test_a_pole_is_blamed_on_the_flush_of_its_own_element():
     expect(lambda: (x.pow(2) / 8).log(), "underflow", "pow")
 
 
+def test_rounding_among_the_subnormals_is_listed_after_a_later_overflow():
+    x = torch.tensor([[3.953e-4], [43.3]], dtype=H)
+    expect(lambda: (y := x.square()) * (y.pow(2) + 1e-5).rsqrt(), "overflow", "pow")
+
+
+def test_a_write_to_a_part_of_a_faulty_tensor_leaves_no_origin_unsettled():
+    x = randn(4, 16) * 1e-3
+
+    def program():
+        square = x.pow(2)
+        result = square.pow(2).rsqrt()
+        result[:, :4] = square[:, :4]
+        return result
+
+    assert not expect(program, "underflow", "pow").unobserved
+
+
 def test_a_confident_probability_is_meant_at_any_batch_size():
     logit, logits = torch.tensor([[-18.0]], dtype=H), torch.tensor([[10.0, -10.0]], dtype=H)
     expect(logit.sigmoid)
