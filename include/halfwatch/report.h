@@ -125,7 +125,7 @@ class HALFWATCH_API Report {
   [[nodiscard]] bool ok() const;
   /// The finding to look at first, if there is any.
   [[nodiscard]] const std::optional<Finding>& first() const;
-  /// All findings: earliest origin first, and those of `min_headroom_bits` last.
+  /// All findings, earliest first. Rounded subnormals, then `min_headroom_bits`, come last.
   [[nodiscard]] const std::vector<Finding>& findings() const;
   /// Suspect values that proved harmless or were allowed, and near misses.
   [[nodiscard]] const std::vector<Finding>& notes() const;

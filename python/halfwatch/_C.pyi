@@ -166,7 +166,7 @@ class Report:
     first: Finding | None
     """The finding to look at first, if there is any."""
     findings: list[Finding]
-    """All findings: earliest origin first, and those of `min_headroom_bits` last."""
+    """All findings, earliest first. Rounded subnormals, then `min_headroom_bits`, come last."""
     notes: list[Finding]
     """Suspect values that proved harmless or were allowed, and near misses."""
     ops: list[OpRecord]

@@ -83,6 +83,10 @@ inline constexpr double kRoundedMask = 64;
 /// larger in a wider format. T5's guard, the limit less 1,000, is among them.
 inline constexpr double kAtLimit = 0.9;
 
+/// A value that an op chooses is a format's limit if it is within this share of it, as fp16's is in
+/// bf16. Data that happens to lie near a limit is not.
+inline constexpr double kIsLimit = 1e-3;
+
 /// The narrow format at whose limit one end of a clamp's output lies, if there is one.
 inline const Limits* limit_near(double low, double high) {
   for (const Format format : {Format::e4m3fnuz, Format::e4m3fn, Format::e5m2, Format::fp16}) {

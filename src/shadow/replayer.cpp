@@ -315,7 +315,7 @@ void Replayer::unclip(Values& result, std::span<const int64_t> parts, Correct co
       const at::Tensor chosen = result.*which;
       const at::Tensor& given = operand.*which;
       const at::Tensor other = given.numel() == chosen.numel() ? given.reshape_as(chosen) : given;
-      const at::Tensor cut_off = chosen.abs().ge((1 - kNegligible) * limit_->max) &
+      const at::Tensor cut_off = chosen.abs().sub(limit_->max).abs().le(kIsLimit * limit_->max) &
                                  other.div(chosen).gt(1) & other.isfinite();
       result.*which =
           other.where(input.mask ? cut_off & other.gt(0) : cut_off, chosen).contiguous();

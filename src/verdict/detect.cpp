@@ -50,7 +50,7 @@ bool chooses_a_limit(const ObservedCall& call) {
   for (size_t i = 0; call.op.may_cut_off() && i < call.args.size(); ++i) {
     const double size = call.op.parameters[i].dtype ? 0 : call.at(i).peak();
     const Limits* const format = limit_near(0, size);
-    if (format != nullptr && size >= (1 - kNegligible) * format->max &&
+    if (format != nullptr && std::abs(size / format->max - 1) <= kIsLimit &&
         format->max < limits(call.output.dtype).max)
       return true;
   }

@@ -97,6 +97,11 @@ def test_a_choice_of_the_limit_is_no_saturation_where_nothing_larger_is_cut_off(
     )
 
 
+def test_data_near_a_limit_is_no_clamp():
+    x, floor = torch.tensor([-6e4, 3], dtype=H), torch.tensor([-57024, 1], dtype=H)
+    expect(lambda: (x * 1000).maximum(floor))
+
+
 def test_a_scale_that_is_a_power_of_two_may_clip_a_little():
     x = torch.randn(64, 32).clamp(-1.99, 1.99)
     expect(lambda: (x * 256).clamp(-448, 448).to(E4M3).float() / 256)
