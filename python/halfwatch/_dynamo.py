@@ -10,7 +10,7 @@ from . import _C
 from ._patches import HOOK_KEYS, Patch, inductor, ran_eagerly, reach_compiler
 
 _FRAMES: Any = torch._C._dynamo.eval_frame
-# Where dynamo can keep the copies apart, they do not count toward the program's own recompile limit.
+# Where dynamo can keep the copies apart, they do not count toward the program's recompile limit.
 _INSTRUMENTED_REGION = 1 << 30
 
 
