@@ -276,7 +276,7 @@ void ShadowTaint::trace_sources(Replayer& replayer) {
     }
     if (own && from->diagnosis.cause != Cause::flushed_scalar)
       from->diagnosis.value = source.sample.size;
-    if (own)
+    if (own && from->diagnosis.cause == Cause::flush)
       from->diagnosis.subnormal =
           deferred->signs.coarse > 0 && source.sample.size > flush_limit(*format);
     const bool matters = (source.harm > Harm::none || !from->minor || step.backward) &&

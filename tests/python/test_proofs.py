@@ -312,6 +312,11 @@ def test_rounding_among_the_subnormals_is_listed_after_a_later_overflow():
     expect(lambda: (y := x.square()) * (y.pow(2) + 1e-5).rsqrt(), "overflow", "pow")
 
 
+def test_an_overflow_beside_subnormals_is_listed_before_a_later_one():
+    x = torch.tensor([3.953e-4, 300.0], dtype=H)
+    expect(lambda: (x * x, (x + 1).exp()), "overflow", "mul")
+
+
 def test_a_write_to_a_part_of_a_faulty_tensor_leaves_no_origin_unsettled():
     x = randn(4, 16) * 1e-3
 
