@@ -1,5 +1,6 @@
 #include "ops/op.h"
 
+#include <ATen/Context.h>
 #include <c10/core/DynamicCast.h>
 #include <pthread.h>
 
@@ -187,6 +188,17 @@ bool Op::repeatable(Arguments args) const {
     if (parameter.starts_with("train") && args[i] == c10::IValue(false)) return true;
   }
   return !is(kRandom);
+}
+
+bool Op::hides_in_fp16() const {
+  return is(kHidesInFp16) &&
+         (!is(kAttention) || at::globalContext().allowFP16BF16ReductionMathSDP());
+}
+
+bool Op::may_make_mask(double literal) const {
+  // A positive one has to be multiplied by a flag, as in `(1 - keep) * 1e4`.
+  const bool may_multiply = parameters.size() > 1 && !is(kMoves | kReplaces);
+  return literal <= -kMaskMagnitude || literal >= (may_multiply ? kMaskMagnitude : HUGE_VAL);
 }
 
 bool Op::keeps_small_values(Arguments args) const {

@@ -53,6 +53,10 @@ struct Op {
   [[nodiscard]] bool repeatable(Arguments args) const;
   /// Whether a zero or a subnormal in its output is exact, if no operand is wider.
   [[nodiscard]] bool keeps_small_values(Arguments args) const;
+  /// Whether its model may doubt what it does inside in fp16, as LibTorch is set now.
+  [[nodiscard]] bool hides_in_fp16() const;
+  /// Whether that literal among its arguments can make a mask of its output.
+  [[nodiscard]] bool may_make_mask(double literal) const;
   /// Of an in-place scatter: the argument that it copies into `self`.
   [[nodiscard]] std::optional<size_t> scattered(Arguments args) const;
   /// Whether it is a copy that may still be on its way when the op returns.

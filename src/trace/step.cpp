@@ -117,7 +117,7 @@ Scalars scalars_of(const Op& op, Arguments args) {
 bool has_huge_literal(const Op& op, const Scalars& scalars) {
   return op.formula != nullptr
              ? op.formula->has_huge_literal
-             : std::ranges::any_of(scalars, [](double x) { return std::abs(x) >= kMaskMagnitude; });
+             : std::ranges::any_of(scalars, [&](double x) { return op.may_make_mask(x); });
 }
 
 void end_write(const Step& step, const Value& output) {

@@ -112,7 +112,8 @@ struct PlainOperands {
                                     const Stats& stats, bool small) {
   const Op& op = call.op;
   if (small && (operands.converted || !op.keeps_small_values(call.args))) return false;
-  if (op.may_cut_off() && limit_near(stats.min, stats.max) != nullptr) return false;
+  if (operands.floating && op.may_cut_off() && limit_near(stats.min, stats.max) != nullptr)
+    return false;
   return !may_be_mask(stats) ||
          !(operands.mask || (operands.unscanned && stats.min <= -kMaskMagnitude) ||
            has_huge_literal(op, scalars_of(op, call.args)));
@@ -147,7 +148,7 @@ struct PlainOperands {
   } else {
     const Limits& format = limits(format_of(dtype).value());
     stats = scan_storage(output, format_of(dtype).value());
-    if (!watch.analyzer.mid_range(*stats, format) || (dtype == at::kHalf && op.is(kHidesInFp16)))
+    if (!watch.analyzer.mid_range(*stats, format) || (dtype == at::kHalf && op.hides_in_fp16()))
       return false;
     const bool small = has_small_values(*stats, format);
     if (small || peak(*stats) >= kAtLimit * limits(Format::e4m3fnuz).max) {
