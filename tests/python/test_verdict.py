@@ -356,3 +356,12 @@ def test_outside_infinities_that_were_copied_beside_a_literal_one_are_followed()
     assert least == 2 and watch.report.ok, watch.report
     report = halfwatch.run(lambda: filled().reciprocal()[:, 0] * 6e4)[1]
     assert report.first.kind == "bad_input", report
+
+
+def test_a_positive_literal_makes_a_mask_only_when_a_flag_multiplies_it(mode):
+    scores, padded = full(-60000), (torch.arange(8) > 5).expand(4, 8)
+    scores[:, :6] = 1
+    expect(lambda: (scores - padded.half() * 1e4).softmax(-1))
+    expect(lambda: torch.where(padded, 6e4, 1.0).half() * 2, "overflow", "mul")
+    expect(lambda: (-torch.where(padded, 6e4, 1.0)).half() * 2, "overflow", "mul")
+    expect(lambda: torch.where(padded, -6e4, 0.0).half() * 2)
