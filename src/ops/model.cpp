@@ -44,6 +44,13 @@ const c10::IValue& OpCall::argument(std::string_view parameter) const {
   return op.argument(args, parameter);
 }
 
+bool OpCall::errs_only_in(size_t input) const {
+  for (size_t i = 0; i < errors.size(); ++i) {
+    if ((errors[i].first > 0) != (i == input)) return false;
+  }
+  return errs();
+}
+
 bool is_extreme(double peak) { return peak > kModerate || (peak > 0 && peak < 1 / kModerate); }
 
 Range OpModel::output(const OpCall& call) const {

@@ -41,6 +41,8 @@ class OpCall {
   [[nodiscard]] const c10::IValue& argument(std::string_view parameter) const;
   /// Whether any input is off.
   [[nodiscard]] bool errs() const { return !errors.empty(); }
+  /// Whether one is, and only that at this place in `inputs`.
+  [[nodiscard]] bool errs_only_in(size_t input) const;
 
   const Op& op;
   Arguments args;  // tensors that are read may be undefined here

@@ -10,6 +10,13 @@ class Norm final : public Kernel {
  public:
   Norm() : Kernel(0) {}
 
+  [[nodiscard]] Range output(const OpCall& call) const override {
+    Range result = Kernel::output(call);
+    if (call.errs_only_in(0) && call.output.position == 0)
+      result.error = call.range(0).error * largest_gain(call);
+    return result;
+  }
+
   /// If the sum of squares overflows, a row comes out as the bias alone. If it is flushed, and no
   /// epsilon stands in for it, that shows as Inf or NaN.
   [[nodiscard]] Inner inner(const OpCall& call) const override {
@@ -38,8 +45,46 @@ class Norm final : public Kernel {
   }
 
  private:
+  /// By running averages, each channel is only scaled and shifted. Infinite for other norms.
+  static double largest_gain(const OpCall& call) {
+    const auto tensor = [&](std::string_view name) {
+      const auto* input = std::ranges::find(call.inputs, call.op.find(name), &Operand::position);
+      return input == call.inputs.end() ? nullptr : *input;
+    };
+    const Operand* const variance = tensor("running_var");
+    const Operand* const weight = tensor("weight");
+    if (variance == nullptr || uses_batch(call) || call.op.find("use_input_stats")) return HUGE_VAL;
+    const at::Tensor variances = call.elements(*variance);
+    const at::Tensor weights = weight != nullptr ? call.elements(*weight) : variances;
+    if (!variances.defined() || !weights.defined()) return HUGE_VAL;
+    const at::Tensor gains = variances.to(at::kDouble).add(call.named("eps", 0).low).rsqrt_();
+    if (weight != nullptr) gains.mul_(weights.flatten()).abs_();
+    return gains.nan_to_num_(HUGE_VAL, HUGE_VAL).max().item<double>();
+  }
+
   static bool uses_batch(const OpCall& call) {
     return call.argument("training") == c10::IValue(true);
+  }
+};
+
+/// Its operands are the gradient, the input, the rows' means and reciprocal deviations, and the
+/// weight and bias. The gradients of those two are sums over all rows.
+class LayerNormBackward final : public Kernel {
+ public:
+  using Kernel::Kernel;
+
+  [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
+    if (call.output.position > 0 || call.inputs.size() < 4 ||
+        call.output.shape != call.inputs[0]->shape)
+      return std::nullopt;
+    const int64_t leading = call.output.rank() - std::ssize(call.args[2].toListRef());
+    std::optional<Split> split = by_leading_dims(call, leading);
+    for (size_t i = 1; split && i < 4; ++i) {
+      const Operand& input = *call.inputs[i];
+      if (input.rank() != call.output.rank()) return std::nullopt;
+      split->inputs[i] = {axes_of(input, 0, leading), axes_of(input, leading, input.rank())};
+    }
+    return split;
   }
 };
 
@@ -58,12 +103,14 @@ void add_norm_family(OpTable& table) {
   table.add("batch_norm native_batch_norm _batch_norm_impl_index cudnn_batch_norm instance_norm",
             kKeepsAverages);
 
+  constexpr unsigned kOfGradient = Handling::shows | Handling::absorbs | Handling::takes_mask;
+  table.add("native_layer_norm_backward", 0, LayerNormBackward(kOfGradient));
   table.add(
-      "native_layer_norm_backward native_group_norm_backward native_batch_norm_backward "
+      "native_group_norm_backward native_batch_norm_backward "
       "cudnn_batch_norm_backward _fused_rms_norm_backward nll_loss_backward nll_loss2d_backward "
       "mse_loss_backward avg_pool2d_backward _adaptive_avg_pool2d_backward unfold_backward "
       "upsample_nearest2d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward",
-      0, Kernel(Handling::shows | Handling::absorbs | Handling::takes_mask));
+      0, Kernel(kOfGradient));
   table.add("leaky_relu_backward elu_backward hardswish_backward hardsigmoid_backward", kPointwise,
             Kernel(Handling::absorbs | Handling::takes_mask));
   table.add(

@@ -70,8 +70,7 @@ Range whole_numbers(double low, double high) { return {.low = low, .high = high,
 Range within(double peak) { return {.low = -peak, .high = peak}; }
 
 double largest_off(const Range& range, const Limits& format) {
-  const double rounded = range.small * (1 + format.epsilon) + format.min_subnormal;
-  return range.small == 0 ? 0 : std::min(rounded, range.error / kNegligible + range.error);
+  return std::min(just_above(range.small, format), range.error / kNegligible + range.error);
 }
 
 Range as_mask(const Range& literal) {

@@ -46,6 +46,10 @@ Range whole_numbers(double low = -HUGE_VAL, double high = HUGE_VAL);
 /// From -peak to peak, and as near to zero as can be.
 Range within(double peak);
 
+/// At least the format's next magnitude. Zero stays zero.
+inline double just_above(double size, const Limits& format) {
+  return size == 0 ? 0 : size * (1 + format.epsilon) + format.min_subnormal;
+}
 /// The largest magnitude that an element which is off can have, once it is stored in that format.
 double largest_off(const Range& range, const Limits& format);
 

@@ -20,6 +20,13 @@ double element(const at::Tensor& tensor, int64_t offset) {
                                      memory_of(tensor) + offset * tensor.element_size());
 }
 
+uint64_t packed(const std::array<bool, 64>& flags) {
+  uint64_t bits = 0;
+  for (const uint64_t eight : std::bit_cast<std::array<uint64_t, 8>>(flags))
+    bits = (bits >> 8U) | (eight * kPacksBytes & (uint64_t{0xff} << 56U));
+  return bits;
+}
+
 /// Magnitudes order like their bit patterns, so the test needs no conversion and vectorises.
 template <class Bits>
 void find_bits(const at::Tensor& tensor, const Layout& layout, Magnitudes wanted, Parts& parts) {
@@ -42,6 +49,12 @@ void find_bits(const at::Tensor& tensor, const Layout& layout, Magnitudes wanted
         Bits any = 0;
         for (int64_t i = 0; i < kBlock; ++i) any |= matches(data[begin + i]) ? 1 : 0;
         if (any == 0) continue;
+        if (run.part_stride == 1) {
+          std::array<bool, kBlock> found;  // NOLINT(*-member-init)
+          for (int64_t i = 0; i < kBlock; ++i) found[i] = matches(data[begin + i]);
+          parts.add(run.part + begin, packed(found));
+          continue;
+        }
       }
       for (int64_t i = begin; i < std::min(begin + kBlock, run.count); ++i) {
         if (!matches(data[i * run.stride])) continue;
@@ -50,6 +63,20 @@ void find_bits(const at::Tensor& tensor, const Layout& layout, Magnitudes wanted
       }
     }
   });
+}
+
+Cut by_row(const at::Tensor& tensor) {
+  const int64_t last = tensor.dim() - 1;
+  Cut cut{{}, {{tensor.size(last), last}}};
+  for (int64_t d = 0; d < last; ++d) cut.parts.push_back({tensor.size(d), d});
+  return cut;
+}
+
+Parts rows_below(const at::Tensor& tensor, double least) {
+  Parts rows(tensor.numel() / tensor.size(-1));
+  find(tensor, by_row(tensor), Magnitudes::from(least), rows);
+  rows.invert();
+  return rows;
 }
 
 }  // namespace
@@ -119,13 +146,25 @@ std::optional<int64_t> count_rows_below(const at::Tensor& tensor, double least) 
   } catch (const c10::Error&) {
     return std::nullopt;
   }
-  const int64_t last = tensor.dim() - 1;
-  Cut cut{{}, {{tensor.size(last), last}}};
-  for (int64_t d = 0; d < last; ++d) cut.parts.push_back({tensor.size(d), d});
-  Parts rows(tensor.numel() / tensor.size(last));
-  find(tensor, cut, Magnitudes::from(least), rows);
-  rows.invert();
-  return rows.size();
+  return rows_below(tensor, least).size();
+}
+
+double largest_in_rows_below(const at::Tensor& tensor, double least) {
+  if (tensor.dim() == 0) return largest_in_rows_below(tensor.unsqueeze(0), least);
+  try {
+    if (!tensor.is_cpu() || tensor.is_complex()) {
+      const at::Tensor peaks = row_peaks(tensor).to(at::kDouble);
+      return peaks.where(peaks.lt(least), 0).max().item<double>();
+    }
+  } catch (const c10::Error&) {
+    return least;
+  }
+  const Layout layout(by_row(tensor), tensor.strides(), tensor.storage_offset());
+  double largest = 0;
+  rows_below(tensor, least).for_each([&](int64_t row) {
+    if (largest < least / 2) largest = std::max(largest, row_peak(tensor, layout.first_of(row)));
+  });
+  return largest < least / 2 ? largest : least;
 }
 
 }  // namespace halfwatch::detail

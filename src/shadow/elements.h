@@ -19,6 +19,9 @@ struct Magnitudes {
   double most;
 };
 
+/// A product with this has, as the bits of its top byte, eight bytes that are each 0 or 1.
+inline constexpr int64_t kPacksBytes = 0x0102040810204080;
+
 /// Of a contiguous fp64 tensor.
 inline std::span<double> elements_of(const at::Tensor& tensor) {
   return {tensor.mutable_data_ptr<double>(), static_cast<size_t>(tensor.numel())};
@@ -45,5 +48,8 @@ at::Tensor row_peaks(const at::Tensor& tensor);
 
 /// How many rows hold none of at least `least`, unless a GPU has failed. There must be a dimension.
 std::optional<int64_t> count_rows_below(const at::Tensor& tensor, double least);
+
+/// No magnitude in those rows is larger than this. It is 0 if there are none.
+double largest_in_rows_below(const at::Tensor& tensor, double least);
 
 }  // namespace halfwatch::detail

@@ -15,6 +15,11 @@ class Parts {
   explicit Parts(int64_t count, bool all = false);
 
   void add(int64_t part) { words_[part / 64] |= uint64_t{1} << (part % 64); }
+  /// Adds `first + i` for each bit i that is set.
+  void add(int64_t first, uint64_t bits) {
+    words_[first / 64] |= bits << (first % 64);
+    if (first % 64 != 0 && (bits >>= 64 - first % 64) != 0) words_[first / 64 + 1] |= bits;
+  }
   [[nodiscard]] bool has(int64_t part) const {
     return ((words_[part / 64] >> (part % 64)) & 1U) != 0;
   }

@@ -40,8 +40,14 @@ void examine_gradients(const Context& context, const TaintedOperands& operands) 
       context.say(operand.by_stats->provenance,
                   in_result(operand.by_stats->provenance, operand.stats));
     for (const Source& source : operand.shadow ? operand.sources : Sources()) {
-      if (source.harm > Harm::none || source.non_finite)
+      const auto proof = source.non_finite ? std::nullopt : Proof::by_bound(source.harm);
+      if (!proof) {
         context.say(source.provenance, in_result(source.provenance, operand.stats));
+      } else if (operand.shadow->doubt) {
+        context.say(source.provenance, *operand.shadow->doubt);
+      } else {
+        context.say(source.provenance, cleared(*proof, Effect::agrees, &context.observed.step));
+      }
     }
   }
 }

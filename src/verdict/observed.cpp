@@ -48,6 +48,14 @@ bool Observed::rows_reach(const Value& output, double least) const {
   return tensor.defined() && every_row_reaches(tensor, least);
 }
 
+double Observed::largest_in_rows_below(const Value& output, double least) const {
+  if (step.row_peaks.stats && &output == step.outputs.data() &&
+      !(step.row_peaks.stats->min_abs < least))
+    return 0;
+  const at::Tensor tensor = intact(step, output);
+  return tensor.defined() ? detail::largest_in_rows_below(tensor, least) : least;
+}
+
 double Observed::most_zeros_in_a_row() const {
   std::optional<Stats>& counts = step.row_zeros.stats;
   const at::Tensor tensor = counts ? at::Tensor() : intact(step, step.inputs[0]);

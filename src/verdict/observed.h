@@ -18,6 +18,8 @@ class Observed {
   const Stats* covering(Value& input) const;
   /// Whether every row holds a magnitude of at least `least`. False if the output is lost.
   [[nodiscard]] bool rows_reach(const Value& output, double least) const;
+  /// No magnitude in the other rows is larger than this.
+  [[nodiscard]] double largest_in_rows_below(const Value& output, double least) const;
   /// Of an fp8 matmul's first operand. Infinite if that is lost.
   [[nodiscard]] double most_zeros_in_a_row() const;
   /// Sets `lineage` and `mask` in the step's values.

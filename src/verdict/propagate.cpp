@@ -51,6 +51,7 @@ Flow Propagation::run(Signs signs) {
       operands_, [](const TaintedOperand& one) { return non_finite(one.stats) == 0; });
   for (TaintedOperand& operand : operands_) {
     if (operand.by_stats && !step_.recorded) follow_stats(operand, *operand.by_stats);
+    if (step_.op->is(kChecksGradients)) operand.shadow = nullptr;  // it was judged as a result
     if (!operand.shadow) continue;
     if (step_.handling(*operand.input).any(Handling::tests) &&
         !(output_.floating() && peak(stats_) >= kAtLimit * signs.format->max))
@@ -286,11 +287,12 @@ void Propagation::follow_shadow(Signs signs) {
   } catch (const NoReplay& failure) {
     // A bound that is too loose for some rows may be enough for the ops that follow.
     const double error = deferred.carried.value_or(Bound()).error;
+    const Unknown why{failure.op != nullptr ? failure.op : step_.op, failure.why};
     if (error == 0 || step_.recorded ||
         error > std::max(kTolerance * signs.peak, deferred.signs.floor))
-      return do_without_replay(deferred.signs,
-                               {failure.op != nullptr ? failure.op : step_.op, failure.why});
+      return do_without_replay(deferred.signs, why);
     adopt_bound(*taint);
+    taint->doubt = why;
     taint->deferred.reset();
   }
   settle_sources(*taint);
@@ -372,8 +374,11 @@ bool Propagation::settle_by_bound(ShadowTaint& taint) {
     if (output_.floating() ? !std::isfinite(range.error) : range.error != 0) return false;
     if (range.error > 0) carried = {range.error, largest_off(range, *signs.format)};
   }
-  if (!(stats_.min_abs <= carried.small) || (signs.mixes && rows_reach(carried.small)))
-    carried.small = 0;
+  if (!(stats_.min_abs <= carried.small)) carried.small = 0;
+  if (signs.mixes && carried.small > 0) {  // a larger element of its row drowns the error
+    const double quiet = context_.observed.largest_in_rows_below(output_, carried.small);
+    carried.small = std::min(carried.small, just_above(quiet, *signs.format));
+  }
   if (carried.small == 0 && stats_.zeros == 0) carried.error = 0;
   deferred.carried = carried;
   if (carried.error > 0 && step_.op->is(kAdds | kReplaces) && !signs.flushes &&

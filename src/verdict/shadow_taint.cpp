@@ -461,6 +461,7 @@ std::shared_ptr<ShadowTaint> ShadowTaint::overwritten(const std::shared_ptr<Shad
     static_cast<Taint&>(*sum) = first;
     std::tie(sum->bound, sum->harm, sum->complete, sum->scale, sum->clipped_for) =
         std::tie(first.bound, first.harm, first.complete, first.scale, first.clipped_for);
+    sum->doubt = first.doubt;
     sum->depth = first.depth + (first.writes_.empty() ? 1 : 0);
     sum->written_in_parts_ = true;
     if (first.written_in_parts_) {
@@ -474,6 +475,7 @@ std::shared_ptr<ShadowTaint> ShadowTaint::overwritten(const std::shared_ptr<Shad
   if (old) sum->use = std::max(sum->use, of_the_rest);
   if (old && written) {
     sum->complete &= written->complete;
+    if (written->doubt) sum->doubt = written->doubt;
     sum->depth = std::max(sum->depth, written->depth + 1);
     sum->bound = {std::max(sum->bound.error, written->bound.error),
                   std::max(sum->bound.small, written->bound.small)};

@@ -121,6 +121,8 @@ class ShadowTaint : public Taint {
   /// If set, a clamp has cut values off at this format's limit. That is the program's own affair,
   /// unless they are then cast to it.
   const Limits* clipped_for = nullptr;
+  /// If set, the bound leaves room for a wrong row, and this is why no replay could tell.
+  std::optional<Unknown> doubt;
   std::optional<DeferredReplay> deferred;
   int depth = 0;  // of the replays that wait for one another
 
