@@ -38,11 +38,13 @@ add_library(halfwatch_core OBJECT
   naming/inferred_names.cpp naming/module_index.cpp naming/script_frames.cpp
   naming/script_names.cpp naming/script_stack.cpp
   trace/keep.cpp trace/record.cpp trace/sketch.cpp trace/step.cpp trace/storage.cpp
-  shadow/dense.cpp shadow/elements.cpp shadow/evaluator.cpp shadow/layout.cpp shadow/move_map.cpp
+  shadow/block.cpp shadow/dense.cpp shadow/dense_replayer.cpp shadow/elements.cpp
+  shadow/evaluator.cpp shadow/layout.cpp shadow/move_map.cpp shadow/part_call.cpp
   shadow/replay.cpp shadow/replayer.cpp
   verdict/analyzer.cpp verdict/detect.cpp verdict/fix_trial.cpp verdict/observed.cpp
   verdict/operands.cpp verdict/origins.cpp verdict/propagate.cpp verdict/shadow_taint.cpp
-  verdict/stats_taint.cpp verdict/taint_table.cpp verdict/thrown.cpp
+  verdict/row_bounds.cpp verdict/stats_taint.cpp verdict/survey.cpp verdict/taint_table.cpp
+  verdict/thrown.cpp verdict/true_values.cpp
   watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/fast_path.cpp watch/intake.cpp watch/monitor.cpp
   watch/pipeline.cpp watch/report_builder.cpp watch/scatter.cpp watch/session.cpp watch/writes.cpp
   sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp

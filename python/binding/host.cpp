@@ -140,6 +140,17 @@ class Python final : public detail::Host {
     wait();
   }
 
+  /// The signal is put back for Python to handle, since no handler may run under a watch's lock.
+  [[nodiscard]] bool interrupted() const override {
+    if (!on_python_thread()) return false;
+    const py::gil_scoped_acquire gil;
+    if (PyOS_InterruptOccurred() == 0) return false;
+    const py::object wakeup = set_wakeup_fd_(-1);  // an event loop has been told already
+    PyErr_SetInterrupt();
+    set_wakeup_fd_(wakeup);
+    return true;
+  }
+
   [[nodiscard]] bool in_task() const override {
     if (!on_python_thread()) return false;
     const py::gil_scoped_acquire gil;
@@ -168,6 +179,7 @@ class Python final : public detail::Host {
   mutable CodeLines code_lines_;
   std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> local_ops_;
   py::object running_loop_ = py::module_::import("asyncio").attr("_get_running_loop");
+  py::object set_wakeup_fd_ = py::module_::import("signal").attr("set_wakeup_fd");
   py::object variable_ = stolen(PyContextVar_New("halfwatch", nullptr));
 };
 

@@ -116,6 +116,7 @@ void bind_watching(py::module_& module) {
   module.def("check_hook", detail::check_hook);
   module.def("declare_unobserved", detail::declare_unobserved);
   module.def("delay_scans", detail::delay_scans);
+  module.def("always_dense", detail::always_dense);
   module.def("use_shortcuts", detail::use_shortcuts);
   module.def("claims", detail::claims);
   module.def("last_report", last_report, docstring("last_report"));

@@ -82,7 +82,8 @@ enum class Obstacle : uint8_t {
   no_wide_kernel,
   over_budget,
   operand_lost,
-  hidden_by_fault
+  hidden_by_fault,
+  interrupted
 };
 
 struct Ending {

@@ -115,7 +115,8 @@ class Attention : public OpModel {
 
   /// By each query of each head.
   [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
-    if (!call.op.is(kAttention) || call.inputs.size() < 3) return std::nullopt;
+    if (call.inputs.size() < 3) return std::nullopt;
+    if (!call.op.is(kAttention)) return by_head(call);
     const Operand& output = call.output;
     const int64_t last = output.rank() - 1;
     const int64_t keys = call.inputs[1]->shape[call.inputs[1]->rank() - 2];
@@ -157,14 +158,38 @@ class Attention : public OpModel {
     return product_of(summed(products, width), call.named("scale", 1 / std::sqrt(width)));
   }
 
+  /// By each head of keys, with the heads of queries that share it.
+  static std::optional<Split> by_head(const OpCall& call) {
+    const auto* key = std::ranges::find(call.inputs, call.op.find("key"), &Operand::position);
+    if (key == call.inputs.end() || (*key)->rank() != 4 || call.output.rank() != 4 ||
+        call.output.position > (call.op.is(kBackward) ? 2 : 0))
+      return std::nullopt;
+    const int64_t samples = call.output.shape[0];
+    const int64_t heads = (*key)->shape[1];
+    const auto cut = [&](const Operand& tensor) {
+      if (tensor.rank() < 3) return uncut(tensor, samples * heads);
+      const int64_t sharing = std::max<int64_t>(tensor.shape[1] / heads, 1);
+      return Cut{aligned({{samples, 0}, {heads, 1, sharing}}, tensor, 0),
+                 join({{{sharing, 1}}, axes_of(tensor, 2, tensor.rank())})};
+    };
+    Split split(cut(call.output));
+    for (const Operand* input : call.inputs) {
+      if (input->rank() == 3 && call.op.parameters[input->position].name != "logsumexp")
+        return std::nullopt;
+      split.inputs.push_back(cut(*input));
+    }
+    return split;
+  }
+
   /// Spells the causal mask out, since the queries of a tile are not all there are.
   static Split::Adapt causal(const Op& op, int64_t queries, int64_t keys) {
     return [&op, queries, keys](auto& args, auto parts) {
-      const at::Tensor seen = at::empty({1, 1, std::ssize(parts), keys}, at::kBool);
+      at::Tensor seen = at::empty({1, 1, std::ssize(parts), keys}, at::kBool);
       bool* next = seen.mutable_data_ptr<bool>();
       for (const int64_t part : parts) {
         for (int64_t key = 0; key < keys; ++key) *next++ = key <= part % queries;
       }
+      seen = seen.to(args[0].toTensor().device());
       c10::IValue& mask = args[op.find("attn_mask").value()];
       mask = !mask.isTensor() || !mask.toTensor().defined() ? seen
              : mask.toTensor().is_floating_point() ? mask.toTensor().masked_fill(~seen, -HUGE_VAL)

@@ -49,7 +49,9 @@ class Matmul : public Contraction {
     const int64_t last = output.rank() - 1;
     const int64_t depth = left.shape.back();
     const int64_t columns = output.shape[last];
-    int64_t width = std::clamp<int64_t>(tile / depth, 1, columns);
+    // A block of a deep weight is larger, since a narrow one wastes most of each cache line.
+    int64_t width = std::max(tile / depth, std::min<int64_t>(8 * tile / depth, 16));
+    width = std::clamp<int64_t>(width, 1, columns);
     while (columns % width != 0) --width;
     const auto blocks = [&](int64_t dim) { return Axes{{columns / width, dim, width}}; };
     const int64_t batch_rank = right.rank() == 2 ? 0 : last - (left.rank() > 1 ? 1 : 0);
@@ -76,6 +78,12 @@ class Matmul : public Contraction {
         split.inputs.push_back({aligned(split.output.parts, *input, shift),
                                 aligned(split.output.inner, *input, shift)});
       }
+    }
+    const double beta = number_in(call.argument("beta")).value_or(1);
+    if (left.floating() && call.inputs.size() <= 3) {
+      const bool biased = call.inputs.size() == 3 && beta != 0;
+      split.product = {first, linear, biased ? std::optional(2 - 2 * first) : std::nullopt,
+                       number_in(call.argument("alpha")).value_or(1), beta};
     }
     return split;
   }

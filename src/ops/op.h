@@ -88,6 +88,9 @@ struct Op {
   [[nodiscard]] bool gives_probabilities(const Op* source) const {
     return is(kProbabilities) || (is(kExponential) && source != nullptr && source->is(kLogarithms));
   }
+  [[nodiscard]] bool gives_weights() const {
+    return is(kSoftmax) && is(kProbabilities) && !is(kLogarithms);
+  }
   [[nodiscard]] bool maps_elements() const { return is(kPointwise); }
   [[nodiscard]] bool uses_blas() const { return is(kMixes) && !is(kConvolves | kBackward); }
   /// Whether that output is only there for the backward pass.

@@ -1,6 +1,10 @@
 // Sums and the like along a dimension, over windows, or at places that indices name. Softmax is one
 // of them, since it divides by such a sum.
 
+#include <ATen/ops/_unique2.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/tensor.h>
+
 #include "core/thresholds.h"
 #include "ops/table.h"
 
@@ -68,6 +72,22 @@ Range softmax(const OpCall& call) {
           .small = HUGE_VAL};
 }
 
+/// y * (g - sum(g * y)), of a gradient g and weights y.
+Range softmax_backward(const OpCall& call) {
+  Range result = Kernel(0).output(call);
+  if (!call.errs()) return result;
+  const Range gradient = as_data(call.at(0));
+  const Range weights = call.at(1);
+  const double length = slice_length(call);
+  const double total = weights.normalized ? 1 + kNegligible : length * weights.peak();
+  const double mean_error =
+      gradient.error * std::min(total, gradient.off * weights.peak()) +
+      weights.error * std::min(length, weights.off) * (gradient.peak() + gradient.error);
+  result.error = (weights.peak() + weights.error) * (gradient.error + mean_error) +
+                 weights.error * gradient.peak() * (1 + total);
+  return result;
+}
+
 /// Of scores less their largest, or with it.
 Range log_of_weights(const OpCall& call) {
   const Range scores = call.at(0);
@@ -130,6 +150,38 @@ Range pooled_pick(const OpCall& call) {
   return call.output.floating() ? picked : abrupt(whole_numbers(), {picked});
 }
 
+/// Each row of the table gets the sum of the gradients of the places that named it.
+class EmbeddingBackward final : public Kernel {
+ public:
+  using Kernel::Kernel;
+
+  [[nodiscard]] Range output(const OpCall& call) const override {
+    const Range any = scattered_sum(call, point(0), call.at(0));
+    const at::Tensor indices = call.errs_only_in(0) ? call.elements(*call.inputs[1]) : at::Tensor();
+    if (!indices.defined()) return any;
+    const auto most = std::get<2>(at::_unique2(indices, false, false, true)).max().item<double>();
+    return either(summed(call.at(0), most), point(0));
+  }
+
+  [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
+    if (call.inputs.size() != 2 || call.output.rank() != 2) return std::nullopt;
+    Split split({axes_of(call.output, 0, 1), axes_of(call.output, 1, 2)});
+    for (const Operand* input : call.inputs) split.inputs.push_back(uncut(*input, split.parts));
+    split.adapt = [](std::vector<c10::IValue>& args, std::span<const int64_t> parts) {
+      const at::Tensor indices = args[1].toTensor().flatten().to(at::kLong);
+      const at::Tensor rows = at::tensor(at::IntArrayRef(parts.data(), parts.size())).to(indices.device());
+      const at::Tensor places = at::searchsorted(rows, indices).clamp_max_(std::ssize(parts) - 1);
+      const at::Tensor named = rows.take(places).eq(indices).nonzero().flatten();
+      const auto padding = std::ranges::find(parts, args[3].toInt());
+      args[0] = args[0].toTensor().reshape({indices.numel(), -1}).index_select(0, named);
+      args[1] = places.take(named);
+      args[2] = std::ssize(parts);
+      args[3] = padding != parts.end() ? padding - parts.begin() : -1;
+    };
+    return split;
+  }
+};
+
 }  // namespace
 
 Range scattered_sum(const OpCall& call, const Range& start, const Range& source) {
@@ -174,7 +226,8 @@ void add_reduce_family(OpTable& table) {
   table.add("log_softmax _log_softmax", kSoftmax | kProbabilities | kLogarithms,
             Reduction(kWeighs, log_of_weights));
   table.add("logsumexp", kSoftmax, Reduction(kWeighs, log_of_weights, yes));
-  table.add("_softmax_backward_data _log_softmax_backward_data", 0, Reduction(kWeighs));
+  table.add("_softmax_backward_data", 0, Reduction(kWeighs, softmax_backward));
+  table.add("_log_softmax_backward_data", 0, Reduction(kWeighs));
   table.add("_masked_softmax cross_entropy_loss", kSoftmax | kProbabilities, Kernel(kWeighs));
 
   table.add("avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", 0,
@@ -189,7 +242,8 @@ void add_reduce_family(OpTable& table) {
   table.add("index_add scatter_add", kExact, Kernel(kShows, [](const OpCall& x) {
               return scattered_sum(x, x.at(0), product_of(x.at(3), x.named("alpha", 1)));
             }));
-  table.add("embedding_backward embedding_dense_backward max_pool2d_with_indices_backward", kExact,
+  table.add("embedding_backward embedding_dense_backward", kExact, EmbeddingBackward(kWeighs));
+  table.add("max_pool2d_with_indices_backward", kExact,
             Kernel(kWeighs, [](const OpCall& x) { return scattered_sum(x, point(0), x.at(0)); }));
 }
 

@@ -53,6 +53,9 @@ struct Window {
   int64_t output_rows;
 };
 
+/// For a split with no limit on a part's share of a weight.
+inline constexpr int64_t kAnyTile = std::numeric_limits<int64_t>::max() / 64;
+
 struct Split {
   enum class Way : uint8_t {
     call,     // the op, on the parts
@@ -62,6 +65,16 @@ struct Split {
     formula,  // of a fused kernel, by element; its inputs are not cut
   };
   using Adapt = std::function<void(std::vector<c10::IValue>& args, std::span<const int64_t> parts)>;
+
+  /// Of a matmul: each part is alpha times a row times a block of the weight, plus beta times a
+  /// bias. All are places among the inputs, and the weight's is that after `left`.
+  struct Product {
+    size_t left;
+    bool transposed;  // the weight's inner axes are columns and then depth
+    std::optional<size_t> bias;
+    double alpha;
+    double beta;
+  };
 
   explicit Split(Cut output, Way way = Way::call)
       : parts(size_of(output.parts)), group(parts), output(std::move(output)), way(way) {}
@@ -73,6 +86,7 @@ struct Split {
   Way way;
   Adapt adapt;                   // makes the other arguments fit the parts
   std::optional<Window> window;  // if set, the first input is cut by its own rows
+  std::optional<Product> product;
   int64_t leading = 0;           // dimensions of size 1 that the op wants before the others
   int64_t scratch = 0;           // elements that the kernel needs for one part, beyond its tensors
   bool by_item = false;          // of a list, the op is given only the output's item

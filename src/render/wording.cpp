@@ -238,7 +238,8 @@ std::string why_unsettled(const Finding& suspect, Obstacle obstacle, std::string
       {"cannot be run again", "cannot be run in fp64",
        "is too large to run again; raise replay_bytes",
        "has lost the operands to run it again; raising replay_bytes may help",
-       "has a fault that the options hide, and this was lost in it"});
+       "has a fault that the options hide, and this was lost in it",
+       "was being run again when the program was interrupted"});
   return fmt::format("unsettled {}{}{}: {} {}", to_string(suspect.kind),
                      suspect.scope.empty() ? "" : " at ", suspect.scope, at,
                      kObstacles.at(static_cast<size_t>(obstacle)));

@@ -1,5 +1,7 @@
 #include "shadow/elements.h"
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <c10/core/DynamicCast.h>
 
@@ -7,6 +9,7 @@
 
 #include "scan/cpu.h"
 #include "scan/tensor.h"
+#include "shadow/replay.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -65,6 +68,15 @@ void find_bits(const at::Tensor& tensor, const Layout& layout, Magnitudes wanted
   });
 }
 
+Stats row_stats(const at::Tensor& tensor, int64_t offset) {
+  View view;  // NOLINT(*-member-init): the unused dimensions are left alone
+  view.data = memory_of(tensor) + offset * tensor.element_size();
+  view.format = format_of(tensor.scalar_type()).value();
+  const size_t last = std::max<int64_t>(tensor.dim() - 1, 0);
+  set_layout(view, tensor.sizes().slice(last), tensor.strides().slice(last));
+  return to_stats(scan_cpu(view), view.format, view.count, view.repeat);
+}
+
 Cut by_row(const at::Tensor& tensor) {
   const int64_t last = tensor.dim() - 1;
   Cut cut{{}, {{tensor.size(last), last}}};
@@ -104,6 +116,13 @@ void find(const at::Tensor& tensor, const Cut& cut, Magnitudes wanted, Parts& pa
 }
 
 void gather(const at::Tensor& tensor, std::span<const int64_t> offsets, double* values) {
+  if (!tensor.is_cpu()) {
+    const std::array count{std::ssize(offsets)};
+    const at::Tensor places = at::from_blob(const_cast<int64_t*>(offsets.data()), count, at::kLong);
+    at::from_blob(values, count, at::kDouble)
+        .copy_(whole_storage(tensor).index_select(0, places.to(tensor.device())));
+    return;
+  }
   const auto typed = [&]<class T>(const T* data) {
     for (const int64_t offset : offsets) *values++ = static_cast<double>(data[offset]);
   };
@@ -121,12 +140,33 @@ void gather(const at::Tensor& tensor, std::span<const int64_t> offsets, double* 
 }
 
 double row_peak(const at::Tensor& tensor, int64_t offset) {
-  View view;  // NOLINT(*-member-init): the unused dimensions are left alone
-  view.data = memory_of(tensor) + offset * tensor.element_size();
-  view.format = format_of(tensor.scalar_type()).value();
+  if (tensor.is_cpu()) return peak(row_stats(tensor, offset));
   const size_t last = std::max<int64_t>(tensor.dim() - 1, 0);
-  set_layout(view, tensor.sizes().slice(last), tensor.strides().slice(last));
-  return peak(to_stats(scan_cpu(view), view.format, view.count, view.repeat));
+  return row_peak(
+      tensor.as_strided(tensor.sizes().slice(last), tensor.strides().slice(last), offset).cpu(), 0);
+}
+
+RowSizes row_sizes(const at::Tensor& tensor) {
+  if (tensor.dim() == 0) return row_sizes(tensor.unsqueeze(0));
+  const int64_t rows = tensor.numel() / tensor.size(-1);
+  if (!tensor.is_cpu()) {
+    const at::Tensor wide = tensor.itemsize() == 1 ? tensor.to(at::kBFloat16) : tensor;
+    const auto norm = [&](double order) {
+      return at::linalg_vector_norm(wide, order, std::array<int64_t, 1>{-1}).to(at::kDouble);
+    };
+    // Beside Inf or NaN the largest finite value is not known, and zero drowns no error.
+    return {norm(HUGE_VAL).nan_to_num_(0, 0).flatten(), norm(-HUGE_VAL).flatten()};
+  }
+  RowSizes sizes{at::empty({rows}, at::kDouble), at::empty({rows}, at::kDouble)};
+  const std::span<double> most = elements_of(sizes.most);
+  const std::span<double> least = elements_of(sizes.least);
+  const Layout layout(by_row(tensor), tensor.strides(), tensor.storage_offset());
+  for (int64_t row = 0; row < rows; ++row) {
+    const Stats stats = row_stats(tensor, layout.first_of(row));
+    most[row] = peak(stats);
+    least[row] = stats.zeros > 0 ? 0 : stats.min_abs;
+  }
+  return sizes;
 }
 
 bool every_row_reaches(const at::Tensor& tensor, double least) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Reading single elements of host tensors.
+// Reading single elements of tensors, which are on the host unless a function says otherwise.
 
 #include <span>
 
@@ -33,11 +33,19 @@ at::Tensor on_host(const at::Tensor& tensor);
 /// Adds the parts in which the tensor has such an element.
 void find(const at::Tensor& tensor, const Cut& cut, Magnitudes wanted, Parts& parts);
 
-/// The elements at these offsets of the tensor's storage.
+/// The elements at these offsets of the tensor's storage, on any device.
 void gather(const at::Tensor& tensor, std::span<const int64_t> offsets, double* values);
 
-/// The largest finite magnitude in the row, along the last dimension, that starts at that offset.
+/// The largest finite magnitude in the row, along the last dimension, that starts at that offset,
+/// on any device.
 double row_peak(const at::Tensor& tensor, int64_t offset);
+
+/// The largest and the least magnitude in each row, in fp64 on the tensor's device.
+struct RowSizes {
+  at::Tensor most;
+  at::Tensor least;
+};
+RowSizes row_sizes(const at::Tensor& tensor);
 
 /// Whether every row holds a magnitude of at least `least`. The tensor may be on a GPU: false
 /// if that has failed.

@@ -31,6 +31,8 @@ class Parts {
   void invert();
   Parts& operator|=(const Parts& other);
   Parts& operator&=(const Parts& other);
+  /// Of all the parts, in the set or not.
+  [[nodiscard]] int64_t count() const { return count_; }
   [[nodiscard]] int64_t size() const;
   [[nodiscard]] std::optional<int64_t> first() const;
   [[nodiscard]] bool empty() const { return !first(); }

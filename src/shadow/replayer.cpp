@@ -22,10 +22,6 @@ constexpr int64_t kTileElements = int64_t{1} << 18;
 
 at::Tensor doubles(at::IntArrayRef shape) { return at::empty(shape, at::kDouble); }
 
-bool is_bound(const Step& step, const Value& input) {
-  return input.numel == 1 && step.handling(input).any(Handling::limit);
-}
-
 }  // namespace
 
 Replayer::Replayer(const Step& step, const Value& output, int64_t budget, const Limits* limit,
@@ -34,7 +30,7 @@ Replayer::Replayer(const Step& step, const Value& output, int64_t budget, const 
       output_(output),
       budget_(budget),
       tile_(std::clamp<int64_t>(budget / (4 * kBytesPerElement), 1, kTileElements)),
-      limit_(limit),
+      call_{step, output, limit},
       split_(Cut()),
       operands_(step.inputs.size()) {
   if (!step.replayable()) throw NoReplay(Obstacle::not_repeatable, step_.op);
@@ -56,6 +52,13 @@ Replayer::Replayer(const Step& step, const Value& output, int64_t budget, const 
 const at::Tensor& Replayer::host(const Value& value) {
   at::Tensor& tensor = on_host_[&value];
   if (!tensor.defined()) tensor = on_host(intact(step_, value));
+  if (!tensor.defined()) throw NoReplay(Obstacle::operand_lost, step_.op);
+  return tensor;
+}
+
+at::Tensor Replayer::nearest(const Value& value) const {
+  const auto copied = on_host_.find(&value);
+  at::Tensor tensor = copied != on_host_.end() ? copied->second : intact(step_, value);
   if (!tensor.defined()) throw NoReplay(Obstacle::operand_lost, step_.op);
   return tensor;
 }
@@ -163,7 +166,7 @@ void Replayer::run(std::span<const int64_t> parts, Correct correct,
 Replayer::Values Replayer::read(size_t input, const Cut& cut, std::span<const int64_t> parts,
                                 Correct correct) {
   const Value& value = step_.inputs[input];
-  const at::Tensor& tensor = host(value);
+  const at::Tensor tensor = nearest(value);
   Shape shape(split_.leading, 1);
   if (cut.shared) {
     parts = parts.first(1);
@@ -172,7 +175,7 @@ Replayer::Values Replayer::read(size_t input, const Cut& cut, std::span<const in
   }
   for (const Axis& axis : cut.inner) shape.push_back(axis.size);
 
-  Values operand{doubles(shape), {}, parts[0] / split_.group};
+  Values operand{doubles(shape), {}};
   const std::span<double> values = elements_of(operand.wide);
   const Layout in_memory(cut, tensor.strides(), tensor.storage_offset());
   if (cut.shared) {  // LibTorch converts a block of weights faster
@@ -195,8 +198,8 @@ Replayer::Values Replayer::read(size_t input, const Cut& cut, std::span<const in
   const Handling handling = step_.handling(value);
   const bool mask = value.mask && !handling.any(Handling::clamps) &&
                     (step_.op->maps_elements() || handling.any(Handling::takes_mask));
-  if (limit_ != nullptr && value.floating() && (mask || bound)) {
-    const double at_limit = kAtLimit * (bound ? *limit_ : limits(value.dtype)).max;
+  if (call_.limit != nullptr && value.floating() && (mask || bound)) {
+    const double at_limit = kAtLimit * (bound ? *call_.limit : limits(value.dtype)).max;
     const std::span<double> corrected = elements_of(operand.truth);
     for (size_t i = 0; i < values.size(); ++i) {
       if (bound ? std::abs(values[i]) >= at_limit
@@ -205,56 +208,6 @@ Replayer::Values Replayer::read(size_t input, const Cut& cut, std::span<const in
     }
   }
   return operand;
-}
-
-void Replayer::adapt(std::vector<c10::IValue>& args, std::span<const int64_t> parts) const {
-  for (size_t i = 0; i < args.size(); ++i) {
-    const Parameter& parameter = step_.op->parameters[i];
-    c10::IValue& arg = args[i];
-    if (arg.isDevice()) arg = at::Device(at::kCPU);
-    const std::optional<double> given =
-        parameter.number || arg.isTensor() ? number_in(arg) : std::nullopt;
-    if (!given) continue;
-    const bool widens = limit_ != nullptr && parameter.handling.any(Handling::limit) &&
-                        std::abs(*given) >= kAtLimit * limit_->max;
-    const double value = literal_ ? literal_(*given) : widens ? *given * kWiden : *given;
-    if (value != *given) arg = arg.isTensor() ? c10::IValue(doubles({}).fill_(value)) : value;
-  }
-  if (split_.adapt) split_.adapt(args, parts);
-}
-
-/// The output's elements, or an undefined tensor if the op gives another number of them.
-at::Tensor Replayer::call(std::span<const int64_t> parts, at::Tensor Values::* which) {
-  if (split_.way == Split::Way::copy) {
-    const at::Tensor& values = operands_[0].*which;
-    return output_.floating()           ? values
-           : output_.dtype == at::kBool ? values.ne(0).to(at::kDouble)
-                                        : values.trunc();
-  }
-  const Op& op = *step_.op;
-  const bool whole = split_.output.shared;
-  auto args =
-      wide_arguments(step_, wide_, [&](const Value* input, const at::Tensor& given, size_t place) {
-        const bool partial = input != nullptr && split_.way == Split::Way::folded;
-        const at::ScalarType dtype =
-            given.is_floating_point() || partial ? wide_ : given.scalar_type();
-        if (input == nullptr) {
-          if (whole) return at::empty(given.sizes(), dtype);
-          return at::empty({place == 0 && op.parameters[0].written ? std::ssize(parts) : 0},
-                           dtype);  // an `out` is resized
-        }
-        const at::Tensor& values = operands_[input - step_.inputs.data()].*which;
-        if (!values.defined()) return given;  // another item of a list, which adapt() leaves out
-        return values.to(dtype, /*non_blocking=*/false, /*copy=*/op.parameters[place].written);
-      });
-  adapt(args, parts);
-  const std::vector<at::Tensor> results = step_.model().run(op, args);
-  const size_t ordinal = split_.by_item ? 0 : output_.position;
-  if (ordinal >= results.size() || !is_plain(results[ordinal]) ||
-      results[ordinal].numel() != std::ssize(parts) * split_.output.inner_size()) {
-    return {};
-  }
-  return results[ordinal].to(at::kDouble).contiguous();
 }
 
 /// An index is as good as the true one if it picks the same true value.
@@ -274,15 +227,14 @@ void Replayer::forgive_ties(const at::Tensor& truth, std::span<const double> act
 Replayer::Values Replayer::evaluate(std::span<const int64_t> parts) {
   const bool corrected = std::ranges::any_of(operands_, &Values::corrected);
   const auto attempt = [&](at::Tensor Values::* which) {
-    try {
-      return call(parts, which);
-    } catch (const std::exception&) {
-      return at::Tensor();
-    }
+    std::vector<at::Tensor> tensors;
+    for (const Values& operand : operands_) tensors.push_back(operand.*which);
+    return call_(split_, tensors, {parts[0], std::ssize(parts), parts});
   };
+  stop_if_interrupted(*step_.op);
   at::Tensor wide = attempt(&Values::wide);
-  if (!wide.defined() && output_.dtype != at::kDouble && wide_ == at::kDouble) {
-    wide_ = at::kFloat;
+  if (!wide.defined() && output_.dtype != at::kDouble && call_.dtype == at::kDouble) {
+    call_.dtype = at::kFloat;
     wide = attempt(&Values::wide);
   }
   if (!wide.defined()) throw NoReplay(Obstacle::no_wide_kernel, step_.op);
@@ -297,9 +249,15 @@ Replayer::Values Replayer::compute(std::span<const int64_t> parts, Correct corre
   for (size_t i = 0; i < operands_.size(); ++i) {
     const Cut& cut = split_.inputs[i];
     if (!split_.output.shared && !step_.feeds(step_.inputs[i], output_)) continue;
-    if (cut.shared && operands_[i].group == parts[0] / split_.group) continue;
+    // All of a group read the same weight, and each block of a weight the same rows.
+    std::vector<int64_t> firsts;
+    const Layout layout(cut, step_.inputs[i].strides, step_.inputs[i].offset);
+    for (const int64_t part : parts.first(cut.shared ? 1 : split_.product ? parts.size() : 0))
+      firsts.push_back(layout.first_of(part));
+    if (!firsts.empty() && firsts == operands_[i].firsts) continue;
     operands_[i] =
         i == 0 && split_.window ? read_windows(parts, correct) : read(i, cut, parts, correct);
+    operands_[i].firsts = std::move(firsts);
   }
   return evaluate(parts);
 }
@@ -315,7 +273,7 @@ void Replayer::unclip(Values& result, std::span<const int64_t> parts, Correct co
       const at::Tensor chosen = result.*which;
       const at::Tensor& given = operand.*which;
       const at::Tensor other = given.numel() == chosen.numel() ? given.reshape_as(chosen) : given;
-      const at::Tensor cut_off = chosen.abs().sub(limit_->max).abs().le(kIsLimit * limit_->max) &
+      const at::Tensor cut_off = chosen.abs().sub(call_.limit->max).abs().le(kIsLimit * call_.limit->max) &
                                  other.div(chosen).gt(1) & other.isfinite();
       result.*which =
           other.where(input.mask ? cut_off & other.gt(0) : cut_off, chosen).contiguous();
@@ -327,7 +285,7 @@ Evaluator& Replayer::evaluator(std::optional<Evaluator>& which) {
   if (which) return *which;
   return which.emplace(
       step_, output_, [this](const Value& input) -> const at::Tensor& { return host(input); },
-      limit_);
+      call_.limit);
 }
 
 Replayer::Values Replayer::interpret(std::span<const int64_t> parts, std::span<const double> actual,
@@ -346,9 +304,9 @@ Replayer::Values Replayer::interpret(std::span<const int64_t> parts, std::span<c
 
 std::vector<double> Replayer::run_in(at::ScalarType dtype, std::span<const int64_t> parts,
                                      Correct correct, std::function<double(double)> literal) {
-  literal_ = std::move(literal);
-  wide_ = dtype;
-  if (dtype == at::kHalf) limit_ = nullptr;  // a wider limit would not fit
+  call_.literal = std::move(literal);
+  call_.dtype = dtype;
+  if (dtype == at::kHalf) call_.limit = nullptr;  // a wider limit would not fit
   std::ranges::fill(operands_, Values());
   on_true_values_.reset();
   std::vector<double> values;
@@ -374,7 +332,8 @@ const Place* Replayer::origin_of(int64_t offset, c10::function_ref<bool(double)>
 
 void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
                         c10::function_ref<void(const Tile&)> visit) {
-  const at::Tensor& tensor = host(output_);
+  stop_if_interrupted(*step_.op);
+  const at::Tensor tensor = nearest(output_);
   const std::vector<int64_t> in_memory =
       Layout(split_.output, tensor.strides(), tensor.storage_offset()).offsets(parts);
   std::vector<double> actual(in_memory.size());
@@ -382,7 +341,7 @@ void Replayer::run_tile(std::span<const int64_t> parts, Correct correct,
   Values result = split_.way == Split::Way::moved     ? move(parts, actual, correct)
                   : split_.way == Split::Way::formula ? interpret(parts, actual, correct)
                                                       : compute(parts, correct);
-  if (limit_ != nullptr && output_.floating() && limit_->max < limits(output_.dtype).max)
+  if (call_.limit != nullptr && output_.floating() && call_.limit->max < limits(output_.dtype).max)
     unclip(result, parts, correct);
   if (result.corrected() && split_.ranks) forgive_ties(result.truth, actual);
   std::vector<int64_t> rows;

@@ -2,20 +2,13 @@
 
 #include <unordered_map>
 
-#include "core/diagnosis.h"
 #include "shadow/elements.h"
 #include "shadow/evaluator.h"
 #include "shadow/move_map.h"
+#include "shadow/part_call.h"
 #include "shadow/patches.h"
 
 namespace halfwatch::detail {
-
-/// Thrown where true values cannot be had.
-struct NoReplay : std::exception {
-  NoReplay(Obstacle why, const Op* op) : why(why), op(op) {}
-  Obstacle why;
-  const Op* op;  // that cannot be run; null for one that has been forgotten
-};
 
 /// Runs parts of an op again, in fp64 on the host, a tile at a time. Its members throw NoReplay,
 /// and need a NoHookGuard around them.
@@ -84,7 +77,7 @@ class Replayer {
 
     at::Tensor wide;
     at::Tensor truth;  // the same tensor if nothing was corrected
-    int64_t group = -1;
+    std::vector<int64_t> firsts{};  // the offset at which each part's share begins
   };
 
   /// Elements that are held for a tile: once, and for each of its parts.
@@ -94,13 +87,13 @@ class Replayer {
   };
 
   const at::Tensor& host(const Value& value);
+  /// Its copy on the host if there is one, and else the tensor on its own device.
+  at::Tensor nearest(const Value& value) const;
   [[nodiscard]] Footprint footprint(c10::function_ref<bool(size_t)> corrected) const;
   [[nodiscard]] int64_t parts_per_tile(Correct correct) const;
   /// The parts that read what `mark` finds in the input.
   Parts reading(size_t input, c10::function_ref<void(Parts&)> mark);
   Values read(size_t input, const Cut& cut, std::span<const int64_t> parts, Correct correct);
-  void adapt(std::vector<c10::IValue>& args, std::span<const int64_t> parts) const;
-  at::Tensor call(std::span<const int64_t> parts, at::Tensor Values::* which);
   /// The output's elements, from `operands_`.
   Values evaluate(std::span<const int64_t> parts);
   Values compute(std::span<const int64_t> parts, Correct correct);
@@ -122,9 +115,7 @@ class Replayer {
   const Value& output_;
   int64_t budget_;
   int64_t tile_;  // elements
-  const Limits* limit_;
-  std::function<double(double)> literal_;
-  at::ScalarType wide_ = at::kDouble;  // fp32 for an op that has no fp64 kernel
+  PartCall call_;  // in fp32 for an op that has no fp64 kernel
   Split split_;
   std::vector<Values> operands_;
   std::optional<MoveMap> move_map_;

@@ -43,6 +43,8 @@ class Budget {
   Budget(const Budget&) = delete;
   Budget& operator=(const Budget&) = delete;
 
+  [[nodiscard]] int64_t limit() const { return limit_; }
+  [[nodiscard]] int64_t used() const { return used_; }
   [[nodiscard]] int64_t room() const { return limit_ - used_; }
 
  private:

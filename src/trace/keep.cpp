@@ -36,6 +36,9 @@ bool short_lived(const Step& step, const Storage& storage) {
   return storage.made_at >= 0 && (step.backward || step.serial - storage.made_at <= kManyOps);
 }
 
+/// Such memory is held only while all that is held takes no more than one part in so many.
+constexpr int64_t kSpare = 4;
+
 void charge(Step& step, const c10::Storage& held) {
   step.kept->charges.emplace_back(*step.kept->budget, held.unsafeGetStorageImpl(),
                                   static_cast<int64_t>(held.nbytes()));
@@ -80,7 +83,7 @@ bool is_lent(const at::Tensor& tensor) {
   return memory.get_context() == nullptr;
 }
 
-void keep(const StepPtr& kept_step, Budget& budget, bool hold_outputs) {
+void keep(const StepPtr& kept_step, Budget& budget, Until until) {
   Step& step = *kept_step;
   auto kept = make_recycled<Step::Kept>();
   kept->scalars = step.scalars();
@@ -104,13 +107,40 @@ void keep(const StepPtr& kept_step, Budget& budget, bool hold_outputs) {
       }
     }
     enlist(kept_step, *value.storage);
-    if (!memory || overwritten(step, value) || (value.output && !hold_outputs) ||
+    if (!memory || overwritten(step, value) || (value.output && until == Until::replayed) ||
         value.storage->weight != nullptr) {
       return;
     }
-    if (short_lived(step, *value.storage)) charge(step, memory);
+    const bool lasts = !short_lived(step, *value.storage);
+    const int64_t with_it = budget.used() + static_cast<int64_t>(memory.nbytes());
+    if (until == Until::replayed && lasts && !step.backward && kSpare * with_it > budget.limit())
+      return;
+    if (until == Until::replayed || !lasts || step.op->is(kCasts)) charge(step, memory);
     value.held = std::move(memory);
   });
+}
+
+int64_t bytes_held(const Step& step) {
+  int64_t bytes = 0;
+  for (const Value& input : step.inputs) {
+    const c10::Storage& memory = input.saved.defined() ? input.saved.storage() : input.held;
+    bytes += memory ? static_cast<int64_t>(memory.nbytes()) : 0;
+  }
+  return bytes;
+}
+
+bool has_operands(const Step& step) {
+  return std::ranges::all_of(step.inputs,
+                             [&](const Value& input) { return intact(step, input).defined(); });
+}
+
+void let_go(Step& step) {
+  for_each_value(step, [](Value& value) {
+    value.lost |= std::exchange(value.saved, {}).defined();
+    value.held = {};
+  });
+  step.kept->charges.clear();
+  step.kept->budget = nullptr;
 }
 
 Write Write::to(const at::Tensor& view, int64_t serial) {
@@ -155,10 +185,12 @@ void save_for_keepers(Storage& storage, const Write& write, int64_t most_bytes, 
       }
       value.held = {};
       value.lost = true;
-      if (!tensor.defined() || bytes_of(value) > most_bytes) return;
+      const Budget* const budget = step->kept->budget;
+      if (!tensor.defined() || budget == nullptr || bytes_of(value) > most_bytes) return;
       const bool same = last != nullptr && last->saved.defined() && last->dtype == value.dtype &&
                         last->offset == value.offset && last->shape == value.shape &&
                         last->strides == value.strides;
+      if (!same && !step->waiting && bytes_of(value) > budget->room()) return;
       const NoHookGuard no_hook;
       value.saved = same ? last->saved : tensor.clone();
       last = &value;

@@ -6,10 +6,22 @@
 
 namespace halfwatch::detail {
 
-/// Lets the step outlive its call. It holds its tensors' memory but not the tensors, so no autograd
-/// graph, and counts against the budget what the program would soon have freed. Without
-/// `hold_outputs`, those last only as long as the program keeps them.
-void keep(const StepPtr& step, Budget& budget, bool hold_outputs);
+/// Why a step is kept.
+enum class Until : uint8_t {
+  /// It holds all its tensors' memory, and is charged for what the program is likely to free soon.
+  analyzed,
+  /// It holds its operands', and is charged for all of it. Weights take only what room is spare.
+  replayed,
+};
+
+/// Lets the step outlive its call. It holds memory but no tensors, so no autograd graph. What it
+/// does not hold it can read for as long as the program keeps it.
+void keep(const StepPtr& step, Budget& budget, Until until);
+
+/// Of a kept step's operands.
+int64_t bytes_held(const Step& step);
+/// The step holds nothing from now on.
+void let_go(Step& step);
 
 /// Whether the memory is the program's own, which no reference keeps alive, as from from_blob().
 bool is_lent(const at::Tensor& tensor);
@@ -38,6 +50,9 @@ void save_for_keepers(Storage& storage, const Write& write, int64_t most_bytes,
 
 /// A tensor with the elements that the op saw, or an undefined one if they are lost.
 at::Tensor intact(const Step& step, const Value& value);
+
+/// Whether all of them are intact.
+bool has_operands(const Step& step);
 
 /// All that the storage holds now, in the dtype that was written last. Undefined if it is gone.
 at::Tensor contents(const Storage& storage);

@@ -44,6 +44,7 @@ StepPtr step_from(Sketch&& sketch, Budget& budget) {
   step->scope = std::move(sketch.scope);
   step->stack = std::move(sketch.stack);
   step->backward = sketch.backward;
+  step->differentiated = sketch.differentiated;
   step->fp16_sums = sketch.fp16_sums;
   step->args = sketch.args;
   for (size_t i = 0; i < sketch.inputs().size(); ++i)
@@ -51,7 +52,7 @@ StepPtr step_from(Sketch&& sketch, Budget& budget) {
   step->outputs.push_back(value_from(sketch.operands.back()));
   step->outputs[0].output = true;
   step->outputs[0].ticket = sketch.ticket;
-  keep(step, budget, /*hold_outputs=*/true);
+  keep(step, budget, Until::analyzed);
   return step;
 }
 

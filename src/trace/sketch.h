@@ -40,6 +40,7 @@ struct Sketch {
   NamePtr scope;
   CallStackPtr stack;
   bool backward = false;
+  bool differentiated = false;
   Fp16Sums fp16_sums;
   Ticket ticket;
   // For its output alone. An input is an earlier output, or was alive when the oldest op ran.

@@ -84,7 +84,7 @@ struct Step {
     // Its inputs are undefined tensors here, and any others have only their shapes and dtypes.
     c10::SmallVector<c10::IValue, 4> args;
     Scalars scalars;
-    Budget* budget = nullptr;
+    Budget* budget = nullptr;  // null once it has let go
     c10::SmallVector<Budget::Charge, 3> charges;
   };
 
@@ -114,6 +114,7 @@ struct Step {
   bool reads_out =
       false;  // it returns a number to the program, as item() does, or an empty selection
   bool backward = false;     // autograd called it
+  bool differentiated = false;  // autograd has recorded it
   bool seen_inside = false;  // a custom op whose own ops were watched
   bool recorded = false;     // no op: its one output was handed to the watch
   bool released = false;     // no op: a compiled model is done with its one input

@@ -54,7 +54,7 @@ void examine_gradients(const Context& context, const TaintedOperands& operands) 
 
 }  // namespace
 
-void Analyzer::analyze(Step& step) {
+void Analyzer::analyze(Step& step, int64_t held) {
   const Op& op = *step.op;
   begin(step.serial);
   Outcomes outcomes;
@@ -118,6 +118,7 @@ void Analyzer::analyze(Step& step) {
   origins.commit(std::exchange(outcomes, {}), &step);
   if (checks_gradients && std::ranges::any_of(step.outputs, has_non_finite))
     origins.end_postponement(&step);
+  taints_.trim(held);
   origins.sweep();
   if (failure) std::rethrow_exception(failure);
 }

@@ -14,18 +14,23 @@ class Analyzer {
     double near_miss;      // the share of a format's limit above which an output gets a note
     bool reports_at_once;  // every suspect is a finding however it ends, so it need not wait
     bool shortcuts;
+    int64_t dense_from;  // so many suspect elements may get a dense replay
   };
 
   Analyzer(const Settings& settings, Verdicts& verdicts, Scanner& scanner, const Namer& namer)
       : origins(verdicts, namer),
         settings_(settings),
         scanner_(scanner),
-        budget_(settings.replay_bytes, settings.shortcuts),
+        budget_(settings.replay_bytes, settings.shortcuts, settings.dense_from),
         taints_(scanner, budget_) {}
 
   /// The step's statistics must have arrived. A failure leaves the step's suspects unsettled, and
   /// is thrown only after its writes are recorded.
-  void analyze(Step& step);
+  /// `held` bytes of the budget are taken by steps that wait.
+  void analyze(Step& step, int64_t held = 0);
+
+  /// Lets go of the oldest operands that it keeps, until `held` bytes fit beside the rest.
+  void make_room(int64_t held) { taints_.trim(held); }
 
   // An op whose operands are untainted, and whose one output is in mid range with no zeros or
   // subnormals to explain, needs only begin().

@@ -141,6 +141,8 @@ Range ObservedCall::range(size_t input) const {
     range.mask_peak = lineage.mask ? format.max : 0;
   }
   if (!errs()) return range;
+  const Op* const writer = value.storage->writer;
+  range.normalized = step.backward && value.whole && writer != nullptr && writer->gives_weights();
   std::tie(range.error, range.small) = errors[input];
   if (range.error > 0 && range.small == 0 && stats != nullptr) {
     // A view may read one element many times.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "scan/tensor.h"
+#include "verdict/survey.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -15,13 +16,6 @@ bool holds_its_memory(const Step& step) {
   return std::ranges::all_of(step.inputs, [](const Value& input) {
     return input.saved.defined() || input.storage->weight != nullptr || input.resizable;
   });
-}
-
-/// The most that the op's own zeros and subnormals can have lost.
-Bound own_bound(const Signs& signs) {
-  if (!signs.flushes) return {};
-  const bool only_scalar = signs.flushed_scalar && signs.coarse == 0;
-  return {only_scalar ? std::abs(*signs.flushed_scalar) : flush_limit(*signs.format), signs.coarse};
 }
 
 /// Whether its Inf or NaN came from outside, and is still in its own place. One in a model's weight
@@ -51,7 +45,8 @@ Flow Propagation::run(Signs signs) {
       operands_, [](const TaintedOperand& one) { return non_finite(one.stats) == 0; });
   for (TaintedOperand& operand : operands_) {
     if (operand.by_stats && !step_.recorded) follow_stats(operand, *operand.by_stats);
-    if (step_.op->is(kChecksGradients)) operand.shadow = nullptr;  // it was judged as a result
+    if (step_.op->is(kChecksGradients) && non_finite(operand.stats) == 0)
+      operand.shadow = nullptr;  // it was judged as a result
     if (!operand.shadow) continue;
     if (step_.handling(*operand.input).any(Handling::tests) &&
         !(output_.floating() && peak(stats_) >= kAtLimit * signs.format->max))
@@ -280,9 +275,13 @@ void Propagation::follow_shadow(Signs signs) {
       if (non_finite(stats_) > 0 || !taint->provenance->diagnosis.tried.stretch)
         taint->replay_a_sample();
       taint->harm = Harm::as_result;
+    } else if (holds_its_memory(step_) && mark_disorder(*taint)) {
+      // Mostly only the head of a ranking is used, and then its true order is never needed.
+      taint->provenance = taint->inherited().through(step_);
+      taint->harm = Harm::as_result;
     } else if (replays_all || deferred.signs.need_replay() || !settle_by_bound(*taint) ||
                (now_or_never && taint->bound.error > 0)) {
-      settle_by_replay(*taint);
+      settle_by_replay(*taint, /*for_good=*/now_or_never);
     }
   } catch (const NoReplay& failure) {
     // A bound that is too loose for some rows may be enough for the ops that follow.
@@ -293,7 +292,6 @@ void Propagation::follow_shadow(Signs signs) {
       return do_without_replay(deferred.signs, why);
     adopt_bound(*taint);
     taint->doubt = why;
-    taint->deferred.reset();
   }
   settle_sources(*taint);
   if (taint->bound.error == 0) return;
@@ -363,7 +361,7 @@ bool Propagation::settle_by_bound(ShadowTaint& taint) {
     return context_.observed.rows_reach(output_, least);
   };
   Bound carried;
-  if (!deferred.candidates.empty()) {
+  if (!deferred.candidates.empty() && !picks_no_marks(taint)) {
     ObservedCall call(context_.observed, output_);
     for (const auto& operand : deferred.operands) {
       const Bound bound = operand ? operand->bound : Bound();
@@ -381,8 +379,13 @@ bool Propagation::settle_by_bound(ShadowTaint& taint) {
   }
   if (carried.small == 0 && stats_.zeros == 0) carried.error = 0;
   deferred.carried = carried;
+  const bool has_many_zeros = stats_.zeros > kDenseFrom && step_.op->is(kAdds);
+  // It costs far less to look at the rows of a large matmul now than to replay a few at a time.
+  if (is_large_product(deferred) && (step_.backward ? carried.error : carried.small) > 0)
+    return false;
   if (carried.error > 0 && step_.op->is(kAdds | kReplaces) && !signs.flushes &&
-      step_.replayable() && intact(step_, output_).defined()) {
+      step_.replayable() && !has_many_zeros && has_operands(step_) &&
+      intact(step_, output_).defined()) {
     // Most flushed values end here, added to something larger, and a look at the places shows that.
     Replayer replayer = taint.replayer();
     if (taint.suspect_parts(replayer).empty()) deferred.carried = Bound();
@@ -397,16 +400,22 @@ bool Propagation::settle_by_bound(ShadowTaint& taint) {
   return true;
 }
 
-void Propagation::adopt_bound(ShadowTaint& taint) {
+/// Unless it has been `measured`, it is the sum of what the operands bring and the op's own.
+void Propagation::adopt_bound(ShadowTaint& taint, std::optional<Bound> measured) {
   const Signs& signs = taint.deferred->signs;
-  const Bound carried = taint.deferred->carried.value();
+  const Bound carried = measured ? *measured : taint.deferred->carried.value();
   const Bound own = own_bound(signs);
-  taint.bound = {carried.error + own.error, std::max(carried.small, own.small)};
+  taint.bound =
+      measured.value_or(Bound{carried.error + own.error, std::max(carried.small, own.small)});
   taint.harm = Harm::none;
+  const bool inherits =
+      !taint.deferred->candidates.empty() && carried.error > 0 &&
+      (carried.error > (measured ? 1 : kNegligible) * own.error || !taint.inherited()->minor);
   Provenance& flushed = taint.sources[ShadowTaint::kFlushed].provenance;
-  if (signs.flushes) flushed = open_own(signs, ShadowTaint::kFlushed, nullptr);
-  taint.provenance = carried.error > 0 ? taint.inherited().through(step_) : flushed;
-  if (signs.flushes)
+  if (signs.flushes || (!inherits && taint.bound.error > 0))
+    flushed = open_own(signs, ShadowTaint::kFlushed, nullptr);
+  taint.provenance = inherits ? taint.inherited().through(step_) : flushed;
+  if (flushed)
     context_.say(flushed, cleared(Proof::by_bound(taint.harm).value(), Effect::agrees, &step_));
 }
 
@@ -434,10 +443,54 @@ Provenance Propagation::open_own(const Signs& signs, ShadowTaint::Own which,
                      : context_.open(&output_, diagnosis);
 }
 
-void Propagation::settle_by_replay(ShadowTaint& taint) {
+/// Returns whether that was enough. The taint then has a measured bound, and patches only for the
+/// elements that seemed worst.
+bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts>& suspects) {
+  const std::optional<Survey> found = survey(taint, suspects);
+  if (!found) return false;
+  auto& deferred = *taint.deferred;
+  const auto open = [&](ShadowTaint::Own which, const Source& source) {
+    return open_own(deferred.signs, which, &source);
+  };
+  taint.measured = std::isfinite(found->bound.error);
+  if (taint.measured) deferred.carried = found->bound;
+  const bool few = found->all && !found->all->offsets.empty();
+  // Patches settle which of several operands is to blame only if they come of a replay by parts.
+  if (few && (found->most > Harm::none || deferred.candidates.size() <= 1)) {
+    if (found->most == Harm::none) {
+      taint.adopt(*found->all, open);
+    } else {
+      taint.replay_at(found->all->offsets, /*all=*/true, open);
+    }
+    return true;
+  }
+  if (found->most == Harm::none) {
+    if (found->bound.error == 0) deferred.signs.flushes = false;
+    adopt_bound(taint, found->bound);
+    return true;
+  }
+  taint.replay_at(found->worst, /*all=*/false, open);
+  if (taint.harm < found->most) return false;
+  taint.bound = found->bound;
+  taint.surveyed = true;
+  return true;
+}
+
+/// `for_good` if it cannot be put off, so that it must leave patches.
+void Propagation::settle_by_replay(ShadowTaint& taint, bool for_good) {
   const Signs& signs = taint.deferred->signs;
-  taint.replay_all(
-      [&](ShadowTaint::Own which, const Source& found) { return open_own(signs, which, &found); });
+  std::optional<Parts> suspects;
+  const bool dense = !for_good && is_dense(taint, suspects);
+  try {
+    if (!dense || !settle_by_survey(taint, suspects)) {
+      taint.replay_all(
+          [&](ShadowTaint::Own which, const Source& found) { return open_own(signs, which, &found); },
+          std::move(suspects));
+    }
+  } catch (const NoReplay& failure) {
+    // A survey can do without true values where their bound is enough.
+    if (dense || failure.why == Obstacle::interrupted || !settle_by_survey(taint, {})) throw;
+  }
   const Stats& singular = taint.singular;
   const bool masks =
       output_.mask && singular.nan == 0 &&
@@ -451,7 +504,7 @@ void Propagation::settle_by_replay(ShadowTaint& taint) {
 void Propagation::settle_sources(const ShadowTaint& taint) const {
   const Sources held = taint.bound.error == 0 ? Sources() : taint.sources_in(nullptr);
   const auto proof_for = [&](const Provenance& provenance, Harm harm) {
-    const bool replayed = taint.surveyed && provenance->basis == Evidence::replay;
+    const bool replayed = (taint.surveyed || taint.measured) && provenance->basis == Evidence::replay;
     return replayed ? Proof::by_replay(harm) : Proof::by_bound(harm);
   };
   const bool inherits_harm = std::ranges::any_of(held, [&](const Source& source) {

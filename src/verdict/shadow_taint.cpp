@@ -1,5 +1,7 @@
 #include "verdict/shadow_taint.h"
 
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -13,6 +15,7 @@ constexpr double kBeyondFp64 = 1e300;
 constexpr size_t kMostSources = 1024;
 constexpr size_t kMostCandidates = 8;  // of one operand
 constexpr size_t kTriedParts = 16;
+constexpr int kMostPulls = 8;
 
 double capped(double value) {
   return std::isfinite(value) ? std::min(std::abs(value), kBeyondFp64) : kBeyondFp64;
@@ -26,6 +29,27 @@ auto priority_of(const Source& source) {
 }
 
 }  // namespace
+
+Bound own_bound(const Signs& signs) {
+  if (!signs.flushes) return {};
+  const bool only_scalar = signs.flushed_scalar && signs.coarse == 0;
+  return {only_scalar ? std::abs(*signs.flushed_scalar) : flush_limit(*signs.format), signs.coarse};
+}
+
+at::Tensor ShadowTaint::patched(int64_t begin, int64_t end) const {
+  at::Tensor flags;
+  bool* flag = nullptr;
+  patches_.for_each(begin, 1, end - begin, [&](int64_t place, uint16_t /*source*/) {
+    if (flag == nullptr) flag = (flags = at::zeros({end - begin}, at::kBool)).data_ptr<bool>();
+    flag[place] = true;
+  });
+  return flags;
+}
+
+void ShadowTaint::mark(Marks off, int64_t elements) {
+  marks = std::move(off);
+  marks_charge_.emplace(budget_.patches, &marks, Marks::bytes(elements));
+}
 
 Magnitudes ShadowTaint::where() const {
   return stand_in != 0 || std::isinf(bound.error) ? Magnitudes::from(stand_in != 0 ? HUGE_VAL : 0)
@@ -98,12 +122,16 @@ std::vector<size_t> ShadowTaint::ranked() const {
   return order;
 }
 
-Replayer ShadowTaint::replayer() const {
+const Limits* ShadowTaint::widened_limit() const {
   const Signs& signs = deferred->signs;
   const bool overflowed =
       signs.saturates || std::ranges::any_of(deferred->candidates, [](const Candidate& one) {
         return one.provenance->kind() != Kind::underflow;
       });
+  return !overflowed ? nullptr : signs.format != nullptr ? signs.format : &limits(Format::fp64);
+}
+
+Replayer ShadowTaint::replayer() const {
   // The smaller the parts, the better can the elements of two origins be told apart.
   const auto serious = std::ranges::count_if(deferred->candidates, [&](const Candidate& one) {
     return !one.provenance->minor && deferred->step->inputs[one.input].floating();
@@ -112,9 +140,7 @@ Replayer ShadowTaint::replayer() const {
   const Grain grain = serious > 1 && serious == std::ssize(deferred->candidates) ? Grain::finest
                       : budget_.shortcuts || deferred->candidates.size() > 1     ? Grain::parts
                                                                                  : Grain::whole;
-  const Limits* const format = signs.format != nullptr ? signs.format : &limits(Format::fp64);
-  return {*deferred->step, deferred->step->outputs[deferred->output], budget_.bytes,
-          overflowed ? format : nullptr, grain};
+  return {*deferred->step, deferred->step->outputs[deferred->output], budget_.bytes, widened_limit(), grain};
 }
 
 Parts ShadowTaint::suspect_parts(Replayer& replayer) {
@@ -123,8 +149,9 @@ Parts ShadowTaint::suspect_parts(Replayer& replayer) {
   // A bound leaves only the small elements in question, or the rows of nothing else.
   Parts within_bound(replayer.parts(), /*all=*/true);
   if (const auto& carried = deferred->carried; carried && !all) {
-    within_bound = replayer.in_output(Magnitudes::up_to(signs.mixes ? 0 : carried->small));
-    if (signs.mixes && carried->small > 0) within_bound |= replayer.with_row_below(carried->small);
+    const bool by_rows = signs.mixes && !measured;
+    within_bound = replayer.in_output(Magnitudes::up_to(by_rows ? 0 : carried->small));
+    if (by_rows && carried->small > 0) within_bound |= replayer.with_row_below(carried->small);
   }
   Parts parts(replayer.parts());
   for (Candidate& candidate : deferred->candidates) {
@@ -296,28 +323,69 @@ void ShadowTaint::trace_sources(Replayer& replayer) {
   if (worst != nullptr) provenance = worst->provenance;
 }
 
-void ShadowTaint::replay_all(c10::function_ref<Provenance(Own, const Source&)> open) {
-  if (!writes_.empty()) return apply_writes();
-  if (!deferred) throw NoReplay(Obstacle::operand_lost, nullptr);
-  Replayer parts_of = replayer();
+void ShadowTaint::forget_replays() {
   deferred->waiting.reset();
   patches_ = {};
   measured_ = {};
   singular = {};
   harm = Harm::none;
   for (Source& source : sources) source = {source.provenance};
-  surveyed = false;  // should the replay fail, its sources have no trails
-  const bool fitted = replay(parts_of, suspect_parts(parts_of));
-  // A wrong index or condition can change what it chooses by any amount.
-  bound = deferred->signs.format == nullptr && measured_.error > 0 ? Bound{HUGE_VAL, HUGE_VAL}
-                                                                   : measured_;
+  surveyed = false;  // should the next replay fail, its sources have no trails
+}
+
+void ShadowTaint::open_sources(Replayer& replayer, Open open) {
   for (const Own own : {kFlushed, kOverflowed}) {
     if (sources[own].count > 0 && !sources[own].provenance && open)
       sources[own].provenance = open(own, sources[own]);
   }
-  trace_sources(parts_of);
+  trace_sources(replayer);
+}
+
+void ShadowTaint::replay_all(Open open, std::optional<Parts> suspects) {
+  if (!writes_.empty()) return apply_writes();
+  if (!deferred) throw NoReplay(Obstacle::operand_lost, nullptr);
+  Replayer parts_of = replayer();
+  forget_replays();
+  conclude(parts_of, open, replay(parts_of, suspects ? *suspects : suspect_parts(parts_of)));
+}
+
+void ShadowTaint::adopt(const Replayed& elements, Open open) {
+  Replayer parts_of = replayer();
+  forget_replays();
+  const Layout layout = parts_of.output_layout();
+  std::vector<int64_t> parts;
+  for (const int64_t offset : elements.offsets) parts.push_back(layout.part_at(offset));
+  Patches::Writer writer(patches_);
+  const auto row_peak = [&](size_t i) { return elements.row_peaks[i]; };
+  if (!parts.empty())
+    add({parts, elements.offsets, elements.actual, elements.wide, elements.truth, row_peak}, &writer);
+  charge_.set(patches_.bytes());
+  for (Source& source : sources) {
+    if (source.count == 0) continue;
+    const std::vector<int64_t> offsets = layout.offsets({&source.sample.part, 1});
+    source.sample.index = std::ranges::find(offsets, source.sample.offset) - offsets.begin();
+  }
+  conclude(parts_of, open, /*fitted=*/true);
+}
+
+void ShadowTaint::conclude(Replayer& replayer, Open open, bool fitted) {
+  // A wrong index or condition can change what it chooses by any amount.
+  bound = deferred->signs.format == nullptr && measured_.error > 0 ? Bound{HUGE_VAL, HUGE_VAL}
+                                                                   : measured_;
+  open_sources(replayer, open);
   surveyed = true;
   complete = fitted;
+}
+
+void ShadowTaint::replay_at(std::span<const int64_t> offsets, bool all, Open open) {
+  Replayer parts_of = replayer();
+  const Layout layout = parts_of.output_layout();
+  Parts parts(parts_of.parts());
+  for (const int64_t offset : offsets) parts.add(layout.part_at(offset));
+  if (all) return replay_all(open, std::move(parts));
+  forget_replays();
+  replay(parts_of, parts);
+  open_sources(parts_of, open);
 }
 
 void ShadowTaint::replay_a_sample() {
@@ -341,9 +409,11 @@ void ShadowTaint::replay_a_sample() {
 }
 
 void ShadowTaint::keep_replay() {
-  if (depth > kLongestWait || !deferred->step->replayable()) return deferred.reset();
+  if (depth > kLongestWait || !deferred->step->replayable() ||
+      (deferred->step->op->is(kMutates) && !has_operands(*deferred->step)))
+    return deferred.reset();
   deferred->kept = std::make_shared<Step>(*deferred->step);
-  keep(deferred->kept, budget_.operands, /*hold_outputs=*/false);
+  keep(deferred->kept, budget_.operands, Until::replayed);
   deferred->step = deferred->kept.get();
 }
 
@@ -351,7 +421,7 @@ void ShadowTaint::keep_replay() {
 void ShadowTaint::pull(std::span<const int64_t> offsets, std::span<const double> values) {
   const double most = where().most;
   const auto doubtful = [&](double value) { return !(std::abs(value) > most); };
-  if (std::ranges::none_of(values, doubtful)) return;
+  if (complete || std::ranges::none_of(values, doubtful)) return;
   if (!writes_.empty()) return apply_writes();
   if (!deferred) throw NoReplay(Obstacle::operand_lost, nullptr);
   Replayer parts_of = replayer();
@@ -371,6 +441,11 @@ void ShadowTaint::pull(std::span<const int64_t> offsets, std::span<const double>
     if (part >= 0 && deferred->waiting->take(part)) wanted.push_back(part);
   }
   if (wanted.empty()) return;
+  // Each time it reads blocks of the weight, which all the other rows would share.
+  if (deferred->step->op->is(kMixes) && ++deferred->pulls == kMostPulls) {
+    replay_all();
+    return pull(offsets, values);
+  }
   if (!std::ranges::is_sorted(wanted)) std::ranges::sort(wanted);
   // Should the replay fail, the parts that were taken must not pass for done.
   Parts waiting = *std::exchange(deferred->waiting, std::nullopt);
@@ -389,6 +464,10 @@ bool ShadowTaint::correct(std::span<const int64_t> offsets, std::span<double> va
 }
 
 Sources ShadowTaint::sources_in(const Value* view) const {
+  if (bound.error == 0) return {};
+  if (marks && !complete && view != nullptr && !view->whole && view->dtype == dtype &&
+      marks->none_in({uncut(*view), view->strides, view->offset, {0, 1}}))
+    return {};
   if (!complete && (!surveyed || written_in_parts_))
     return {{provenance, harm, 1, 0, non_finite(stats) > 0}};
   std::vector<bool> present(sources.size());

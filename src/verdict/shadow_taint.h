@@ -13,15 +13,19 @@ struct Bound {
   double small = 0;
 };
 
+/// The most that the op's own zeros and subnormals can have lost.
+Bound own_bound(const Signs& signs);
+
 /// What the replays of one watch share.
 struct ReplayBudget {
-  ReplayBudget(int64_t bytes, bool shortcuts)
-      : bytes(bytes), patches(bytes), operands(bytes), shortcuts(shortcuts) {}
+  ReplayBudget(int64_t bytes, bool shortcuts, int64_t dense_from)
+      : bytes(bytes), patches(bytes), operands(bytes), shortcuts(shortcuts), dense_from(dense_from) {}
 
   int64_t bytes;
   Budget patches;
   Budget operands;
   bool shortcuts;
+  int64_t dense_from;
 };
 
 /// The elements of a storage that one origin is to blame for.
@@ -45,6 +49,15 @@ inline int64_t count_of(const Source& source, const Sources& among) {
                             [](const Source& one) { return one.provenance.origin(); });
 }
 
+/// Single elements of an output, as Replayer::Tile has them.
+struct Replayed {
+  std::vector<int64_t> offsets;
+  std::vector<double> actual;
+  std::vector<double> wide;
+  std::vector<double> truth;
+  std::vector<double> row_peaks;
+};
+
 /// The elements of one storage that are not what they would be, had all values been in range. Their
 /// true values are patches, which a deferred replay works out when they are first asked for. Its
 /// members throw NoReplay, and need a NoHookGuard around them.
@@ -52,6 +65,8 @@ class ShadowTaint : public Taint {
  public:
   /// The places in `sources` of what the op itself did. Those of its operands follow.
   enum Own : uint8_t { kFlushed, kOverflowed, kInherited };
+
+  using Open = c10::function_ref<Provenance(Own, const Source&)>;
 
   /// Whom an operand's elements are put down to, and the parts that read them.
   struct Candidate {
@@ -72,6 +87,7 @@ class ShadowTaint : public Taint {
     std::optional<Bound> carried{};      // of what the operands bring
     std::optional<Parts> unexplained{};  // the parts with Inf or NaN that read none
     std::optional<Parts> waiting{};
+    int pulls = 0;
     c10::SmallVector<std::pair<double, double>, 3> corrections{};  // to each operand, and its size
   };
 
@@ -80,12 +96,19 @@ class ShadowTaint : public Taint {
 
   /// Makes that input of the deferred op one that holds `taint`.
   void add_operand(size_t input, const std::shared_ptr<ShadowTaint>& taint, const Sources& in_view);
+  [[nodiscard]] const ReplayBudget& budget() const { return budget_; }
+  /// The format at whose limit masks and clamps widen in a replay, if any do.
+  [[nodiscard]] const Limits* widened_limit() const;
   [[nodiscard]] Replayer replayer() const;
   /// The parts of the op that can be off.
   Parts suspect_parts(Replayer& replayer);
   /// Replays them all. That makes it complete, if the patches fit the budget. `open` gives the
   /// provenance of what the op itself did, if that has none yet.
-  void replay_all(c10::function_ref<Provenance(Own, const Source&)> open = nullptr);
+  void replay_all(Open open = nullptr, std::optional<Parts> suspects = {});
+  /// Replays the parts that hold these elements. With `all`, no other element can be off.
+  void replay_at(std::span<const int64_t> offsets, bool all, Open open);
+  /// In place of replay_all(), for when no other element can be off and none is wrong.
+  void adopt(const Replayed& elements, Open open);
   /// Replays a few parts, if that takes no other op, so that fixes are tried on them.
   void replay_a_sample();
   /// Of the operand that did the most damage, or of the one that seems worst.
@@ -97,6 +120,11 @@ class ShadowTaint : public Taint {
 
   /// Puts the true values in place of `values`. Returns whether any differ.
   bool correct(std::span<const int64_t> offsets, std::span<double> values);
+  /// Only elements of these magnitudes can be off.
+  [[nodiscard]] Magnitudes where() const;
+  /// Of a complete taint: booleans on the host for those offsets, or undefined if all are false.
+  [[nodiscard]] at::Tensor patched(int64_t begin, int64_t end) const;
+  void mark(Marks off, int64_t elements);
   /// Who is to blame for what is off in the view, or with null anywhere. Empty if nothing is.
   [[nodiscard]] Sources sources_in(const Value* view) const;
   /// For a tensor that goes where it cannot be followed: whether it is as good as its true values.
@@ -114,6 +142,7 @@ class ShadowTaint : public Taint {
   std::vector<Source> sources{kInherited};  // by the patches' numbers for them
   Stats singular;                           // the counts of Inf and NaN that fp64 gives too
   Sample singular_at;
+  bool measured = false;  // a dense replay has given the bound
   bool surveyed = false;  // every part that can be off has been replayed
   bool complete = false;  // and the patches are all there is
   double stand_in = 0;    // if not 0, the least that its infinities can stand for
@@ -123,11 +152,11 @@ class ShadowTaint : public Taint {
   const Limits* clipped_for = nullptr;
   /// If set, the bound leaves room for a wrong row, and this is why no replay could tell.
   std::optional<Unknown> doubt;
+  std::optional<Marks> marks;  // if there are any, no other element is off
   std::optional<DeferredReplay> deferred;
   int depth = 0;  // of the replays that wait for one another
 
  private:
-  [[nodiscard]] Magnitudes where() const;
   [[nodiscard]] Provenance provenance_of(const Candidate& candidate) const;
   Provenance provenance_of(const Candidate& candidate, const Source& found,
                            Replayer& replayer) const;
@@ -136,6 +165,9 @@ class ShadowTaint : public Taint {
   void add(const Replayer::Tile& tile, Patches::Writer* writer);
   template <class Some>
   bool replay(Replayer& replayer, const Some& parts);
+  void conclude(Replayer& replayer, Open open, bool fitted);
+  void forget_replays();
+  void open_sources(Replayer& replayer, Open open);
   void trace_sources(Replayer& replayer);
   void pull(std::span<const int64_t> offsets, std::span<const double> values);
   void apply_writes();
@@ -143,6 +175,7 @@ class ShadowTaint : public Taint {
   ReplayBudget& budget_;
   Patches patches_;
   Budget::Charge charge_;
+  std::optional<Budget::Charge> marks_charge_;
   Bound measured_;
   /// In place of a replay: writes to parts of the storage, which the patches do not have yet.
   std::vector<std::pair<std::optional<Layout>, std::shared_ptr<ShadowTaint>>> writes_;

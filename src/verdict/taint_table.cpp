@@ -1,6 +1,7 @@
 #include "verdict/taint_table.h"
 
 #include "core/no_hook.h"
+#include "verdict/survey.h"
 
 namespace halfwatch::detail {
 
@@ -16,6 +17,13 @@ void clear_overwritten(const ShadowTaint& taint, Sources held, const Step* step,
     if (source.count > 0 && gone)
       outcomes.push_back({source.provenance, cleared(*gone, Effect::overwritten, step)});
   }
+}
+
+/// What a replay is still needed for, it can do only while the program keeps its operands.
+void release(ShadowTaint& taint) {
+  work_out_for_good(taint);
+  if (taint.complete) return taint.deferred.reset();
+  let_go(*taint.deferred->kept);
 }
 
 }  // namespace
@@ -80,20 +88,32 @@ void TaintTable::write_part(const Step& step, const Value& output, Flow flow, Ou
     outcomes.push_back({other->provenance, Merged{kept->provenance.origin()}});
 }
 
-/// Keeps what is needed to work out the true values later, at the cost of the oldest such replays.
+/// Keeps what is needed to work out the true values later.
 void TaintTable::defer(const std::shared_ptr<ShadowTaint>& taint) {
-  constexpr size_t kMostDeferred = 16384;
   taint->keep_replay();
+  if (budget_.bytes == 0) taint->deferred.reset();
+  if (!taint->deferred) return;
+  // One that cannot fit must not push out all the others first.
+  if (bytes_held(*taint->deferred->kept) > budget_.patches.room()) release(*taint);
   if (deferred_.size() >= sweep_deferred_at_) {
     std::erase_if(deferred_, [](const auto& waiting) { return waiting.expired(); });
     sweep_deferred_at_ = 2 * deferred_.size() + 16;
   }
-  for (; !deferred_.empty() && (budget_.operands.room() < 0 || deferred_.size() > kMostDeferred);
-       deferred_.pop_front()) {
-    if (const auto oldest = deferred_.front().lock()) oldest->deferred.reset();
-  }
-  if (budget_.bytes == 0) taint->deferred.reset();
   deferred_.push_back(taint);
+}
+
+void TaintTable::trim(int64_t held) {
+  constexpr size_t kMostDeferred = 16384;
+  const auto too_much = [&] {
+    return budget_.operands.used() > std::max<int64_t>(budget_.patches.room() - held, 0);
+  };
+  for (; !deferred_.empty() && (too_much() || deferred_.size() > kMostDeferred);
+       deferred_.pop_front()) {
+    const auto oldest = deferred_.front().lock();
+    if (!oldest || !oldest->deferred) continue;
+    if (oldest->deferred->kept->kept->budget != nullptr) release(*oldest);
+    if (deferred_.size() > kMostDeferred) oldest->deferred.reset();
+  }
 }
 
 /// For a taint that ops have not consumed.

@@ -15,6 +15,8 @@ class TaintTable {
 
   /// Records the step's write of that output, which holds `flow`.
   void write(const Step& step, const Value& output, Flow flow, Outcomes& outcomes);
+  /// Makes the oldest deferred replays let go, until what is kept fits beside `held` bytes.
+  void trim(int64_t held);
   /// A taint that no op has consumed may be a result. `alive` if the program still has the storage.
   void retire(Storage& storage, bool alive, Outcomes& outcomes);
   /// The storages that died before the step with that serial.

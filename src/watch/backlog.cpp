@@ -26,7 +26,7 @@ bool Backlog::due(int64_t bytes) const {
 }
 
 void Backlog::push(StepPtr step) {
-  keep(step, budget_, /*hold_outputs=*/true);
+  keep(step, budget_, Until::analyzed);
   step->waiting = true;
   entries_.push_back({std::move(step), nullptr});
 }

@@ -18,6 +18,7 @@ class Backlog {
   static void redeem(Step& step);
 
   [[nodiscard]] bool empty() const { return entries_.empty(); }
+  [[nodiscard]] int64_t bytes() const { return budget_.used(); }
   [[nodiscard]] size_t size() const { return entries_.size(); }
   /// Whether the oldest op can be analyzed, or must be before `bytes` more are held.
   [[nodiscard]] bool due(int64_t bytes) const;

@@ -219,6 +219,7 @@ bool push_sketch(Pipeline& watch, const Call& call) {
   sketch->scope = watch.namer.name(call, call.results);
   sketch->stack = take_call_stack(call.frame);
   sketch->backward = torch::autograd::get_current_graph_task_id() != -1;
+  sketch->differentiated = output->requires_grad();
   sketch->fp16_sums = fp16_sums_of(op, made.dtype, device);
   watch.scanner.submit(*output, sketch->ticket);
   watch.backlog.push(std::move(sketch));

@@ -116,6 +116,7 @@ void Intake::add_output(Step& step, const at::Tensor& tensor, size_t ordinal) {
   const std::shared_ptr<Storage>& storage = watch_.storages[values];
   Value& output = step.outputs.emplace_back(std::move(values), storage, ordinal);
   output.output = true;
+  step.differentiated |= tensor.requires_grad();
   if (step.compiled) name_weight(*storage, output.tensor, *step.frame->compiled);
   if (on_gpu(output)) watch_.gpu = output.device;
   if (!step.op->is(kMutates | kCollective) || (step.compiled && output.whole))

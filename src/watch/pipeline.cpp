@@ -13,19 +13,21 @@ void throw_if_capturing(const at::Tensor& tensor, std::optional<void*> stream) {
     throw Error(backend::kCaptured);
 }
 
-Pipeline::Pipeline(Options chosen, bool shortcuts, int delay)
+Pipeline::Pipeline(Options chosen, bool shortcuts, int64_t dense_from, int delay)
     : options(std::move(chosen)),
       shortcuts(shortcuts),
+      dense_from(dense_from),
       scanner(delay),
       builder(options),
       analyzer(settings(), builder, scanner, namer),
-      backlog(options.replay_bytes) {}
+      backlog(options.replay_bytes / 2) {}
 
 Analyzer::Settings Pipeline::settings() const {
   return {.replay_bytes = options.replay_bytes,
           .near_miss = std::exp2(-std::max(options.near_miss_bits, options.min_headroom_bits)),
           .reports_at_once = options.strict && options.synchronous,
-          .shortcuts = shortcuts};
+          .shortcuts = shortcuts,
+          .dense_from = dense_from};
 }
 
 void Pipeline::submit(StepPtr step) {
@@ -71,7 +73,7 @@ void Pipeline::conclude(Step& step) {
     } else if (analysis != nullptr && !step.released) {
       analysis->after(step);
     }
-    analyzer.analyze(step);
+    analyzer.analyze(step, backlog.bytes());
   } catch (const std::exception& error) {
     builder.unobserved(step.op->name, first_line(error.what()));
   }

@@ -31,7 +31,7 @@ class Analysis {
 class Pipeline {
  public:
   /// `delay` is the Scanner's.
-  Pipeline(Options chosen, bool shortcuts, int delay);
+  Pipeline(Options chosen, bool shortcuts, int64_t dense_from, int delay);
 
   [[nodiscard]] Analyzer::Settings settings() const;
 
@@ -43,6 +43,7 @@ class Pipeline {
 
   const Options options;
   const bool shortcuts;
+  const int64_t dense_from;
   Scanner scanner;
   Namer namer;
   ReportBuilder builder;

@@ -18,6 +18,7 @@ namespace {
 
 std::atomic<int> scan_delay{0};
 std::atomic<bool> take_shortcuts{true};
+std::atomic<int64_t> least_dense{kDenseFrom};
 
 Options validated(Options options) {
   validate(options);
@@ -37,6 +38,8 @@ std::optional<int> rank_from_environment() {
 void delay_scans(int batch) { scan_delay = batch; }
 
 void use_shortcuts(bool enabled) { take_shortcuts = enabled; }
+
+void always_dense(bool enabled) { least_dense = enabled ? 0 : kDenseFrom; }
 
 void validate(const Options& options) {
   const auto at_least = [](const char* name, auto value, int least) {
@@ -62,7 +65,7 @@ void validate(const Options& options) {
 }
 
 Session::Session(Options chosen)
-    : Pipeline(validated(std::move(chosen)), take_shortcuts, scan_delay) {
+    : Pipeline(validated(std::move(chosen)), take_shortcuts, least_dense, scan_delay) {
   nested = options.nested;
   passive = true;
   namer.set_model(options.model);

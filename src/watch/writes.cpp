@@ -46,12 +46,20 @@ void before_write(Pipeline& watch, Step& step) {
   std::ranges::sort(targets, {}, &Target::storage);
   for (const Target& target : targets) analyze_keepers(watch, *target.storage, target.write);
   watch.catch_up(/*room=*/bytes);
-  const auto shadowed = [](const Value& input) { return input.storage->shadow_taint != nullptr; };
+  // A sum of small errors is settled by its bound, which is not worth a large copy.
+  double errors = 0;
+  for (const Value& input : step.inputs) {
+    if (const auto& taint = input.storage->shadow_taint) errors += taint->bound.error;
+  }
+  const bool shadowed = errors > 0 && !(step.op->is(kAdds) && 4 * bytes > watch.options.replay_bytes &&
+                                        errors <= error_floor(limits(Format::fp16)));
   // While earlier steps wait, the records are not up to date.
   const bool needed = !watch.options.capture_dir.empty() ||
                       (step.replayable() && !step.scattered &&
                        (!watch.shortcuts || !watch.backlog.empty() || !Backlog::ready(step) ||
-                        std::ranges::any_of(step.inputs, shadowed) || can_leave_range(step)));
+                        shadowed || can_leave_range(step)));
+  if (needed && bytes > kLargeCopy && bytes <= watch.options.replay_bytes)
+    watch.scanner.reading([&] { watch.analyzer.make_room(watch.backlog.bytes() + bytes); });
   const NoHookGuard no_hook;
   int64_t room = needed ? watch.options.replay_bytes : 0;
   for (Value& input : step.inputs) {

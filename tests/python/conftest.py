@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from modes import delayed, without_shortcuts
+from modes import always_dense, delayed, without_shortcuts
 
 DEVICES = ["cpu", "cuda"]
 
@@ -53,10 +53,17 @@ def device(request):
         yield request.param
 
 
-@pytest.fixture(params=["at_once", "late", "without_shortcuts"])
+MODES = {
+    "at_once": lambda: delayed(0),
+    "late": lambda: delayed(3),
+    "without_shortcuts": without_shortcuts,
+    "dense": always_dense,
+}
+
+
+@pytest.fixture(params=MODES)
 def mode(request):
-    """Statistics come at once or as late as a GPU's, or every suspect op is replayed whole."""
-    with {"at_once": delayed(0), "late": delayed(3), "without_shortcuts": without_shortcuts()}[
-        request.param
-    ]:
+    """Statistics come at once or as late as a GPU's; or each suspect op is replayed whole, or as
+    a large one would be."""
+    with MODES[request.param]():
         yield request.param

@@ -21,3 +21,12 @@ def without_shortcuts():
         yield
     finally:
         halfwatch._C.use_shortcuts(True)
+
+
+@contextlib.contextmanager
+def always_dense():
+    halfwatch._C.always_dense(True)
+    try:
+        yield
+    finally:
+        halfwatch._C.always_dense(False)

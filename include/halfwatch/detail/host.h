@@ -25,6 +25,8 @@ class Host {
   [[nodiscard]] virtual Lines lines() const { return {}; }
   /// Calls `wait` with the runtime's global lock released, so that the two locks cannot deadlock.
   virtual void unlocked(const std::function<void()>& wait) const { wait(); }
+  /// Whether Ctrl-C has been pressed, and the runtime has yet to act on it.
+  [[nodiscard]] virtual bool interrupted() const { return false; }
 
   /// Whether the caller is one of several tasks that take turns on this thread.
   [[nodiscard]] virtual bool in_task() const { return false; }
@@ -81,6 +83,9 @@ HALFWATCH_API void delay_scans(int batch);
 /// For tests. Without shortcuts, later watches replay, whole and at once, every op that shows an
 /// Inf, a NaN, a zero or a subnormal or reads a suspect, and look inside every fp16 op.
 HALFWATCH_API void use_shortcuts(bool enabled);
+
+/// For tests. Later watches give every op that can have one a dense replay, however few its suspects.
+HALFWATCH_API void always_dense(bool enabled);
 
 HALFWATCH_API void set_last_report(Report report);
 

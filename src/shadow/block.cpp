@@ -1,0 +1,141 @@
+#include "shadow/block.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/index.h>
+#include <ATen/ops/zeros.h>
+
+#include "shadow/elements.h"
+
+namespace halfwatch::detail {
+namespace {
+
+at::Tensor bit_values(c10::Device device) {
+  const at::Tensor places = at::arange(8, at::device(device).dtype(at::kByte));
+  return at::full({8}, 1, places.options()).bitwise_left_shift(places);
+}
+
+}  // namespace
+
+Selection Selection::of(std::span<const int64_t> parts) {
+  const int64_t count = std::ssize(parts);
+  const bool in_a_row = parts.back() - parts.front() + 1 == count;
+  return {parts.front(), count, in_a_row ? std::span<const int64_t>() : parts};
+}
+
+Block::Block(const Cut& cut, at::IntArrayRef strides, int64_t offset, const Selection& parts)
+    : inner_rank_(cut.inner.size()), count_(cut.shared ? 0 : parts.count) {
+  const auto stride_of = [&](const Axis& axis) {
+    return axis.dim == Axis::kBroadcast ? 0 : strides[axis.dim] * axis.step;
+  };
+  const Layout layout(cut, strides, offset);
+  offset_ = layout.first_of(parts.first);
+  // Parts in a row make a box if they fill each axis but the outermost one that they run along.
+  int64_t first = parts.first;
+  int64_t left = parts.listed.empty() ? count_ : 0;
+  for (const Axis& axis : cut.parts | std::views::reverse) {
+    const int64_t along = std::min(left, axis.size);
+    if (left <= 1 || first % axis.size + along > axis.size || left % along != 0) break;
+    sizes_.insert(sizes_.begin(), along);
+    strides_.insert(strides_.begin(), stride_of(axis));
+    first /= axis.size;
+    left /= along;
+  }
+  if (count_ > 0 && left != 1) {
+    sizes_ = strides_ = {};
+    firsts_ = at::empty({count_}, at::kLong);
+    const std::span firsts(firsts_.mutable_data_ptr<int64_t>(), count_);
+    for (int64_t i = 0; i < count_; ++i)
+      firsts[i] = layout.first_of(parts.listed.empty() ? parts.first + i : parts.listed[i]);
+    offset_ = std::ranges::min(firsts);
+    firsts_.sub_(offset_);
+  }
+  for (const Axis& axis : cut.inner) {
+    sizes_.push_back(axis.size);
+    strides_.push_back(stride_of(axis));
+  }
+}
+
+Block Block::narrowed(size_t inner_axis, int64_t first, int64_t count) const {
+  Block less = *this;
+  const size_t dim = sizes_.size() - inner_rank_ + inner_axis;
+  less.offset_ += first * strides_[dim];
+  less.sizes_[dim] = count;
+  return less;
+}
+
+Shape Block::shape() const {
+  Shape shape(sizes_.end() - inner_rank_, sizes_.end());
+  if (count_ > 0) shape.insert(shape.begin(), count_);
+  return shape;
+}
+
+int64_t Block::end() const {
+  int64_t last = offset_ + (firsts_.defined() ? firsts_.max().item<int64_t>() : 0);
+  for (size_t d = 0; d < sizes_.size(); ++d) last += (sizes_[d] - 1) * strides_[d];
+  return last + 1;
+}
+
+at::Tensor Block::read(const at::Tensor& memory, int64_t shift) const {
+  if (!firsts_.defined())
+    return memory.as_strided(sizes_, strides_, offset_ + shift).reshape(shape());
+  // A part is taken to begin at every offset, and the index picks those that do.
+  Shape sizes = sizes_;
+  Shape strides = strides_;
+  sizes.insert(sizes.begin(), firsts_.max().item<int64_t>() + 1);
+  strides.insert(strides.begin(), 1);
+  return at::index(memory.as_strided(sizes, strides, offset_ + shift),
+                   {std::optional(firsts_.to(memory.device()))});
+}
+
+at::Tensor Block::offsets(c10::Device device) const {
+  const auto options = at::device(device).dtype(at::kLong);
+  at::Tensor all =
+      firsts_.defined() ? firsts_.add(offset_).to(device) : at::full({}, offset_, options);
+  for (size_t d = 0; d < sizes_.size(); ++d)
+    all = all.unsqueeze(-1).add(at::arange(sizes_[d], options), strides_[d]);
+  return all.view(shape());
+}
+
+at::Tensor in_fp64(const at::Tensor& tensor) {
+  // Only the way through fp32 is vectorised.
+  const bool narrow = tensor.is_floating_point() && tensor.itemsize() < sizeof(float);
+  return (narrow && tensor.is_cpu() ? tensor.to(at::kFloat) : tensor).to(at::kDouble);
+}
+
+Marks::Marks(int64_t elements, c10::Device device)
+    : bits_(at::zeros({bytes(elements)}, at::device(device).dtype(at::kByte))) {}
+
+Marks::Marks(const at::Tensor& flags) {
+  const at::Tensor padded = at::zeros({8 * bytes(flags.numel())}, flags.options());
+  padded.narrow(0, 0, flags.numel()).copy_(flags);
+  bits_ = padded.view(at::kLong).mul_(kPacksBytes).bitwise_right_shift_(56).to(at::kByte);
+}
+
+void Marks::add(const at::Tensor& offsets) {
+  bits_.index_add_(0, offsets.bitwise_right_shift(3),
+                   bit_values(bits_.device()).take(offsets.bitwise_and(7)));
+}
+
+bool Marks::none_in(const Block& block) const {
+  constexpr int64_t kMostElements = int64_t{1} << 21;
+  return block.numel() <= kMostElements && bytes(block.end()) <= bits_.numel() &&
+         read(block).count_nonzero().item<int64_t>() == 0;
+}
+
+at::Tensor Marks::read(const Block& block) const {
+  const at::Tensor values = bit_values(bits_.device());
+  const int64_t first = block.begin() / 8;
+  const int64_t count = bytes(block.end()) - first;
+  if (count > block.numel()) {  // its elements lie far apart
+    const at::Tensor offsets = block.offsets(bits_.device());
+    return bits_.take(offsets.bitwise_right_shift(3))
+        .bitwise_and_(values.take(offsets.bitwise_and(7)))
+        .to(at::kBool);
+  }
+  const at::Tensor unpacked = bits_.narrow(0, first, count).unsqueeze(1).bitwise_and(values);
+  return block.read(unpacked, -8 * first).to(at::kBool);
+}
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,79 @@
+#pragma once
+
+// Elements of a storage in the form in which tensor ops read them, on the storage's own device.
+
+#include <span>
+
+#include "shadow/layout.h"
+
+namespace halfwatch::detail {
+
+/// Some of an op's parts: `count` in a row from `first` on, or those `listed`, which are in order.
+struct Selection {
+  static Selection of(std::span<const int64_t> parts);
+
+  int64_t first = 0;
+  int64_t count = 0;
+  std::span<const int64_t> listed{};
+};
+
+class Block {
+ public:
+  /// The parts' elements, in the shape [parts, inner...]. A shared cut gives [inner...].
+  Block(const Cut& cut, at::IntArrayRef strides, int64_t offset, const Selection& parts);
+
+  bool operator==(const Block& other) const {
+    return std::tie(offset_, sizes_, strides_, inner_rank_, count_) ==
+               std::tie(other.offset_, other.sizes_, other.strides_, other.inner_rank_,
+                        other.count_) &&
+           firsts_.is_same(other.firsts_);
+  }
+
+  /// Of that axis of the cut's inner ones.
+  [[nodiscard]] Block narrowed(size_t inner_axis, int64_t first, int64_t count) const;
+
+  /// From the storage behind `memory`, with `shift` added to each offset. It may be a view.
+  [[nodiscard]] at::Tensor read(const at::Tensor& memory, int64_t shift = 0) const;
+  /// Each element's offset.
+  [[nodiscard]] at::Tensor offsets(c10::Device device) const;
+
+  [[nodiscard]] int64_t numel() const { return c10::multiply_integers(shape()); }
+  /// The offsets lie between these.
+  [[nodiscard]] int64_t begin() const { return offset_; }
+  [[nodiscard]] int64_t end() const;
+
+ private:
+  [[nodiscard]] Shape shape() const;
+
+  int64_t offset_;
+  Shape sizes_;  // the parts' dimensions, unless they are listed, and then the inner ones
+  Shape strides_;
+  size_t inner_rank_;
+  int64_t count_;    // of parts; 0 for a shared cut
+  at::Tensor firsts_;  // on the host: where each listed part begins, from `offset_`
+};
+
+/// A copy in fp64, or the tensor itself.
+at::Tensor in_fp64(const at::Tensor& tensor);
+
+/// One bit for each element of a storage, on its device.
+class Marks {
+ public:
+  Marks(int64_t elements, c10::Device device);
+  /// From booleans that cover a storage, in its order.
+  explicit Marks(const at::Tensor& flags);
+
+  static int64_t bytes(int64_t elements) { return (elements + 7) / 8; }
+
+  /// None of the offsets may be marked yet.
+  void add(const at::Tensor& offsets);
+  /// Booleans, in the block's shape.
+  [[nodiscard]] at::Tensor read(const Block& block) const;
+  /// False for a block that is too large to tell cheaply.
+  [[nodiscard]] bool none_in(const Block& block) const;
+
+ private:
+  at::Tensor bits_;
+};
+
+}  // namespace halfwatch::detail

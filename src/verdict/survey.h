@@ -1,0 +1,41 @@
+#pragma once
+
+// Dense replays. They screen the elements of an output with tensor ops, and measure a bound. They
+// accuse none: those that may be wrong are left to the rules in elements.h.
+
+#include "verdict/shadow_taint.h"
+
+namespace halfwatch::detail {
+
+struct Survey {
+  Bound bound;
+  Harm most = Harm::none;      // that an element may do
+  std::vector<int64_t> worst;  // the offsets of those that seem to do most
+  /// Of all the elements that may be off, if they are few and have true values.
+  std::optional<Replayed> all{std::in_place};
+  std::optional<Marks> marks;
+};
+
+/// Whether the op is a matmul with suspects in an operand of millions of elements.
+bool is_large_product(const ShadowTaint::DeferredReplay& how);
+
+/// Whether a survey would be faster than patches. If it has to find the `suspects` to tell, it
+/// leaves them there.
+bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects);
+
+/// Absent if the op does not lend itself to one. Throws NoReplay, and needs a NoHookGuard.
+std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& suspects,
+                             bool with_marks = false);
+
+/// Before the taint's replay loses its operands: works out its patches if they are few, and else
+/// which elements are off, so that exact zeros do not pass for flushed ones.
+void work_out_for_good(ShadowTaint& taint);
+
+/// For the indices of a large sort: marks the places that flushed values have, if a replay of one
+/// row shows that they are out of order.
+bool mark_disorder(ShadowTaint& taint);
+
+/// Whether an op that picks elements by index has left out all those that are marked.
+bool picks_no_marks(const ShadowTaint& taint);
+
+}  // namespace halfwatch::detail

@@ -1,0 +1,130 @@
+#include "verdict/true_values.h"
+
+#include <ATen/ops/ones_like.h>
+
+namespace halfwatch::detail {
+namespace {
+
+/// Whether it worked.
+bool succeeds(c10::function_ref<void()> replay) {
+  try {
+    replay();
+    return true;
+  } catch (const NoReplay& failure) {
+    if (failure.why == Obstacle::interrupted) throw;
+    return false;
+  }
+}
+
+/// 1 for each element that may be off, and else 0. Undefined if none is.
+at::Tensor doubtful_in(const ShadowTaint& taint, const Block& block, const at::Tensor& actual) {
+  const double most = taint.where().most;
+  if (taint.complete && block.end() - block.begin() <= 4 * block.numel()) {
+    const at::Tensor patched = taint.patched(block.begin(), block.end());
+    return patched.defined() ? block.read(patched.to(actual.device()), -block.begin()).to(at::kDouble)
+                             : patched;
+  }
+  at::Tensor flags = std::isinf(most) ? at::ones_like(actual) : actual.abs().le_(most);
+  return taint.marks ? flags.mul_(taint.marks->read(block)) : flags;
+}
+
+at::Tensor by_patches(ShadowTaint& taint, const Block& block, const at::Tensor& actual,
+                      const at::Tensor& doubtful) {
+  const at::Tensor places = doubtful.flatten().nonzero().flatten();
+  const at::Tensor offsets = block.offsets(actual.device()).take(places).cpu();
+  const at::Tensor values = actual.take(places).cpu();
+  const std::span all(offsets.const_data_ptr<int64_t>(), offsets.numel());
+  return taint.correct(all, elements_of(values)) ? actual.put(places, values.to(actual.device()))
+                                                 : actual;
+}
+
+/// An element that is within rounding of what the op gives for true operands stays as it is.
+Estimate merged(const ShadowTaint& taint, const at::Tensor& actual, const at::Tensor& doubtful,
+                const Estimate& given) {
+  const at::Tensor& truth = given.values;
+  at::Tensor excess = truth.sub(actual).abs_().sub_(truth.abs(), kNegligible);
+  if (given.slack.defined()) excess.add_(given.slack);
+  if (!std::isfinite(excess.sum().item<double>())) {
+    const at::Tensor sound = excess.le(0).logical_or_(doubtful.to(at::kBool).logical_not_());
+    return {actual.where(sound, truth),
+            given.slack.defined() ? given.slack.masked_fill(sound, 0) : at::Tensor()};
+  }
+  const at::Tensor off = excess.gt_(0).mul_(doubtful);
+  if (!given.slack.defined()) return {actual.lerp(truth, off)};
+  const at::Tensor slack = given.slack.mul(off);
+  const at::Tensor better_than_bound = slack.clone().le_(taint.bound.error).mul_(off);
+  return {actual.lerp(truth, better_than_bound), slack.clamp_max_(taint.bound.error)};
+}
+
+}  // namespace
+
+DenseReplayer* TrueValues::replayer_of(ShadowTaint& taint) {
+  auto& replayer = known_[&taint].replayer;
+  if (replayer) return replayer->get();
+  replayer.emplace();
+  if (!taint.deferred || !taint.deferred->expected.empty() || taint.clipped_for != nullptr ||
+      taint.deferred->signs.saturates)
+    return nullptr;
+  const ShadowTaint::DeferredReplay& how = *taint.deferred;
+  DenseReplayer::Operands operands{{}, how.carried ? how.carried->error : HUGE_VAL};
+  for (const auto& operand : how.operands) {
+    DenseReplayer::Truth& truth = operands.truths.emplace_back();
+    if (operand) truth = [this, operand](auto&... which) { return of(*operand, which...); };
+  }
+  replayer = DenseReplayer::of(*how.step, how.step->outputs[how.output], taint.widened_limit(),
+                               budget_, std::move(operands));
+  return replayer->get();
+}
+
+Estimate TrueValues::of(ShadowTaint& taint, const Block& block, const at::Tensor& actual) {
+  Known& known = known_[&taint];
+  if (known.block != block) {
+    known.values = {};
+    known.block.reset();
+    known.values = work_out(taint, block, actual);
+    known.block = block;
+  }
+  return known.values;
+}
+
+/// A patch costs about as much as 16 elements of a dense replay, or 256 terms of a weighted sum.
+bool TrueValues::prefers_dense(ShadowTaint& taint, const at::Tensor& doubtful, int64_t count) {
+  constexpr int64_t kShallow = 256;
+  if (taint.complete || (doubtful.is_cpu() && count * kDenseShare < doubtful.numel())) return false;
+  const DenseReplayer* const replayer = replayer_of(taint);
+  if (replayer == nullptr) return false;
+  const Split& split = replayer->split();
+  return !doubtful.is_cpu() || !split.product ||
+         split.inputs[split.product->left].inner_size() < kShallow;
+}
+
+std::optional<Estimate> TrueValues::by_dense_replay(ShadowTaint& taint, const Block& block) {
+  bool& failed = known_[&taint].no_dense;
+  DenseReplayer* const replayer = failed ? nullptr : replayer_of(taint);
+  std::optional<Estimate> values;
+  failed = replayer == nullptr || !succeeds([&] { values = replayer->values_of(block, room_); });
+  return values;
+}
+
+Estimate TrueValues::work_out(ShadowTaint& taint, const Block& block, const at::Tensor& actual) {
+  if (std::isinf(taint.bound.error) && !taint.complete && non_finite(taint.stats) > 0 &&
+      std::isinf(actual.abs().amin().item<double>())) {  // none of it is sound
+    if (std::optional<Estimate> dense = by_dense_replay(taint, block)) return *dense;
+  }
+  const at::Tensor doubtful = doubtful_in(taint, block, actual);
+  const auto count = doubtful.defined() ? doubtful.sum().item<int64_t>() : 0;
+  if (count == 0) return {actual};
+  std::optional<Estimate> dense;
+  const bool dense_first = prefers_dense(taint, doubtful, count);
+  if (dense_first) dense = by_dense_replay(taint, block);
+  if (bool& failed = known_[&taint].no_patches; !dense && !failed) {
+    at::Tensor values;
+    failed = !succeeds([&] { values = by_patches(taint, block, actual, doubtful); });
+    if (!failed) return {values};
+  }
+  if (!dense && !dense_first) dense = by_dense_replay(taint, block);
+  if (!dense) return {actual, doubtful.mul_(std::min(taint.bound.error, kWideLimit))};
+  return c10::isFloatingType(taint.dtype) ? merged(taint, actual, doubtful, *dense) : *dense;
+}
+
+}  // namespace halfwatch::detail
