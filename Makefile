@@ -27,7 +27,7 @@ build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 quietly = @cmake/quietly.sh build/$@.log $(MAKE) $(1)
 
 .PHONY: demo demo-t5 demo-package build-demo build-t5 build-package test test-cpp python bench opinfo planted random-programs zoo \
-	models packages repairs docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
+	models large-layer packages repairs docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
 demo: ## A small encoder, broken in fp16 and mended
@@ -77,6 +77,8 @@ bench: python $(T5)/t5.pt
 	$(PYTHON) bench/workloads_bench.py
 	$(PYTHON) bench/python_bench.py
 	$(PYTHON) bench/suspects_bench.py
+	$(PYTHON) bench/sizes_bench.py
+	$(PYTHON) bench/growth_bench.py
 
 opinfo: python ## All of PyTorch's op database under a watch
 	@$(SETUP) pip test
@@ -94,6 +96,9 @@ zoo: python ## Every transformers architecture, shrunken, against fp32
 
 models: python ## The table of pretrained models in docs/validation.md
 	$(PYTHON) tests/models/table.py
+
+large-layer: python ## A Llama layer at 7B width with 4,096 tokens; needs 16 GB
+	$(PYTHON) tests/models/large_layer.py
 
 packages: python ## A pretrained BERT, decoder and ResNet as AOTInductor packages
 	@$(SETUP) pip test

@@ -6,22 +6,13 @@ from typing import Any
 
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.debug_utils import DebugUnderflowOverflow
 
 import halfwatch
+from same_statistics import SameStatistics
 from timing import side_by_side
 
 ROUNDS = {16: 100, 128: 12}  # by the number of tokens
-
-
-class SameStatistics(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out = func(*args, **(kwargs or {}))
-        if isinstance(out, torch.Tensor) and out.is_floating_point() and not func.is_view:
-            found = (*out.aminmax(), out.isnan().sum(), out.isinf().sum(), out.count_nonzero())
-            self.last = [value.item() for value in found]
-        return out
 
 
 def load(dtype: torch.dtype) -> Any:

@@ -39,8 +39,8 @@ add_library(halfwatch_core OBJECT
   naming/script_names.cpp naming/script_stack.cpp
   trace/keep.cpp trace/record.cpp trace/sketch.cpp trace/step.cpp trace/storage.cpp
   shadow/block.cpp shadow/dense.cpp shadow/dense_replayer.cpp shadow/elements.cpp
-  shadow/evaluator.cpp shadow/layout.cpp shadow/move_map.cpp shadow/part_call.cpp
-  shadow/replay.cpp shadow/replayer.cpp
+  shadow/evaluator.cpp shadow/layout.cpp shadow/marks.cpp shadow/move_map.cpp
+  shadow/part_call.cpp shadow/replay.cpp shadow/replayer.cpp
   verdict/analyzer.cpp verdict/detect.cpp verdict/fix_trial.cpp verdict/observed.cpp
   verdict/operands.cpp verdict/origins.cpp verdict/propagate.cpp verdict/shadow_taint.cpp
   verdict/row_bounds.cpp verdict/stats_taint.cpp verdict/survey.cpp verdict/taint_table.cpp

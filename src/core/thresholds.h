@@ -125,6 +125,9 @@ inline constexpr double kFewNan = 1.0 / 64;
 inline constexpr int64_t kDenseShare = 16;
 inline constexpr int64_t kDenseFrom = 16384;
 
+/// Each request for some rows of a matmul reads the weight. At this many, all are worked out at once.
+inline constexpr int kMostPulls = 8;
+
 /// Patches that do not fit are worked out again for each reader. Past this many such ops in a row,
 /// that would take time out of all proportion, and only the largest error is kept.
 inline constexpr int kMostReworked = 4;

@@ -81,8 +81,8 @@ std::vector<at::Tensor> attend(const Op& op, Arguments args) {
 class Attention : public OpModel {
  public:
   [[nodiscard]] Range output(const OpCall& call) const override {
-    if (call.op.is(kBackward) || call.inputs.size() < 3 || call.output.position > 0)
-      return Kernel(0).output(call);
+    if (call.op.is(kBackward)) return gradients(call);
+    if (call.inputs.size() < 3 || call.output.position > 0) return Kernel(0).output(call);
     const Range value = as_data(call.at(2));
     const double gain = 1 / (1 - call.named("dropout_p", 0).high);
     Range result = within(gain * value.peak());
@@ -116,7 +116,10 @@ class Attention : public OpModel {
   /// By each query of each head.
   [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
     if (call.inputs.size() < 3) return std::nullopt;
-    if (!call.op.is(kAttention)) return by_head(call);
+    if (!call.op.is(kAttention)) {
+      const std::optional<Split> rows = by_query_or_key(call);
+      return rows ? rows : by_head(call);
+    }
     const Operand& output = call.output;
     const int64_t last = output.rank() - 1;
     const int64_t keys = call.inputs[1]->shape[call.inputs[1]->rank() - 2];
@@ -156,6 +159,67 @@ class Attention : public OpModel {
     const double width = call.inputs[0]->shape.back();
     const Range products = as_data(product_of(as_data(call.at(0)), as_data(call.at(1))));
     return product_of(summed(products, width), call.named("scale", 1 / std::sqrt(width)));
+  }
+
+  /// An error in the incoming gradient goes through weights that add up to 1 for each query.
+  static Range gradients(const OpCall& call) {
+    Range result = Kernel(0).output(call);
+    if (!call.errs_only_in(0) || call.inputs.size() < 4 || call.output.position > 2 ||
+        !call.named("dropout_p", 0).zero)
+      return result;
+    const Range gradient = call.range(0);
+    const double width = call.inputs[0]->shape.back();
+    const double scale = call.named("scale", 1 / std::sqrt(call.inputs[1]->shape.back())).peak();
+    const double to_scores = 2 * scale * as_data(call.range(3)).peak();
+    // Those that share a head of keys.
+    const double queries = static_cast<double>(call.inputs[0]->numel) / width /
+                           static_cast<double>(call.inputs[2]->shape[0] * call.inputs[2]->shape[1]);
+    const auto of = [&](double terms) { return gradient.error * std::min(terms, gradient.off); };
+    const std::array errors{of(width) * to_scores * as_data(call.range(2)).peak(),
+                            of(width * queries) * to_scores * as_data(call.range(1)).peak(),
+                            of(queries)};
+    result.error = errors.at(call.output.position) * (1 + kNegligible);
+    return result;
+  }
+
+  /// Given each query's logsumexp, the CPU's backward kernel needs no other queries for the gradient
+  /// of one, and no other keys for those of a key and its value.
+  static std::optional<Split> by_query_or_key(const OpCall& call) {
+    if (!call.op.is(kBackward) || call.op.is(kPadsStatistics) || call.inputs.size() < 6 ||
+        call.inputs[1]->shape[1] != call.inputs[2]->shape[1] || call.inputs.back()->rank() < 3)
+      return std::nullopt;
+    const bool by_key = call.output.position > 0;
+    const int64_t others = call.inputs[by_key ? 1 : 2]->shape[2];
+    Split split({axes_of(call.output, 0, 3), axes_of(call.output, 3, 4)});
+    split.group = call.output.shape[2];
+    split.leading = 2;
+    split.scratch = others;
+    for (const Operand* input : call.inputs) {
+      const Axes heads = aligned(axes_of(call.output, 0, 2), *input, 0);
+      if (call.op.parameters[input->position].name == "attn_mask") {
+        split.inputs.push_back({join({heads, aligned({{split.group, by_key ? 3 : 2}}, *input, 0)}),
+                                aligned({{others, by_key ? 2 : 3}}, *input, 0)});
+      } else if ((input->position == 2 || input->position == 3) == by_key) {
+        split.inputs.push_back({axes_of(*input, 0, 3), axes_of(*input, 3, input->rank())});
+      } else {
+        split.inputs.push_back({join({heads, nowhere(split.group)}),
+                                axes_of(*input, 2, input->rank()), /*shared=*/true});
+      }
+    }
+    split.adapt = [&op = call.op, by_key, others, own = split.group](auto& args, auto parts) {
+      c10::IValue& mask = args[op.find("attn_mask").value()];
+      const at::Tensor query = args[1].toTensor();
+      at::Tensor added = mask.isTensor() && mask.toTensor().defined()
+                             ? mask.toTensor().clone(at::MemoryFormat::Contiguous)
+                             : at::zeros({1, 1, std::ssize(parts), others}, query.options());
+      const bool causal = std::exchange(args[op.find("is_causal").value()], false).toBool();
+      for (int64_t i = 0; causal && i < std::ssize(parts); ++i) {
+        const int64_t place = parts[i] % own;
+        added.select(2, i).slice(2, by_key ? 0 : place + 1, by_key ? place : others).fill_(-HUGE_VAL);
+      }
+      mask = by_key ? added.transpose(2, 3).contiguous() : added;
+    };
+    return split;
   }
 
   /// By each head of keys, with the heads of queries that share it.

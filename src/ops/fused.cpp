@@ -47,7 +47,7 @@ class Estimator {
   /// Offsets are worked out only if one of them may be wrong.
   [[nodiscard]] bool integers_err() const {
     for (size_t i = 0; i < call_.errors.size(); ++i) {
-      if (!call_.inputs[i]->floating() && call_.errors[i].first > 0) return true;
+      if (!call_.inputs[i]->floating() && call_.errors[i].error > 0) return true;
     }
     return false;
   }

@@ -46,7 +46,7 @@ const c10::IValue& OpCall::argument(std::string_view parameter) const {
 
 bool OpCall::errs_only_in(size_t input) const {
   for (size_t i = 0; i < errors.size(); ++i) {
-    if ((errors[i].first > 0) != (i == input)) return false;
+    if ((errors[i].error > 0) != (i == input)) return false;
   }
   return errs();
 }

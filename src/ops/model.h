@@ -50,8 +50,13 @@ class OpCall {
   c10::SmallVector<const Operand*, 4> inputs;
   Stats first_output;
   bool narrow_attention = false;  // LibTorch was allowed to keep its scores in 16 bits
-  /// For each input: Range::error and Range::small. Empty if all are sound.
-  c10::SmallVector<std::pair<double, double>, 3> errors;
+  /// As Range has them.
+  struct Errors {
+    double error = 0;
+    double small = 0;
+    double off = HUGE_VAL;
+  };
+  c10::SmallVector<Errors, 3> errors;  // for each input; empty if all are sound
 };
 
 /// Whether a value inside a kernel can leave its range, though the output shows no Inf or NaN.

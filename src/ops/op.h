@@ -88,6 +88,10 @@ struct Op {
   [[nodiscard]] bool gives_probabilities(const Op* source) const {
     return is(kProbabilities) || (is(kExponential) && source != nullptr && source->is(kLogarithms));
   }
+  /// Whether, away from a pole, it moves furthest when all of each operand moves up or down.
+  [[nodiscard]] bool is_monotone(Arguments args) const {
+    return is(kPointwise) ? is(kAdds | kProduct | kCopies) : keeps_small_values(args);
+  }
   [[nodiscard]] bool gives_weights() const {
     return is(kSoftmax) && is(kProbabilities) && !is(kLogarithms);
   }

@@ -1,7 +1,6 @@
 // Sums and the like along a dimension, over windows, or at places that indices name. Softmax is one
 // of them, since it divides by such a sum.
 
-#include <ATen/ops/_unique2.h>
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/tensor.h>
 
@@ -156,17 +155,16 @@ class EmbeddingBackward final : public Kernel {
   using Kernel::Kernel;
 
   [[nodiscard]] Range output(const OpCall& call) const override {
-    const Range any = scattered_sum(call, point(0), call.at(0));
-    const at::Tensor indices = call.errs_only_in(0) ? call.elements(*call.inputs[1]) : at::Tensor();
-    if (!indices.defined()) return any;
-    const auto most = std::get<2>(at::_unique2(indices, false, false, true)).max().item<double>();
-    return either(summed(call.at(0), most), point(0));
+    // The zeros of all the other rows would pass for suspects, and a replay costs little.
+    const Range sum = scattered_sum(call, point(0), call.at(0));
+    return call.output.numel > kLargeSum ? abrupt(sum, {sum}) : sum;
   }
 
   [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
     if (call.inputs.size() != 2 || call.output.rank() != 2) return std::nullopt;
     Split split({axes_of(call.output, 0, 1), axes_of(call.output, 1, 2)});
     for (const Operand* input : call.inputs) split.inputs.push_back(uncut(*input, split.parts));
+    split.named_by = 1;
     split.adapt = [](std::vector<c10::IValue>& args, std::span<const int64_t> parts) {
       const at::Tensor indices = args[1].toTensor().flatten().to(at::kLong);
       const at::Tensor rows = at::tensor(at::IntArrayRef(parts.data(), parts.size())).to(indices.device());

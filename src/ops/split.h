@@ -87,6 +87,7 @@ struct Split {
   Adapt adapt;                   // makes the other arguments fit the parts
   std::optional<Window> window;  // if set, the first input is cut by its own rows
   std::optional<Product> product;
+  std::optional<size_t> named_by;  // an input that lists all the parts which read anything
   int64_t leading = 0;           // dimensions of size 1 that the op wants before the others
   int64_t scratch = 0;           // elements that the kernel needs for one part, beyond its tensors
   bool by_item = false;          // of a list, the op is given only the output's item

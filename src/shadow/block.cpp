@@ -4,19 +4,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/index.h>
-#include <ATen/ops/zeros.h>
-
-#include "shadow/elements.h"
 
 namespace halfwatch::detail {
-namespace {
-
-at::Tensor bit_values(c10::Device device) {
-  const at::Tensor places = at::arange(8, at::device(device).dtype(at::kByte));
-  return at::full({8}, 1, places.options()).bitwise_left_shift(places);
-}
-
-}  // namespace
 
 Selection Selection::of(std::span<const int64_t> parts) {
   const int64_t count = std::ssize(parts);
@@ -102,40 +91,6 @@ at::Tensor in_fp64(const at::Tensor& tensor) {
   // Only the way through fp32 is vectorised.
   const bool narrow = tensor.is_floating_point() && tensor.itemsize() < sizeof(float);
   return (narrow && tensor.is_cpu() ? tensor.to(at::kFloat) : tensor).to(at::kDouble);
-}
-
-Marks::Marks(int64_t elements, c10::Device device)
-    : bits_(at::zeros({bytes(elements)}, at::device(device).dtype(at::kByte))) {}
-
-Marks::Marks(const at::Tensor& flags) {
-  const at::Tensor padded = at::zeros({8 * bytes(flags.numel())}, flags.options());
-  padded.narrow(0, 0, flags.numel()).copy_(flags);
-  bits_ = padded.view(at::kLong).mul_(kPacksBytes).bitwise_right_shift_(56).to(at::kByte);
-}
-
-void Marks::add(const at::Tensor& offsets) {
-  bits_.index_add_(0, offsets.bitwise_right_shift(3),
-                   bit_values(bits_.device()).take(offsets.bitwise_and(7)));
-}
-
-bool Marks::none_in(const Block& block) const {
-  constexpr int64_t kMostElements = int64_t{1} << 21;
-  return block.numel() <= kMostElements && bytes(block.end()) <= bits_.numel() &&
-         read(block).count_nonzero().item<int64_t>() == 0;
-}
-
-at::Tensor Marks::read(const Block& block) const {
-  const at::Tensor values = bit_values(bits_.device());
-  const int64_t first = block.begin() / 8;
-  const int64_t count = bytes(block.end()) - first;
-  if (count > block.numel()) {  // its elements lie far apart
-    const at::Tensor offsets = block.offsets(bits_.device());
-    return bits_.take(offsets.bitwise_right_shift(3))
-        .bitwise_and_(values.take(offsets.bitwise_and(7)))
-        .to(at::kBool);
-  }
-  const at::Tensor unpacked = bits_.narrow(0, first, count).unsqueeze(1).bitwise_and(values);
-  return block.read(unpacked, -8 * first).to(at::kBool);
 }
 
 }  // namespace halfwatch::detail

@@ -56,24 +56,10 @@ class Block {
 /// A copy in fp64, or the tensor itself.
 at::Tensor in_fp64(const at::Tensor& tensor);
 
-/// One bit for each element of a storage, on its device.
-class Marks {
- public:
-  Marks(int64_t elements, c10::Device device);
-  /// From booleans that cover a storage, in its order.
-  explicit Marks(const at::Tensor& flags);
-
-  static int64_t bytes(int64_t elements) { return (elements + 7) / 8; }
-
-  /// None of the offsets may be marked yet.
-  void add(const at::Tensor& offsets);
-  /// Booleans, in the block's shape.
-  [[nodiscard]] at::Tensor read(const Block& block) const;
-  /// False for a block that is too large to tell cheaply.
-  [[nodiscard]] bool none_in(const Block& block) const;
-
- private:
-  at::Tensor bits_;
+/// True values in fp64. Where they are not all known, each may be off by its `slack`.
+struct Estimate {
+  at::Tensor values;
+  at::Tensor slack{};  // undefined if all are exact
 };
 
 }  // namespace halfwatch::detail

@@ -1,5 +1,6 @@
 #include "shadow/dense_replayer.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
@@ -13,7 +14,7 @@ namespace {
 
 /// An element takes its value, its true one and about as many temporaries.
 constexpr int64_t kDenseBytes = 4 * sizeof(double);
-/// On the host a tile's temporaries fit a cache. On a GPU its kernels outweigh their launches.
+/// On the host a thread's share of a tile fits its cache. On a GPU its kernels outweigh their launches.
 constexpr int64_t kHostTile = int64_t{1} << 15;
 constexpr int64_t kDeviceTile = int64_t{1} << 20;
 /// A matmul's tile is this much larger, since all of its rows share one reading of the weight.
@@ -38,17 +39,6 @@ void order_by_memory(Split& split, const Value& output) {
   std::ranges::for_each(split.inputs, reorder);
 }
 
-/// Whether the parts, and the elements of each, follow one another in memory.
-bool in_memory_order(const Cut& cut, const Value& tensor) {
-  int64_t below = 1;
-  const Axes axes = join({cut.parts, cut.inner});
-  for (const Axis& axis : axes | std::views::reverse) {
-    if (axis.size > 1 && tensor.strides[axis.dim] * axis.step != below) return false;
-    below *= axis.size;
-  }
-  return tensor.whole;
-}
-
 }  // namespace
 
 std::unique_ptr<DenseReplayer> DenseReplayer::of(const Step& step, const Value& output,
@@ -62,7 +52,7 @@ std::unique_ptr<DenseReplayer> DenseReplayer::of(const Step& step, const Value& 
       std::ranges::any_of(step.inputs, is_odd))
     return nullptr;
   const int64_t tile = std::clamp<int64_t>(budget / (kRowsShare * kDenseBytes), 1,
-                                           output.device.is_cpu() ? kHostTile : kDeviceTile);
+                                           output.device.is_cpu() ? kHostTile * at::get_num_threads() : kDeviceTile);
   const StepCall call(step, output);
   Split split = step.model().split(call, kAnyTile).value_or(unsplit(call));
   if ((split.way != Split::Way::call && split.way != Split::Way::copy) || split.window)
@@ -82,6 +72,16 @@ DenseReplayer::DenseReplayer(PartCall call, Split split, int64_t tile, Operands 
       tile_(tile),
       operands_(std::move(operands)),
       shared_(step_.inputs.size(), {-1, {}}) {}
+
+bool DenseReplayer::in_memory_order() const {
+  int64_t below = 1;
+  const Axes axes = join({split_.output.parts, split_.output.inner});
+  for (const Axis& axis : axes | std::views::reverse) {
+    if (axis.size > 1 && call_.output.strides[axis.dim] * axis.step != below) return false;
+    below *= axis.size;
+  }
+  return true;
+}
 
 int64_t DenseReplayer::tile_at(int64_t part) const {
   int64_t each = split_.output.inner_size() + split_.scratch;
@@ -150,19 +150,19 @@ Estimate DenseReplayer::evaluate(std::span<const Estimate> operands, const Selec
   stop_if_interrupted(*step_.op);
   std::vector<at::Tensor> tensors;
   std::vector<size_t> unsure;
-  bool at_corners = step_.op->maps_elements() && step_.op->is(kAdds | kProduct | kMoves) &&
-                    call_.output.floating();
+  bool at_corners = step_.op->is_monotone(step_.args) && call_.output.floating();
   for (size_t i = 0; i < operands.size(); ++i) {
     tensors.push_back(operands[i].values);
     if (!operands[i].slack.defined()) continue;
     unsure.push_back(i);
-    at_corners &= !step_.handling(step_.inputs[i]).any(Handling::pole);
+    at_corners &= step_.inputs[i].floating() && !step_.handling(step_.inputs[i]).any(Handling::pole);
   }
   const at::Tensor values = call(tensors, parts);
   if (unsure.empty()) return {values};
   const double carried = std::min(operands_.carried, kWideLimit);
   at::Tensor slack = at::zeros_like(values);
-  // A sum or a product is furthest off where each operand is at one end of its slack.
+  constexpr size_t kMostUnsure = 4;
+  at_corners &= unsure.size() <= kMostUnsure;
   for (size_t corner = 0; at_corners && corner < size_t{1} << unsure.size(); ++corner) {
     for (size_t bit = 0; bit < unsure.size(); ++bit) {
       const Estimate& operand = operands[unsure[bit]];
@@ -269,7 +269,7 @@ std::optional<Estimate> DenseReplayer::values_of(const Block& block, int64_t& ro
 std::optional<Estimate> DenseReplayer::from_stretch(const Block& block, int64_t& room) {
   constexpr int64_t kBytes = 2 * sizeof(double);
   const int64_t end = block.end();
-  if (!in_memory_order(split_.output, call_.output) || end > call_.output.numel)
+  if (!in_memory_order() || end > call_.output.numel)
     return std::nullopt;
   const int64_t held = stretch_.values.defined() ? stretch_.values.numel() : 0;
   if (block.begin() < begin_ || end > begin_ + held) {

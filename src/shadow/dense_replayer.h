@@ -4,12 +4,6 @@
 
 namespace halfwatch::detail {
 
-/// True values in fp64. Where those of an operand are lost, each may be off by its `slack`.
-struct Estimate {
-  at::Tensor values;
-  at::Tensor slack{};  // undefined if all are exact
-};
-
 /// Runs an op again with LibTorch's own kernels, in fp64 on its own device, a tile at a time. It
 /// costs a few nanoseconds for every element, suspect or not. Its members throw NoReplay, and need
 /// a NoHookGuard around them.
@@ -28,6 +22,8 @@ class DenseReplayer {
                                            const Limits* limit, int64_t budget, Operands operands);
 
   [[nodiscard]] const Split& split() const { return split_; }
+  /// Whether the parts of the output, and the elements of each, follow one another in memory.
+  [[nodiscard]] bool in_memory_order() const;
   /// How many parts from that one on make a tile.
   [[nodiscard]] int64_t tile_at(int64_t part) const;
   /// So many elements are best worked on at a time.

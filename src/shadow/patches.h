@@ -61,6 +61,7 @@ class Patches {
   void erase(int64_t first, int64_t stride, int64_t count);
 
   [[nodiscard]] bool empty() const { return size_ == 0; }
+  [[nodiscard]] int64_t size() const { return size_; }
   [[nodiscard]] int64_t bytes() const;
 
  private:

@@ -78,6 +78,15 @@ Parts Replayer::with_row_below(double least) {
   return found;
 }
 
+Parts Replayer::named_parts() {
+  Parts named(parts());
+  const at::Tensor list = host(step_.inputs[split_.named_by.value()]).to(at::kLong).contiguous();
+  for (const int64_t part : std::span(list.const_data_ptr<int64_t>(), list.numel())) {
+    if (part >= 0 && part < parts()) named.add(part);
+  }
+  return named;
+}
+
 Parts Replayer::reading(size_t input, c10::function_ref<void(Parts&)> mark) {
   const Value& value = step_.inputs[input];
   if (split_.way == Split::Way::formula) return Parts(parts(), /*all=*/true);
@@ -88,6 +97,7 @@ Parts Replayer::reading(size_t input, c10::function_ref<void(Parts&)> mark) {
                : window != nullptr ? value.shape[0] * window->input_rows
                                    : parts());
   mark(marked);
+  if (split_.named_by && input != split_.named_by) marked &= named_parts();
   if (!moved && window == nullptr) return marked;
   const auto is_marked = [&](int64_t place) { return place >= 0 && marked.has(place); };
   const MoveMap* from = moved ? &move_map() : nullptr;

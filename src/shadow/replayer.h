@@ -91,6 +91,7 @@ class Replayer {
   at::Tensor nearest(const Value& value) const;
   [[nodiscard]] Footprint footprint(c10::function_ref<bool(size_t)> corrected) const;
   [[nodiscard]] int64_t parts_per_tile(Correct correct) const;
+  Parts named_parts();
   /// The parts that read what `mark` finds in the input.
   Parts reading(size_t input, c10::function_ref<void(Parts&)> mark);
   Values read(size_t input, const Cut& cut, std::span<const int64_t> parts, Correct correct);

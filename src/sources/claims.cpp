@@ -8,8 +8,8 @@ namespace {
 
 class Claims final : public Analysis {
  public:
-  Claims(Scanner& scanner, const at::Tensor& off, std::pair<double, double> bound)
-      : scanner_(scanner), off_(storage_of(off)), bound_(std::move(bound)) {}
+  Claims(Scanner& scanner, const at::Tensor& off, OpCall::Errors bound)
+      : scanner_(scanner), off_(storage_of(off)), bound_(bound) {}
 
   void after(Step& step) override {
     const NoHookGuard no_hook;
@@ -20,7 +20,7 @@ class Claims final : public Analysis {
       ObservedCall call(observed, output);
       const Range sound = call.result();
       for (const Value& input : step.inputs)
-        call.errors.push_back(storage_of(input.tensor) == off_ ? bound_ : std::pair(0.0, 0.0));
+        call.errors.push_back(storage_of(input.tensor) == off_ ? bound_ : OpCall::Errors());
       const Range range = call.result();
       all.push_back({{"output", output.position},
                      {"low", sound.low},
@@ -39,7 +39,7 @@ class Claims final : public Analysis {
  private:
   Scanner& scanner_;
   const c10::StorageImpl* off_;
-  std::pair<double, double> bound_;
+  OpCall::Errors bound_;
 };
 
 }  // namespace
@@ -48,7 +48,7 @@ std::vector<std::map<std::string, double>> claims(const Computation& fn, const a
                                                   double error, double small) {
   std::shared_ptr<Claims> found;
   analyse(fn, {}, [&](Session& session) {
-    return found = std::make_shared<Claims>(session.scanner, off, std::pair(error, small));
+    return found = std::make_shared<Claims>(session.scanner, off, OpCall::Errors{error, small});
   });
   return found->all;
 }

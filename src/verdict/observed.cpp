@@ -143,7 +143,8 @@ Range ObservedCall::range(size_t input) const {
   if (!errs()) return range;
   const Op* const writer = value.storage->writer;
   range.normalized = step.backward && value.whole && writer != nullptr && writer->gives_weights();
-  std::tie(range.error, range.small) = errors[input];
+  range.error = errors[input].error;
+  range.small = errors[input].small;
   if (range.error > 0 && range.small == 0 && stats != nullptr) {
     // A view may read one element many times.
     if (stats->numel == value.numel || std::ranges::count(value.strides, 0) == 0)
@@ -151,6 +152,7 @@ Range ObservedCall::range(size_t input) const {
     if (input == 0 && is_fp8(value) && step.model().mixes(op))
       range.off_in_a_row = observed_.most_zeros_in_a_row();
   }
+  if (value.whole) range.off = std::min(range.off, errors[input].off);
   return range;
 }
 

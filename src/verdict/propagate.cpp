@@ -326,7 +326,7 @@ void Propagation::locate_non_finite(ShadowTaint& taint) const {
 }
 
 /// Whether the true values would be costly, and the op cannot make them harmless: an operand's Inf
-/// or NaN has become many NaN, or an operand is wrong.
+/// or NaN has become many, or an operand is wrong.
 bool Propagation::can_defer_unbounded(const ShadowTaint& taint) const {
   const Signs& signs = taint.deferred->signs;
   if (!holds_its_memory(step_) || step_.recorded || signs.need_replay()) return false;
@@ -344,8 +344,10 @@ bool Propagation::can_defer_unbounded(const ShadowTaint& taint) const {
   for (const TaintedOperand& operand : operands_) {
     if (!operand.shadow) continue;
     const ShadowTaint& given = *operand.shadow;
-    spreads |=
-        non_finite(given.stats) > 0 && std::isinf(given.bound.error) && stats_.nan > 0 && many;
+    const bool dense = (signs.mixes || !given.complete) && non_finite(stats_) >= kDenseFrom &&
+                       non_finite(stats_) * kDenseShare >= stats_.numel;
+    spreads |= non_finite(given.stats) > 0 && std::isinf(given.bound.error) &&
+               ((stats_.nan > 0 && many) || dense);
     if (!is_pending(given.provenance) || given.harm == Harm::none) continue;
     if (step_.op->is(kAdds) && peak(given.stats) <= kTolerance * signs.peak) return false;
     costly |= signs.mixes || !given.complete;
@@ -366,7 +368,7 @@ bool Propagation::settle_by_bound(ShadowTaint& taint) {
     for (const auto& operand : deferred.operands) {
       const Bound bound = operand ? operand->bound : Bound();
       if (std::isinf(bound.error)) return false;
-      call.errors.emplace_back(bound.error, bound.small);
+      call.errors.push_back({bound.error, bound.small, operand ? operand->count() : 0});
     }
     const Range range = call.result();
     if (output_.floating() ? !std::isfinite(range.error) : range.error != 0) return false;
@@ -446,24 +448,27 @@ Provenance Propagation::open_own(const Signs& signs, ShadowTaint::Own which,
 /// Returns whether that was enough. The taint then has a measured bound, and patches only for the
 /// elements that seemed worst.
 bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts>& suspects) {
-  const std::optional<Survey> found = survey(taint, suspects);
-  if (!found) return false;
   auto& deferred = *taint.deferred;
+  int64_t bytes = 0;
+  for (const Value& input : step_.inputs) bytes += input.numel * c10::elementSize(input.dtype);
+  // If the operands are too large to keep, there will be no second replay.
+  std::optional<Survey> found = survey(taint, suspects, bytes > context_.budget.patches.room());
+  if (!found) return false;
   const auto open = [&](ShadowTaint::Own which, const Source& source) {
     return open_own(deferred.signs, which, &source);
   };
   taint.measured = std::isfinite(found->bound.error);
   if (taint.measured) deferred.carried = found->bound;
   const bool few = found->all && !found->all->offsets.empty();
-  // Patches settle which of several operands is to blame only if they come of a replay by parts.
-  if (few && (found->most > Harm::none || deferred.candidates.size() <= 1)) {
-    if (found->most == Harm::none) {
-      taint.adopt(*found->all, open);
-    } else {
-      taint.replay_at(found->all->offsets, /*all=*/true, open);
-    }
+  // Only a replay by parts tells which of several operands is to blame, or which flush before them.
+  const bool adopts = deferred.candidates.size() <= 1 && output_.floating() &&
+                      (found->most == Harm::none || non_finite(stats_) > 0);
+  if (few && (adopts || found->most > Harm::none)) {
+    adopts ? taint.adopt(*found->all, open)
+           : taint.replay_at(found->all->offsets, /*all=*/true, open);
     return true;
   }
+  if (found->marks && taint.measured) taint.mark(std::move(*found->marks));
   if (found->most == Harm::none) {
     if (found->bound.error == 0) deferred.signs.flushes = false;
     adopt_bound(taint, found->bound);

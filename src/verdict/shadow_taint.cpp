@@ -15,7 +15,6 @@ constexpr double kBeyondFp64 = 1e300;
 constexpr size_t kMostSources = 1024;
 constexpr size_t kMostCandidates = 8;  // of one operand
 constexpr size_t kTriedParts = 16;
-constexpr int kMostPulls = 8;
 
 double capped(double value) {
   return std::isfinite(value) ? std::min(std::abs(value), kBeyondFp64) : kBeyondFp64;
@@ -46,9 +45,9 @@ at::Tensor ShadowTaint::patched(int64_t begin, int64_t end) const {
   return flags;
 }
 
-void ShadowTaint::mark(Marks off, int64_t elements) {
+void ShadowTaint::mark(Marks off) {
   marks = std::move(off);
-  marks_charge_.emplace(budget_.patches, &marks, Marks::bytes(elements));
+  marks_charge_.emplace(budget_.patches, &marks, marks->bytes());
 }
 
 Magnitudes ShadowTaint::where() const {
@@ -375,6 +374,9 @@ void ShadowTaint::conclude(Replayer& replayer, Open open, bool fitted) {
   open_sources(replayer, open);
   surveyed = true;
   complete = fitted;
+  if (!complete) return;
+  marks.reset();
+  marks_charge_.reset();
 }
 
 void ShadowTaint::replay_at(std::span<const int64_t> offsets, bool all, Open open) {
@@ -465,9 +467,10 @@ bool ShadowTaint::correct(std::span<const int64_t> offsets, std::span<double> va
 
 Sources ShadowTaint::sources_in(const Value* view) const {
   if (bound.error == 0) return {};
-  if (marks && !complete && view != nullptr && !view->whole && view->dtype == dtype &&
-      marks->none_in({uncut(*view), view->strides, view->offset, {0, 1}}))
-    return {};
+  if (marks && !complete && view != nullptr && !view->whole && view->dtype == dtype) {
+    const at::Tensor off = marks->off_in({uncut(*view), view->strides, view->offset, {0, 1}});
+    if (off.defined() && off.count_nonzero().item<int64_t>() == 0) return {};
+  }
   if (!complete && (!surveyed || written_in_parts_))
     return {{provenance, harm, 1, 0, non_finite(stats) > 0}};
   std::vector<bool> present(sources.size());

@@ -2,6 +2,7 @@
 
 // Suspects that are followed by their true values.
 
+#include "shadow/marks.h"
 #include "verdict/detect.h"
 #include "verdict/stats_taint.h"
 
@@ -120,11 +121,13 @@ class ShadowTaint : public Taint {
 
   /// Puts the true values in place of `values`. Returns whether any differ.
   bool correct(std::span<const int64_t> offsets, std::span<double> values);
+  /// At most so many elements are off.
+  [[nodiscard]] double count() const { return complete ? patches_.size() : HUGE_VAL; }
   /// Only elements of these magnitudes can be off.
   [[nodiscard]] Magnitudes where() const;
   /// Of a complete taint: booleans on the host for those offsets, or undefined if all are false.
   [[nodiscard]] at::Tensor patched(int64_t begin, int64_t end) const;
-  void mark(Marks off, int64_t elements);
+  void mark(Marks off);
   /// Who is to blame for what is off in the view, or with null anywhere. Empty if nothing is.
   [[nodiscard]] Sources sources_in(const Value* view) const;
   /// For a tensor that goes where it cannot be followed: whether it is as good as its true values.

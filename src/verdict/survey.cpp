@@ -100,7 +100,11 @@ class Surveyor {
   }
 
   /// For each element.
-  at::Tensor row_peaks(const Selection& parts) {
+  at::Tensor row_peaks(const Tile& tile) {
+    const Selection& parts = tile.parts;
+    const Axes& inner = replayer_.split().output.inner;
+    if (!rows_ && inner.size() == 1 && inner[0].dim + 1 == output_.rank() && !has_non_finite(output_))
+      return tile.size.amax(1, /*keepdim=*/true).expand_as(tile.size);
     const at::IntArrayRef shape(output_.shape);
     std::vector<int64_t> strides =
         at::detail::defaultStrides(shape.slice(0, std::max<size_t>(shape.size(), 1) - 1));
@@ -160,7 +164,7 @@ class Surveyor {
       survey_.bound = {HUGE_VAL, HUGE_VAL};
       survey_.most = std::max(survey_.most, Harm::as_result);
       survey_.all.reset();
-      if (survey_.marks) survey_.marks->add(offsets(parts).flatten());
+      survey_.marks.reset();
       return note_worst(worst_[1], parts, tile.true_size.add_(1)) && worst_[1].first < kEndless;
     }
     tile.error = truth.values.sub(tile.actual).abs_();
@@ -237,7 +241,7 @@ class Surveyor {
   /// In a weighted sum, a small element is no more exact than the others of its row.
   void drop_drowned(const Tile& tile) {
     if (!signs_.mixes) return;
-    const at::Tensor peaks = tile.size.clone().gt_(own_.small).mul_(row_peaks(tile.parts));
+    const at::Tensor peaks = tile.size.clone().gt_(own_.small).mul_(row_peaks(tile));
     tile.error.mul_(tile.error.sub(peaks, kNegligible).gt_(0));
   }
 
@@ -246,11 +250,10 @@ class Surveyor {
     if (all && (tile.truth.slack.defined() ||
                 std::ssize(all->offsets) + off.sum().item<int64_t>() > kFewOff))
       all.reset();
-    if (!all && !survey_.marks) return;
+    if (survey_.marks && !note_marks(tile, off)) survey_.marks.reset();
+    if (!all) return;
     const at::Tensor places = off.flatten().nonzero().flatten();
     const at::Tensor in_storage = offsets(tile.parts).take(places);
-    if (survey_.marks) survey_.marks->add(in_storage);
-    if (!all) return;
     const auto append = [&]<class T>(std::vector<T>& list, const at::Tensor& more) {
       const at::Tensor here = more.cpu();
       list.insert(list.end(), here.const_data_ptr<T>(), here.const_data_ptr<T>() + here.numel());
@@ -260,9 +263,24 @@ class Surveyor {
     append(all->actual, tile.actual.take(places));
     append(all->truth, tile.truth.values.take(places));
     // A matmul's own rounding is not worth another reading of its weight.
-    const bool as_actual = replayer_.split().product && !signs_.flushes && !rounds_inside_;
+    const bool as_actual = replayer_.split().product && !signs_.flushes && !rounds_inside_ && !follows_non_finite_;
     append(all->wide, (as_actual ? tile.actual : wide(tile)).take(places));
-    append(all->row_peaks, row_peaks(tile.parts).take(places));
+    append(all->row_peaks, row_peaks(tile).take(places));
+  }
+
+  [[nodiscard]] bool note_marks(const Tile& tile, const at::Tensor& off) const {
+    const Estimate& truth = tile.truth;
+    const at::Tensor errors = truth.values.sub(tile.actual).nan_to_num_(0);
+    const at::Tensor flags = off.to(at::kBool);
+    const double slack = truth.slack.defined() ? largest(truth.slack.mul(off)) : 0;
+    const Selection& parts = tile.parts;
+    if (parts.listed.empty())
+      return survey_.marks->add(parts.first * off.size(1), flags.flatten(), errors, slack);
+    for (int64_t i = 0; i < parts.count; ++i) {
+      if (!survey_.marks->add(parts.listed[i] * off.size(1), flags[i], errors[i], slack))
+        return false;
+    }
+    return true;
   }
 
   void note_harm(const Tile& tile, bool finite) {
@@ -273,7 +291,7 @@ class Surveyor {
       if (largest(tile.error.mul_(shows.eq_(0))) <= harmless_) return;
     }
     const at::Tensor allowed =
-        tile.true_size.maximum(row_peaks(tile.parts)).mul_(kTolerance).clamp_min_(harmless_);
+        tile.true_size.maximum(row_peaks(tile)).mul_(kTolerance).clamp_min_(harmless_);
     const at::Tensor wrong = tile.error.sub(allowed).gt_(0).mul_(tile.error);
     if (!note_worst(worst_[0], tile.parts, wrong)) return;
     const bool now = !how_.candidates.empty() && worst_[0].first > floor_;
@@ -360,7 +378,12 @@ std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& sus
   if (replayer == nullptr) return std::nullopt;
   const Value& output = how.step->outputs[how.output];
   Survey found;
-  if (with_marks) found.marks.emplace(output.numel, output.device);
+  // Only a backward pass makes more of a flush than its bound can settle.
+  if (with_marks && (how.step->backward || how.step->differentiated) &&
+      replayer->in_memory_order()) {
+    found.marks.emplace(output.numel, taint.budget().patches.room() * 2 / 3,
+                        output.device);
+  }
   try {
     if (!Surveyor(how, *replayer, found).run(suspects)) return std::nullopt;
   } catch (const c10::Error&) {  // the device has no room, or has failed
@@ -373,29 +396,25 @@ void work_out_for_good(ShadowTaint& taint) {
   if (taint.complete || taint.marks || !taint.deferred || taint.harm > Harm::none) return;
   const NoHookGuard no_hook;
   const Step& step = *taint.deferred->step;
-  const Value& output = step.outputs[taint.deferred->output];
   std::optional<Parts> suspects;
   try {
     if (!is_dense(taint, suspects)) {
       const Bound bound = taint.bound;
-      taint.replay_all(nullptr, std::move(suspects));
+      taint.replay_all(nullptr, suspects);
       if (!taint.complete) taint.bound = bound;
       if (taint.complete) return;
     }
   } catch (const NoReplay& failure) {
     if (failure.why == Obstacle::interrupted) return;
   }
-  // Only a backward pass has whole rows of exact zeros among values that may be flushed.
-  if (!(step.backward || step.differentiated) ||
-      2 * Marks::bytes(output.numel) > taint.budget().patches.room())
-    return;
+  if (!(step.backward || step.differentiated)) return;
   try {
-    std::optional<Survey> found = survey(taint, std::nullopt, /*with_marks=*/true);
+    std::optional<Survey> found = survey(taint, suspects, /*with_marks=*/true);
     if (!found) return;
     if (found->all && found->most == Harm::none) return taint.adopt(*found->all, nullptr);
     taint.bound = {std::min(taint.bound.error, found->bound.error),
                    std::min(taint.bound.small, found->bound.small)};
-    taint.mark(std::move(*found->marks), output.numel);
+    if (found->marks) taint.mark(std::move(*found->marks));
   } catch (const NoReplay&) {
     return;  // the bound still holds
   }
@@ -431,7 +450,9 @@ bool mark_disorder(ShadowTaint& taint) {
   if (!(largest(descending.toBool() ? steps : steps.neg()) > 0)) return false;
   // No true value of a suspect passes a larger element.
   const double most = just_above(operand.bound.small + operand.bound.error, limits(input.dtype));
-  taint.mark(Marks(given.abs().le(most).gather(last, order).flatten()), output.numel);
+  Marks marks(output.numel, taint.budget().patches.room(), output.device);
+  if (!marks.add(0, given.abs().le(most).gather(last, order).flatten())) return false;
+  taint.mark(std::move(marks));
   return true;
 }
 
@@ -443,7 +464,8 @@ bool picks_no_marks(const ShadowTaint& taint) {
     return false;
   const Value& from = step.inputs[0];
   const at::Tensor marked =
-      how.operands[0]->marks->read({uncut(from), from.strides, from.offset, {0, 1}});
+      how.operands[0]->marks->off_in({uncut(from), from.strides, from.offset, {0, 1}});
+  if (!marked.defined()) return false;
   const std::vector<at::Tensor> picked = try_op(
       *step.op, arguments_with(step, [&](const Value* input, const at::Tensor& given, size_t) {
         return input == &from ? marked : input != nullptr ? intact(step, *input) : given;

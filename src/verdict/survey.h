@@ -25,10 +25,10 @@ bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects);
 
 /// Absent if the op does not lend itself to one. Throws NoReplay, and needs a NoHookGuard.
 std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& suspects,
-                             bool with_marks = false);
+                             bool with_marks);
 
 /// Before the taint's replay loses its operands: works out its patches if they are few, and else
-/// which elements are off, so that exact zeros do not pass for flushed ones.
+/// its marks.
 void work_out_for_good(ShadowTaint& taint);
 
 /// For the indices of a large sort: marks the places that flushed values have, if a replay of one

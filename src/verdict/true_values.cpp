@@ -24,8 +24,7 @@ at::Tensor doubtful_in(const ShadowTaint& taint, const Block& block, const at::T
     return patched.defined() ? block.read(patched.to(actual.device()), -block.begin()).to(at::kDouble)
                              : patched;
   }
-  at::Tensor flags = std::isinf(most) ? at::ones_like(actual) : actual.abs().le_(most);
-  return taint.marks ? flags.mul_(taint.marks->read(block)) : flags;
+  return std::isinf(most) ? at::ones_like(actual) : actual.abs().le_(most);
 }
 
 at::Tensor by_patches(ShadowTaint& taint, const Block& block, const at::Tensor& actual,
@@ -94,7 +93,8 @@ bool TrueValues::prefers_dense(ShadowTaint& taint, const at::Tensor& doubtful, i
   const DenseReplayer* const replayer = replayer_of(taint);
   if (replayer == nullptr) return false;
   const Split& split = replayer->split();
-  return !doubtful.is_cpu() || !split.product ||
+  return !doubtful.is_cpu() || !split.product || non_finite(taint.stats) >= kDenseFrom ||
+         taint.deferred->pulls >= kMostPulls ||
          split.inputs[split.product->left].inner_size() < kShallow;
 }
 
@@ -107,11 +107,14 @@ std::optional<Estimate> TrueValues::by_dense_replay(ShadowTaint& taint, const Bl
 }
 
 Estimate TrueValues::work_out(ShadowTaint& taint, const Block& block, const at::Tensor& actual) {
+  std::optional<Estimate> marked = taint.marks ? taint.marks->true_values(block, actual, taint.bound.error, known_[&taint].decoded) : std::nullopt;
+  // Marks of a flush are what is left once its replay is lost, or about to be.
+  if (marked && (!marked->slack.defined() || std::isfinite(taint.bound.error))) return *marked;
   if (std::isinf(taint.bound.error) && !taint.complete && non_finite(taint.stats) > 0 &&
       std::isinf(actual.abs().amin().item<double>())) {  // none of it is sound
     if (std::optional<Estimate> dense = by_dense_replay(taint, block)) return *dense;
   }
-  const at::Tensor doubtful = doubtful_in(taint, block, actual);
+  const at::Tensor doubtful = marked ? marked->slack.sign() : doubtful_in(taint, block, actual);
   const auto count = doubtful.defined() ? doubtful.sum().item<int64_t>() : 0;
   if (count == 0) return {actual};
   std::optional<Estimate> dense;

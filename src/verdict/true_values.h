@@ -25,6 +25,7 @@ class TrueValues {
     bool no_dense = false;
     std::optional<Block> block;  // the latest, since two ops on a trail may read the same
     Estimate values;
+    Marks::Decoded decoded;
   };
 
   Estimate work_out(ShadowTaint& taint, const Block& block, const at::Tensor& actual);

@@ -178,6 +178,25 @@ def test_no_bound_is_below_the_error_and_no_range_excludes_an_output(group, requ
     )
 
 
+def backward_calls():
+    torch.manual_seed(0)
+    aten, (q, k, v, gradient) = torch.ops.aten, torch.randn(4, 2, 3, 9, 8).half()
+    yield aten._softmax_backward_data.default, (gradient, q.softmax(-1), -1, H)
+    yield aten._softmax_backward_data.default, (gradient, q, 1, H)
+    yield aten.embedding_dense_backward.default, (q[0], torch.randint(4, (3, 9)), 6, 1, False)
+    for causal in (False, True):
+        given = [x.double() for x in (q, k, v)]
+        out, sums = aten._scaled_dot_product_flash_attention_for_cpu(*given, 0.0, causal)
+        op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+        yield op, (gradient, q, k, v, out.half(), sums.float(), 0.0, causal)
+
+
+def test_no_bound_of_a_backward_op_is_below_the_error():
+    for op, args in backward_calls():
+        found = list(refutations(op, (args, {})))
+        assert found and not any(found), found
+
+
 def test_a_claim_can_be_refuted():
     x = torch.tensor([0, 1], dtype=H)
     (claim,) = halfwatch._C.claims(lambda: [x * 8][:0], x, 1e-3, 0)
