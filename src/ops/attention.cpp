@@ -164,7 +164,7 @@ class Attention : public OpModel {
   /// An error in the incoming gradient goes through weights that add up to 1 for each query.
   static Range gradients(const OpCall& call) {
     Range result = Kernel(0).output(call);
-    if (!call.errs_only_in(0) || call.inputs.size() < 4 || call.output.position > 2 ||
+    if (!call.errs_only_in(0) || !call.by_autograd || call.inputs.size() < 4 || call.output.position > 2 ||
         !call.named("dropout_p", 0).zero)
       return result;
     const Range gradient = call.range(0);

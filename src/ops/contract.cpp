@@ -49,10 +49,7 @@ class Matmul : public Contraction {
     const int64_t last = output.rank() - 1;
     const int64_t depth = left.shape.back();
     const int64_t columns = output.shape[last];
-    // A block of a deep weight is larger, since a narrow one wastes most of each cache line.
-    int64_t width = std::max(tile / depth, std::min<int64_t>(8 * tile / depth, 16));
-    width = std::clamp<int64_t>(width, 1, columns);
-    while (columns % width != 0) --width;
+    const int64_t width = block_width(columns, depth, tile);
     const auto blocks = [&](int64_t dim) { return Axes{{columns / width, dim, width}}; };
     const int64_t batch_rank = right.rank() == 2 ? 0 : last - (left.rank() > 1 ? 1 : 0);
     const Axes batch = axes_of(output, 0, batch_rank);

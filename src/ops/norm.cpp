@@ -73,6 +73,17 @@ class LayerNormBackward final : public Kernel {
  public:
   using Kernel::Kernel;
 
+  [[nodiscard]] Range output(const OpCall& call) const override {
+    Range result = Kernel::output(call);
+    if (!call.errs_only_in(0) || !call.by_autograd || call.output.position == 0) return result;
+    const Range gradient = call.range(0);
+    const auto width = static_cast<double>(call.output.numel);
+    const double terms = std::min(static_cast<double>(call.inputs[0]->numel) / width, gradient.off);
+    // No normalized value is larger than the root of its row's length, but for rounding.
+    result.error = gradient.error * terms * 2 * std::sqrt(width);
+    return result;
+  }
+
   [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
     if (call.output.position > 0 || call.inputs.size() < 4 ||
         call.output.shape != call.inputs[0]->shape)

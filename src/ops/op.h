@@ -92,9 +92,6 @@ struct Op {
   [[nodiscard]] bool is_monotone(Arguments args) const {
     return is(kPointwise) ? is(kAdds | kProduct | kCopies) : keeps_small_values(args);
   }
-  [[nodiscard]] bool gives_weights() const {
-    return is(kSoftmax) && is(kProbabilities) && !is(kLogarithms);
-  }
   [[nodiscard]] bool maps_elements() const { return is(kPointwise); }
   [[nodiscard]] bool uses_blas() const { return is(kMixes) && !is(kConvolves | kBackward); }
   /// Whether that output is only there for the backward pass.

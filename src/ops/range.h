@@ -29,7 +29,6 @@ struct Range {
   double zeros = 0;       // at least so many are exact zeros
   bool infinite = false;  // an operand or a literal brings an infinity
   bool pole = false;      // a zero may give one, in any precision
-  bool normalized = false;  // they are a softmax's weights, whose slices add up to 1
 
   bool mask = false;
   double mask_peak = 0;   // of a mask's finite values

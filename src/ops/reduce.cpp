@@ -78,7 +78,7 @@ Range softmax_backward(const OpCall& call) {
   const Range gradient = as_data(call.at(0));
   const Range weights = call.at(1);
   const double length = slice_length(call);
-  const double total = weights.normalized ? 1 + kNegligible : length * weights.peak();
+  const double total = call.by_autograd ? 1 + kNegligible : length * weights.peak();
   const double mean_error =
       gradient.error * std::min(total, gradient.off * weights.peak()) +
       weights.error * std::min(length, weights.off) * (gradient.peak() + gradient.error);
@@ -160,17 +160,28 @@ class EmbeddingBackward final : public Kernel {
     return call.output.numel > kLargeSum ? abrupt(sum, {sum}) : sum;
   }
 
-  [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
+  /// The parts are the rows of each block of columns.
+  [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t tile) const override {
     if (call.inputs.size() != 2 || call.output.rank() != 2) return std::nullopt;
-    Split split({axes_of(call.output, 0, 1), axes_of(call.output, 1, 2)});
-    for (const Operand* input : call.inputs) split.inputs.push_back(uncut(*input, split.parts));
+    const Operand& gradient = *call.inputs[0];
+    const int64_t last = gradient.rank() - 1;
+    const int64_t count = call.output.shape[0];
+    const int64_t columns = call.output.shape[1];
+    const int64_t width = block_width(columns, call.inputs[1]->numel, tile);
+    Split split({{{columns / width, 1, width}, {count, 0}}, {{width, 1}}});
+    split.group = count;
+    split.inputs = {{join({{{columns / width, last, width}}, nowhere(count)}),
+                     join({axes_of(gradient, 0, last), {{width, last}}}), /*shared=*/true},
+                    uncut(*call.inputs[1], split.parts)};
     split.named_by = 1;
-    split.adapt = [](std::vector<c10::IValue>& args, std::span<const int64_t> parts) {
+    split.adapt = [count](std::vector<c10::IValue>& args, std::span<const int64_t> parts) {
+      const int64_t first = parts[0] / count * count;
       const at::Tensor indices = args[1].toTensor().flatten().to(at::kLong);
-      const at::Tensor rows = at::tensor(at::IntArrayRef(parts.data(), parts.size())).to(indices.device());
+      const at::Tensor rows =
+          at::tensor(at::IntArrayRef(parts.data(), parts.size())).sub_(first).to(indices.device());
       const at::Tensor places = at::searchsorted(rows, indices).clamp_max_(std::ssize(parts) - 1);
       const at::Tensor named = rows.take(places).eq(indices).nonzero().flatten();
-      const auto padding = std::ranges::find(parts, args[3].toInt());
+      const auto padding = std::ranges::find(parts, first + args[3].toInt());
       args[0] = args[0].toTensor().reshape({indices.numel(), -1}).index_select(0, named);
       args[1] = places.take(named);
       args[2] = std::ssize(parts);

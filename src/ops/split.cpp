@@ -38,6 +38,14 @@ Cut uncut(const Operand& tensor, int64_t parts) {
   return {nowhere(parts), axes_of(tensor, 0, tensor.rank()), /*shared=*/true};
 }
 
+int64_t block_width(int64_t columns, int64_t depth, int64_t tile) {
+  // A deep block is larger, since a narrow one wastes most of each cache line.
+  int64_t width = std::max(tile / depth, std::min<int64_t>(8 * tile / depth, 16));
+  width = std::clamp<int64_t>(width, 1, columns);
+  while (columns % width != 0) --width;
+  return width;
+}
+
 Split unsplit(const OpCall& call) {
   Split whole(uncut(call.output));
   for (const Operand* input : call.inputs) whole.inputs.push_back(uncut(*input));

@@ -30,7 +30,9 @@ void order_by_memory(Split& split, const Value& output) {
   if (!split.output.inner.empty() || !std::ranges::all_of(split.inputs, alike)) return;
   std::vector<size_t> order(axes.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return output.strides[i]; });
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) {
+    return axes[i].size > 1 ? output.strides[axes[i].dim] : 0;
+  });
   const auto reorder = [&](Cut& cut) {
     const Axes before = cut.parts;
     for (size_t i = 0; !cut.shared && i < before.size(); ++i) cut.parts[i] = before[order[i]];
@@ -54,12 +56,15 @@ std::unique_ptr<DenseReplayer> DenseReplayer::of(const Step& step, const Value& 
   const int64_t tile = std::clamp<int64_t>(budget / (kRowsShare * kDenseBytes), 1,
                                            output.device.is_cpu() ? kHostTile * at::get_num_threads() : kDeviceTile);
   const StepCall call(step, output);
+  const auto fits = [&](const Split& split) {
+    int64_t elements = split.output.inner_size() + split.scratch / 4;
+    for (const Cut& cut : split.inputs) elements += split.product ? 0 : cut.inner_size();
+    return elements * kDenseBytes <= budget;
+  };
   Split split = step.model().split(call, kAnyTile).value_or(unsplit(call));
-  if ((split.way != Split::Way::call && split.way != Split::Way::copy) || split.window)
+  if (!fits(split) && !split.product) split = step.model().split(call, tile).value_or(split);
+  if ((split.way != Split::Way::call && split.way != Split::Way::copy) || split.window || !fits(split))
     return nullptr;
-  int64_t elements = split.output.inner_size() + split.scratch / 4;
-  for (const Cut& cut : split.inputs) elements += split.product ? 0 : cut.inner_size();
-  if (elements * kDenseBytes > budget) return nullptr;
   if (step.op->maps_elements() || split.way == Split::Way::copy) order_by_memory(split, output);
   return std::unique_ptr<DenseReplayer>(new DenseReplayer(
       {step, output, limit, output.device}, std::move(split), tile, std::move(operands)));
@@ -197,13 +202,22 @@ Estimate DenseReplayer::run(const Selection& parts, bool corrected) {
 /// A stretch of the summed dimension at a time, so that each element of the weight is read once.
 Estimate DenseReplayer::multiply(const Selection& rows, bool corrected) {
   constexpr int64_t kLeastStretch = 64;
+  constexpr int64_t kLeastWidth = 32;
   const Split::Product& product = split_.product.value();
   const Share left = share_of(product.left, rows);
   const Share right = share_of(product.left + 1, rows);
   const int64_t depth = split_.inputs[product.left].inner_size();
   const int64_t columns = split_.output.inner_size();
-  const int64_t stretch = std::max(4 * tile_ / std::max(columns, rows.count), kLeastStretch);
-  const int64_t width = std::max<int64_t>(4 * tile_ / kLeastStretch, 1);
+  // A block of the weight is best read along its memory.
+  const size_t summed = product.transposed ? 1 : 0;
+  const int64_t summed_dim = split_.inputs[right.input].inner[summed].dim;
+  const bool along_depth = step_.inputs[right.input].strides[summed_dim] == 1;
+  const int64_t block = 4 * tile_;
+  const int64_t stretch = std::min(
+      depth, std::max(along_depth ? std::min(block / kLeastWidth, kRowsShare * tile_ / rows.count)
+                                  : block / std::max(columns, rows.count),
+                      kLeastStretch));
+  const int64_t width = std::max<int64_t>(block / stretch, 1);
   const at::Tensor sum =
       at::zeros({rows.count, columns}, at::device(call_.device).dtype(at::kDouble));
   at::Tensor slack;
@@ -215,7 +229,6 @@ Estimate DenseReplayer::multiply(const Selection& rows, bool corrected) {
     for (int64_t n = 0; n < columns; n += width) {
       stop_if_interrupted(*step_.op);
       const int64_t count = std::min(width, columns - n);
-      const size_t summed = product.transposed ? 1 : 0;
       const Estimate b =
           read(right.narrowed(summed, k, length).narrowed(1 - summed, n, count), corrected);
       const auto upright = [&](const at::Tensor& x) { return product.transposed ? x.t() : x; };

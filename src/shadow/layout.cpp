@@ -13,6 +13,15 @@ void Parts::invert() {
   if (count_ % 64 != 0) words_.back() &= (uint64_t{1} << (count_ % 64)) - 1;
 }
 
+Parts Parts::repeated(int64_t times) const {
+  Parts more(count_ * times);
+  for_each([&](int64_t part) {
+    for (int64_t done = 0; done < times; done += 64)
+      more.add(part * times + done, ~uint64_t{0} >> std::max<int64_t>(64 - (times - done), 0));
+  });
+  return more;
+}
+
 Parts& Parts::operator|=(const Parts& other) {
   std::ranges::transform(words_, other.words_, words_.begin(), std::bit_or());
   return *this;

@@ -29,6 +29,8 @@ class Parts {
     return (std::exchange(words_[part / 64], words_[part / 64] & ~bit) & bit) != 0;
   }
   void invert();
+  /// With so many parts in place of each.
+  [[nodiscard]] Parts repeated(int64_t times) const;
   Parts& operator|=(const Parts& other);
   Parts& operator&=(const Parts& other);
   /// Of all the parts, in the set or not.

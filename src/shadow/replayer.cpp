@@ -81,22 +81,30 @@ Parts Replayer::with_row_below(double least) {
 Parts Replayer::named_parts() {
   Parts named(parts());
   const at::Tensor list = host(step_.inputs[split_.named_by.value()]).to(at::kLong).contiguous();
-  for (const int64_t part : std::span(list.const_data_ptr<int64_t>(), list.numel())) {
-    if (part >= 0 && part < parts()) named.add(part);
+  for (const int64_t place : std::span(list.const_data_ptr<int64_t>(), list.numel())) {
+    if (place < 0 || place >= split_.group) continue;
+    for (int64_t part = place; part < parts(); part += split_.group) named.add(part);
   }
   return named;
 }
 
-Parts Replayer::reading(size_t input, c10::function_ref<void(Parts&)> mark) {
+Parts Replayer::reading(size_t input, c10::function_ref<void(const Cut&, Parts&)> mark) {
   const Value& value = step_.inputs[input];
   if (split_.way == Split::Way::formula) return Parts(parts(), /*all=*/true);
   const bool moved = split_.way == Split::Way::moved;
   const Window* window = input == 0 && split_.window ? &*split_.window : nullptr;
   if (moved && !value.floating()) throw NoReplay(Obstacle::over_budget, step_.op);
+  // Parts in a row that read the same elements are looked at once.
+  Cut cut = split_.inputs[input];
+  int64_t alike = 1;
+  for (; cut.shared && !cut.parts.empty() && cut.parts.back().dim == Axis::kBroadcast;
+       cut.parts.pop_back())
+    alike *= cut.parts.back().size;
   Parts marked(moved               ? value.numel
                : window != nullptr ? value.shape[0] * window->input_rows
-                                   : parts());
-  mark(marked);
+                                   : parts() / alike);
+  mark(cut, marked);
+  if (alike > 1) marked = marked.repeated(alike);
   if (split_.named_by && input != split_.named_by) marked &= named_parts();
   if (!moved && window == nullptr) return marked;
   const auto is_marked = [&](int64_t place) { return place >= 0 && marked.has(place); };
@@ -111,15 +119,15 @@ Parts Replayer::reading(size_t input, c10::function_ref<void(Parts&)> mark) {
 }
 
 Parts Replayer::in_input(size_t input, Magnitudes wanted) {
-  return reading(input, [&](Parts& found) {
-    find(host(step_.inputs[input]), split_.inputs[input], wanted, found);
+  return reading(input, [&](const Cut& cut, Parts& found) {
+    find(host(step_.inputs[input]), cut, wanted, found);
   });
 }
 
 Parts Replayer::in_input(size_t input, const Patches& patches, std::optional<uint16_t> source) {
   const Value& value = step_.inputs[input];
-  return reading(input, [&](Parts& found) {
-    Layout(split_.inputs[input], value.strides, value.offset).for_each_run([&](const auto& run) {
+  return reading(input, [&](const Cut& cut, Parts& found) {
+    Layout(cut, value.strides, value.offset).for_each_run([&](const auto& run) {
       patches.for_each(run.offset, run.stride, run.count, [&](int64_t i, uint16_t its) {
         if (its == source.value_or(its)) found.add(run.part + i * run.part_stride);
       });
@@ -185,16 +193,19 @@ Replayer::Values Replayer::read(size_t input, const Cut& cut, std::span<const in
   }
   for (const Axis& axis : cut.inner) shape.push_back(axis.size);
 
-  Values operand{doubles(shape), {}};
-  const std::span<double> values = elements_of(operand.wide);
+  Values operand;
   const Layout in_memory(cut, tensor.strides(), tensor.storage_offset());
   if (cut.shared) {  // LibTorch converts a block of weights faster
     Shape strides(split_.leading, 0);
     for (const Axis& axis : cut.inner)
       strides.push_back(axis.dim == Axis::kBroadcast ? 0 : tensor.stride(axis.dim));
-    operand.wide.copy_(tensor.as_strided(shape, strides, in_memory.first_of(parts[0])));
+    operand.wide = in_fp64(tensor.as_strided(shape, strides, in_memory.first_of(parts[0])).cpu());
+    // The elements themselves are needed in order only to be changed.
+    if (correct[input] || call_.limit != nullptr || !split_.product)
+      operand.wide = doubles(shape).copy_(operand.wide);
   } else {
-    gather(tensor, in_memory.offsets(parts), values.data());
+    operand.wide = doubles(shape);
+    gather(tensor, in_memory.offsets(parts), elements_of(operand.wide).data());
   }
   operand.truth = operand.wide;
   if (correct[input]) {
@@ -210,6 +221,7 @@ Replayer::Values Replayer::read(size_t input, const Cut& cut, std::span<const in
                     (step_.op->maps_elements() || handling.any(Handling::takes_mask));
   if (call_.limit != nullptr && value.floating() && (mask || bound)) {
     const double at_limit = kAtLimit * (bound ? *call_.limit : limits(value.dtype)).max;
+    const std::span<double> values = elements_of(operand.wide);
     const std::span<double> corrected = elements_of(operand.truth);
     for (size_t i = 0; i < values.size(); ++i) {
       if (bound ? std::abs(values[i]) >= at_limit

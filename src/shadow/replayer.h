@@ -93,7 +93,7 @@ class Replayer {
   [[nodiscard]] int64_t parts_per_tile(Correct correct) const;
   Parts named_parts();
   /// The parts that read what `mark` finds in the input.
-  Parts reading(size_t input, c10::function_ref<void(Parts&)> mark);
+  Parts reading(size_t input, c10::function_ref<void(const Cut&, Parts&)> mark);
   Values read(size_t input, const Cut& cut, std::span<const int64_t> parts, Correct correct);
   /// The output's elements, from `operands_`.
   Values evaluate(std::span<const int64_t> parts);

@@ -18,6 +18,7 @@ class Claims final : public Analysis {
     for (const Value& output : step.outputs) {
       if (step.op->is_auxiliary(output.position)) continue;
       ObservedCall call(observed, output);
+      call.by_autograd = step.op->is(kBackward);
       const Range sound = call.result();
       for (const Value& input : step.inputs)
         call.errors.push_back(storage_of(input.tensor) == off_ ? bound_ : OpCall::Errors());

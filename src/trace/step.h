@@ -136,6 +136,7 @@ class StepCall : public OpCall {
  public:
   StepCall(const Step& step, const Value& output) : OpCall(*step.op, step.args, output) {
     for (const Value& input : step.inputs) inputs.push_back(&input);
+    by_autograd = step.backward;
     narrow_attention = step.fp16_sums.attention;
   }
 };

@@ -141,8 +141,6 @@ Range ObservedCall::range(size_t input) const {
     range.mask_peak = lineage.mask ? format.max : 0;
   }
   if (!errs()) return range;
-  const Op* const writer = value.storage->writer;
-  range.normalized = step.backward && value.whole && writer != nullptr && writer->gives_weights();
   range.error = errors[input].error;
   range.small = errors[input].small;
   if (range.error > 0 && range.small == 0 && stats != nullptr) {

@@ -137,7 +137,6 @@ void tighten(const at::Tensor& errors, const at::Tensor& enough, RowErrors from,
   constexpr int64_t kFewRows = 24;
   std::vector<int64_t> rows = places_in(errors.gt(enough));
   const bool many = std::ssize(rows) > kFewRows * replayer.split().parts / replayer.split().group;
-  if (from == RowErrors::true_values && !many) return;
   RowBounds bounds(how, replayer, from);
   int64_t* next = rows.data();
   for_each_tile(replayer, rows, [&](const Selection& some) {

@@ -119,13 +119,17 @@ class Surveyor {
 
   /// Those of a matmul that a bound for each does not settle. The others add theirs to the survey.
   std::vector<int64_t> rows_in_question() {
+    const auto elements = [&](const at::Tensor& rows) {
+      return rows.sum().item<int64_t>() * output_.shape.back();
+    };
     const at::Tensor has_small = rows().least.le(signs_.coarse);
     const at::Tensor drowned = rows().most.mul(kNegligible).sub_(own_.error);
     const at::Tensor errors = at::full_like(drowned, how_.carried ? how_.carried->error : HUGE_VAL);
     if (how_.carried) {
       const at::Tensor enough = drowned.masked_fill(has_small, 0).clamp_min_(0);
       tighten(errors, enough, RowErrors::bound, how_, replayer_);
-      if (!survey_.marks) enough.clamp_min_(harmless_ / 2 - own_.error);
+      if (!survey_.marks && elements(errors.gt(enough)) > kManyOff)
+        enough.clamp_min_(harmless_ / 2 - own_.error);
       tighten(errors, enough, RowErrors::true_values, how_, replayer_);
     }
     const at::Tensor on_small = errors.add(own_.error).mul_(has_small).nan_to_num_(0, HUGE_VAL);
@@ -133,9 +137,6 @@ class Surveyor {
     const at::Tensor most = errors.add(own_.error).where(shows, on_small);
     // If many rows are off, there will be no patches, and a bound that leaves some room will do.
     at::Tensor open = most.gt(0);
-    const auto elements = [&](const at::Tensor& some) {
-      return some.sum().item<int64_t>() * output_.shape.back();
-    };
     if (!survey_.marks && elements(open) > kFewOff) {
       open = most.gt(harmless_ / 2);
       if (elements(shows) <= kManyOff) open.logical_or_(shows);

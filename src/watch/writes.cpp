@@ -73,10 +73,12 @@ void before_write(Pipeline& watch, Step& step) {
     });
   }
   if (watch.analysis != nullptr) watch.analysis->before(step);
+  // Gradients that a scaler checks are results, and their replays of no more use.
+  const bool ends_trails = step.op->is(kChecksGradients) && watch.backlog.empty();
   for (const Target& target : targets) {
     if (target.storage->keepers.empty()) continue;
     copy_in_order(watch, target.tensor, stream_of(step), [&] {
-      save_for_keepers(*target.storage, target.write, watch.options.replay_bytes);
+      save_for_keepers(*target.storage, target.write, ends_trails ? 0 : watch.options.replay_bytes);
     });
   }
   for (const Target& target : targets) target.storage->last_write = step.serial;

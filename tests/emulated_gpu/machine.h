@@ -55,6 +55,11 @@ bool cancel_injection();
 /// How often the host has waited for work that was not done.
 int64_t waits();
 
+// torch_kernels.cpp
+
+/// How many bytes LibTorch has copied from a device to the host.
+int64_t bytes_to_host();
+
 // launch.cpp
 
 /// How many elements halfwatch's kernels have been given.

@@ -7,6 +7,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <cstring>
 
 #include "core/no_hook.h"
@@ -24,6 +25,8 @@ using halfwatch::detail::with_tensors;
 using torch::jit::Stack;
 
 constexpr c10::DispatchKeySet kCuda(c10::DispatchKey::CUDA);
+
+std::atomic<int64_t> copied_to_host{0};
 
 size_t bytes_spanned(const at::Tensor& tensor) {
   return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
@@ -92,6 +95,7 @@ const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef shape,
 
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   const NoHookGuard no_hook;
+  if (to.is_cpu()) copied_to_host += static_cast<int64_t>(from.nbytes());
   if (to.is_cpu() && non_blocking && is_pinned(to.const_data_ptr()) && to.is_contiguous()) {
     const at::Tensor sent = at::empty_like(to).copy_(behind(from));
     queue(from, /*writes=*/false, [sent, target = to.data_ptr()] {
@@ -213,4 +217,7 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
 }
 
 }  // namespace
+
+int64_t bytes_to_host() { return copied_to_host; }
+
 }  // namespace emulated
