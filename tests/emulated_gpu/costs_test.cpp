@@ -52,7 +52,7 @@ TEST_F(EmulatedCosts, DenseOverflowsAreReplayedOnTheDevice) {
   const Report report = judged_on_the_device(x, [&] { return (x * x * 1e-5).tanh(); });
   ASSERT_FALSE(report.findings().empty());
   EXPECT_EQ(report.findings()[0].op, "aten::mul");
-  EXPECT_EQ(report.findings()[0].evidence, Evidence::replay);
+  EXPECT_EQ(report.findings()[0].evidence, "replay");
 }
 
 TEST_F(EmulatedCosts, DenseFlushesAreReplayedOnTheDevice) {
