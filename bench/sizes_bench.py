@@ -161,11 +161,15 @@ def under_mode(work: Callable[[], object]) -> None:
 
 
 def main(wanted: str = "") -> None:
-    print("| Work | Unwatched | halfwatch | Its memory | Dispatch mode | `DebugUnderflowOverflow` |")
+    print(
+        "| Work | Unwatched | halfwatch | Its memory | Dispatch mode | `DebugUnderflowOverflow` |"
+    )
     print("|---" * 6 + "|")
     for name in (name for name in ROWS if wanted in name):
         # Each has a process of its own, whose peak memory is its alone.
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn")
+        ) as pool:
             print(pool.submit(measure, name).result(), flush=True)
 
 

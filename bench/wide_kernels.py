@@ -19,7 +19,9 @@ def widened(kernel: Any, keys: Any, *args: Any, **named: Any) -> Any:
     if dtype not in NARROW or has_one_row:
         return kernel.call_boxed(keys, *args, **named)
     args, named = tree_map_only(torch.Tensor, torch.Tensor.float, (args, named))
-    return tree_map_only(torch.Tensor, lambda y: y.to(dtype), kernel.call_boxed(keys, *args, **named))
+    return tree_map_only(
+        torch.Tensor, lambda y: y.to(dtype), kernel.call_boxed(keys, *args, **named)
+    )
 
 
 @contextlib.contextmanager

@@ -120,12 +120,13 @@ inline constexpr int kLongestPending = 64;
 /// Up to this share of NaN, it costs little to work out the true values at once.
 inline constexpr double kFewNan = 1.0 / 64;
 
-/// Suspects are dense if one element in so many is one, and they are at least this many. Below that,
-/// patches cost less than to run LibTorch's kernels on all the elements.
+/// Suspects are dense if one element in so many is one, and they are at least this many. Below
+/// that, patches cost less than to run LibTorch's kernels on all the elements.
 inline constexpr int64_t kDenseShare = 16;
 inline constexpr int64_t kDenseFrom = 16384;
 
-/// Each request for some rows of a matmul reads the weight. At this many, all are worked out at once.
+/// Each request for some rows of a matmul reads the weight. At this many, all are worked out at
+/// once.
 inline constexpr int kMostPulls = 8;
 
 /// Patches that do not fit are worked out again for each reader. Past this many such ops in a row,

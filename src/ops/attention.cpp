@@ -164,8 +164,8 @@ class Attention : public OpModel {
   /// An error in the incoming gradient goes through weights that add up to 1 for each query.
   static Range gradients(const OpCall& call) {
     Range result = Kernel(0).output(call);
-    if (!call.errs_only_in(0) || !call.by_autograd || call.inputs.size() < 4 || call.output.position > 2 ||
-        !call.named("dropout_p", 0).zero)
+    if (!call.errs_only_in(0) || !call.by_autograd || call.inputs.size() < 4 ||
+        call.output.position > 2 || !call.named("dropout_p", 0).zero)
       return result;
     const Range gradient = call.range(0);
     const double width = call.inputs[0]->shape.back();
@@ -182,8 +182,8 @@ class Attention : public OpModel {
     return result;
   }
 
-  /// Given each query's logsumexp, the CPU's backward kernel needs no other queries for the gradient
-  /// of one, and no other keys for those of a key and its value.
+  /// Given each query's logsumexp, the CPU's backward kernel needs no other queries for the
+  /// gradient of one, and no other keys for those of a key and its value.
   static std::optional<Split> by_query_or_key(const OpCall& call) {
     if (!call.op.is(kBackward) || call.op.is(kPadsStatistics) || call.inputs.size() < 6 ||
         call.inputs[1]->shape[1] != call.inputs[2]->shape[1] || call.inputs.back()->rank() < 3)
@@ -215,7 +215,9 @@ class Attention : public OpModel {
       const bool causal = std::exchange(args[op.find("is_causal").value()], false).toBool();
       for (int64_t i = 0; causal && i < std::ssize(parts); ++i) {
         const int64_t place = parts[i] % own;
-        added.select(2, i).slice(2, by_key ? 0 : place + 1, by_key ? place : others).fill_(-HUGE_VAL);
+        added.select(2, i)
+            .slice(2, by_key ? 0 : place + 1, by_key ? place : others)
+            .fill_(-HUGE_VAL);
       }
       mask = by_key ? added.transpose(2, 3).contiguous() : added;
     };

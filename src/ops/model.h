@@ -49,7 +49,7 @@ class OpCall {
   const Operand& output;
   c10::SmallVector<const Operand*, 4> inputs;
   Stats first_output;
-  bool by_autograd = false;  // so its operands are as its forward op left them
+  bool by_autograd = false;       // so its operands are as its forward op left them
   bool narrow_attention = false;  // LibTorch was allowed to keep its scores in 16 bits
   /// As Range has them.
   struct Errors {

@@ -88,11 +88,11 @@ struct Split {
   std::optional<Window> window;  // if set, the first input is cut by its own rows
   std::optional<Product> product;
   std::optional<size_t> named_by;  // an input that lists the parts of a group which read anything
-  int64_t leading = 0;           // dimensions of size 1 that the op wants before the others
-  int64_t scratch = 0;           // elements that the kernel needs for one part, beyond its tensors
-  bool by_item = false;          // of a list, the op is given only the output's item
-  bool averages = false;         // a shorter stretch of a fold counts for less
-  bool ranks = false;  // the output is places in the first input, among which ties are free
+  int64_t leading = 0;             // dimensions of size 1 that the op wants before the others
+  int64_t scratch = 0;    // elements that the kernel needs for one part, beyond its tensors
+  bool by_item = false;   // of a list, the op is given only the output's item
+  bool averages = false;  // a shorter stretch of a fold counts for less
+  bool ranks = false;     // the output is places in the first input, among which ties are free
 };
 
 /// How many of a matrix's columns make a block of about `tile` elements. It divides their number.

@@ -49,7 +49,7 @@ class Block {
   Shape sizes_;  // the parts' dimensions, unless they are listed, and then the inner ones
   Shape strides_;
   size_t inner_rank_;
-  int64_t count_;    // of parts; 0 for a shared cut
+  int64_t count_;      // of parts; 0 for a shared cut
   at::Tensor firsts_;  // on the host: where each listed part begins, from `offset_`
 };
 

@@ -14,7 +14,8 @@ namespace {
 
 /// An element takes its value, its true one and about as many temporaries.
 constexpr int64_t kDenseBytes = 4 * sizeof(double);
-/// On the host a thread's share of a tile fits its cache. On a GPU its kernels outweigh their launches.
+/// On the host a thread's share of a tile fits its cache. On a GPU its kernels outweigh their
+/// launches.
 constexpr int64_t kHostTile = int64_t{1} << 15;
 constexpr int64_t kDeviceTile = int64_t{1} << 20;
 /// A matmul's tile is this much larger, since all of its rows share one reading of the weight.
@@ -53,8 +54,9 @@ std::unique_ptr<DenseReplayer> DenseReplayer::of(const Step& step, const Value& 
   if (!step.replayable() || step.inputs.empty() || !output.whole ||
       std::ranges::any_of(step.inputs, is_odd))
     return nullptr;
-  const int64_t tile = std::clamp<int64_t>(budget / (kRowsShare * kDenseBytes), 1,
-                                           output.device.is_cpu() ? kHostTile * at::get_num_threads() : kDeviceTile);
+  const int64_t tile =
+      std::clamp<int64_t>(budget / (kRowsShare * kDenseBytes), 1,
+                          output.device.is_cpu() ? kHostTile * at::get_num_threads() : kDeviceTile);
   const StepCall call(step, output);
   const auto fits = [&](const Split& split) {
     int64_t elements = split.output.inner_size() + split.scratch / 4;
@@ -63,7 +65,8 @@ std::unique_ptr<DenseReplayer> DenseReplayer::of(const Step& step, const Value& 
   };
   Split split = step.model().split(call, kAnyTile).value_or(unsplit(call));
   if (!fits(split) && !split.product) split = step.model().split(call, tile).value_or(split);
-  if ((split.way != Split::Way::call && split.way != Split::Way::copy) || split.window || !fits(split))
+  if ((split.way != Split::Way::call && split.way != Split::Way::copy) || split.window ||
+      !fits(split))
     return nullptr;
   if (step.op->maps_elements() || split.way == Split::Way::copy) order_by_memory(split, output);
   return std::unique_ptr<DenseReplayer>(new DenseReplayer(
@@ -123,7 +126,8 @@ DenseReplayer::Share DenseReplayer::share_of(size_t input, const Selection& part
   const Value& value = step_.inputs[input];
   const Cut& cut = split_.inputs[input];
   Block held = block_in(value, cut, parts);
-  return {input, held, value.saved.defined() ? Block(cut, value.strides, value.offset, parts) : held};
+  return {input, held,
+          value.saved.defined() ? Block(cut, value.strides, value.offset, parts) : held};
 }
 
 Estimate DenseReplayer::read(const Share& share, bool corrected) const {
@@ -160,7 +164,8 @@ Estimate DenseReplayer::evaluate(std::span<const Estimate> operands, const Selec
     tensors.push_back(operands[i].values);
     if (!operands[i].slack.defined()) continue;
     unsure.push_back(i);
-    at_corners &= step_.inputs[i].floating() && !step_.handling(step_.inputs[i]).any(Handling::pole);
+    at_corners &=
+        step_.inputs[i].floating() && !step_.handling(step_.inputs[i]).any(Handling::pole);
   }
   const at::Tensor values = call(tensors, parts);
   if (unsure.empty()) return {values};
@@ -171,7 +176,8 @@ Estimate DenseReplayer::evaluate(std::span<const Estimate> operands, const Selec
   for (size_t corner = 0; at_corners && corner < size_t{1} << unsure.size(); ++corner) {
     for (size_t bit = 0; bit < unsure.size(); ++bit) {
       const Estimate& operand = operands[unsure[bit]];
-      tensors[unsure[bit]] = operand.values.add(operand.slack, ((corner >> bit) & 1U) != 0 ? 1 : -1);
+      tensors[unsure[bit]] =
+          operand.values.add(operand.slack, ((corner >> bit) & 1U) != 0 ? 1 : -1);
     }
     slack.clamp_min_(call(tensors, parts).sub(values).abs_().nan_to_num_(carried, carried));
   }
@@ -246,7 +252,8 @@ Estimate DenseReplayer::multiply(const Selection& rows, bool corrected) {
   if (!product.bias) return {sum, slack};
   const Estimate bias = read(share_of(*product.bias, rows), corrected);
   if (bias.slack.defined())
-    slack = (slack.defined() ? slack : at::zeros_like(sum)).add_(bias.slack, std::abs(product.beta));
+    slack =
+        (slack.defined() ? slack : at::zeros_like(sum)).add_(bias.slack, std::abs(product.beta));
   return {sum.add_(bias.values, product.beta), slack};
 }
 
@@ -282,8 +289,7 @@ std::optional<Estimate> DenseReplayer::values_of(const Block& block, int64_t& ro
 std::optional<Estimate> DenseReplayer::from_stretch(const Block& block, int64_t& room) {
   constexpr int64_t kBytes = 2 * sizeof(double);
   const int64_t end = block.end();
-  if (!in_memory_order() || end > call_.output.numel)
-    return std::nullopt;
+  if (!in_memory_order() || end > call_.output.numel) return std::nullopt;
   const int64_t held = stretch_.values.defined() ? stretch_.values.numel() : 0;
   if (block.begin() < begin_ || end > begin_ + held) {
     const int64_t each = split_.output.inner_size();

@@ -21,7 +21,8 @@ at::Tensor packed_bits(const at::Tensor& flags) {
 }
 
 at::Tensor unpacked_bits(const at::Tensor& bits, int64_t count) {
-  const at::Tensor values = at::full({8}, 1, bits.options()).bitwise_left_shift_(at::arange(8, bits.options()));
+  const at::Tensor values =
+      at::full({8}, 1, bits.options()).bitwise_left_shift_(at::arange(8, bits.options()));
   return bits.unsqueeze(1).bitwise_and(values).view(-1).narrow(0, 0, count).to(at::kBool);
 }
 
@@ -79,7 +80,8 @@ at::Tensor Marks::codes_of(const Block& block, Decoded& last) const {
     }
     if (end - begin > kLongestStretch) return {};
     const at::Tensor all = at::zeros({end - begin}, at::device(device_).dtype(at::kByte));
-    for (const Chunk& chunk : chunks) decode(chunk, all.slice(0, chunk.begin - begin, chunk.end - begin));
+    for (const Chunk& chunk : chunks)
+      decode(chunk, all.slice(0, chunk.begin - begin, chunk.end - begin));
     last = {begin, all};
   }
   return block.read(last.codes, -last.begin);
@@ -91,7 +93,8 @@ at::Tensor Marks::off_in(const Block& block) const {
   return codes.defined() ? codes.to(at::kBool) : codes;
 }
 
-std::optional<Estimate> Marks::true_values(const Block& block, const at::Tensor& actual, double bound, Decoded& last) const {
+std::optional<Estimate> Marks::true_values(const Block& block, const at::Tensor& actual,
+                                           double bound, Decoded& last) const {
   const at::Tensor bytes = codes_of(block, last);
   if (!bytes.defined()) return std::nullopt;
   if (bytes.amax().item<int>() == 0) return Estimate{actual};

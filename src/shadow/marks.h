@@ -15,7 +15,8 @@ class Marks {
     at::Tensor codes;
   };
 
-  /// If they would take more than `room` bytes, the later errors are left out, and then add() fails.
+  /// If they would take more than `room` bytes, the later errors are left out, and then add()
+  /// fails.
   Marks(int64_t elements, int64_t room, c10::Device device)
       : elements_(elements), room_(room), device_(device) {}
 

@@ -295,8 +295,9 @@ void Replayer::unclip(Values& result, std::span<const int64_t> parts, Correct co
       const at::Tensor chosen = result.*which;
       const at::Tensor& given = operand.*which;
       const at::Tensor other = given.numel() == chosen.numel() ? given.reshape_as(chosen) : given;
-      const at::Tensor cut_off = chosen.abs().sub(call_.limit->max).abs().le(kIsLimit * call_.limit->max) &
-                                 other.div(chosen).gt(1) & other.isfinite();
+      const at::Tensor cut_off =
+          chosen.abs().sub(call_.limit->max).abs().le(kIsLimit * call_.limit->max) &
+          other.div(chosen).gt(1) & other.isfinite();
       result.*which =
           other.where(input.mask ? cut_off & other.gt(0) : cut_off, chosen).contiguous();
     }

@@ -76,7 +76,7 @@ class Replayer {
     [[nodiscard]] bool corrected() const { return !truth.is_same(wide); }
 
     at::Tensor wide;
-    at::Tensor truth;  // the same tensor if nothing was corrected
+    at::Tensor truth;               // the same tensor if nothing was corrected
     std::vector<int64_t> firsts{};  // the offset at which each part's share begins
   };
 
@@ -115,7 +115,7 @@ class Replayer {
   const Step& step_;
   const Value& output_;
   int64_t budget_;
-  int64_t tile_;  // elements
+  int64_t tile_;   // elements
   PartCall call_;  // in fp32 for an op that has no fp64 kernel
   Split split_;
   std::vector<Values> operands_;

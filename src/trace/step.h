@@ -113,11 +113,11 @@ struct Step {
   bool opaque = false;   // a tensor of its is complex, sparse or otherwise not plain
   bool reads_out =
       false;  // it returns a number to the program, as item() does, or an empty selection
-  bool backward = false;     // autograd called it
+  bool backward = false;        // autograd called it
   bool differentiated = false;  // autograd has recorded it
-  bool seen_inside = false;  // a custom op whose own ops were watched
-  bool recorded = false;     // no op: its one output was handed to the watch
-  bool released = false;     // no op: a compiled model is done with its one input
+  bool seen_inside = false;     // a custom op whose own ops were watched
+  bool recorded = false;        // no op: its one output was handed to the watch
+  bool released = false;        // no op: a compiled model is done with its one input
   bool collective = false;
   bool allocates = false;  // its output is memory that it has not written
   bool excluded = false;

@@ -488,9 +488,9 @@ void Propagation::settle_by_replay(ShadowTaint& taint, bool for_good) {
   const bool dense = !for_good && is_dense(taint, suspects);
   try {
     if (!dense || !settle_by_survey(taint, suspects)) {
-      taint.replay_all(
-          [&](ShadowTaint::Own which, const Source& found) { return open_own(signs, which, &found); },
-          std::move(suspects));
+      taint.replay_all([&](ShadowTaint::Own which,
+                           const Source& found) { return open_own(signs, which, &found); },
+                       std::move(suspects));
     }
   } catch (const NoReplay& failure) {
     // A survey can do without true values where their bound is enough.
@@ -509,7 +509,8 @@ void Propagation::settle_by_replay(ShadowTaint& taint, bool for_good) {
 void Propagation::settle_sources(const ShadowTaint& taint) const {
   const Sources held = taint.bound.error == 0 ? Sources() : taint.sources_in(nullptr);
   const auto proof_for = [&](const Provenance& provenance, Harm harm) {
-    const bool replayed = (taint.surveyed || taint.measured) && provenance->basis == Evidence::replay;
+    const bool replayed =
+        (taint.surveyed || taint.measured) && provenance->basis == Evidence::replay;
     return replayed ? Proof::by_replay(harm) : Proof::by_bound(harm);
   };
   const bool inherits_harm = std::ranges::any_of(held, [&](const Source& source) {

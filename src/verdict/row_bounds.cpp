@@ -39,9 +39,10 @@ class RowBounds {
       const Stats* const stats = weight.known();
       const bool only_zeros = stats != nullptr && bound_of(right).small == 0 &&
                               std::ranges::count(weight.strides, 0) == 0;
-      columns_ = {.peak = stats != nullptr ? peak(*stats) : kWideLimit,
-                  .error = bound_of(right).error *
-                           static_cast<double>(only_zeros ? std::min(stats->zeros, depth()) : depth())};
+      columns_ = {
+          .peak = stats != nullptr ? peak(*stats) : kWideLimit,
+          .error = bound_of(right).error *
+                   static_cast<double>(only_zeros ? std::min(stats->zeros, depth()) : depth())};
     }
     const at::Tensor errors = combine(left);
     // Of a few rows, the replay costs no more than to measure the weight.
@@ -80,7 +81,8 @@ class RowBounds {
         return summed == 0 ? of : of.narrow(0, first, count);
       };
       const at::Tensor given = all.narrowed(0, first, count).read(replayer_.tensor_of(value));
-      const at::Tensor sizes = given.to(value.dtype == at::kDouble ? at::kDouble : at::kFloat).abs();
+      const at::Tensor sizes =
+          given.to(value.dtype == at::kDouble ? at::kDouble : at::kFloat).abs();
       some(slices.peak).clamp_min_(sizes.amax(dim));
       some(slices.sum).add_(sizes.sum(dim), kRounding);
       if (bound.error == 0) continue;

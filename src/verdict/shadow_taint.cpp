@@ -139,7 +139,8 @@ Replayer ShadowTaint::replayer() const {
   const Grain grain = serious > 1 && serious == std::ssize(deferred->candidates) ? Grain::finest
                       : budget_.shortcuts || deferred->candidates.size() > 1     ? Grain::parts
                                                                                  : Grain::whole;
-  return {*deferred->step, deferred->step->outputs[deferred->output], budget_.bytes, widened_limit(), grain};
+  return {*deferred->step, deferred->step->outputs[deferred->output], budget_.bytes,
+          widened_limit(), grain};
 }
 
 Parts ShadowTaint::suspect_parts(Replayer& replayer) {
@@ -357,7 +358,8 @@ void ShadowTaint::adopt(const Replayed& elements, Open open) {
   Patches::Writer writer(patches_);
   const auto row_peak = [&](size_t i) { return elements.row_peaks[i]; };
   if (!parts.empty())
-    add({parts, elements.offsets, elements.actual, elements.wide, elements.truth, row_peak}, &writer);
+    add({parts, elements.offsets, elements.actual, elements.wide, elements.truth, row_peak},
+        &writer);
   charge_.set(patches_.bytes());
   for (Source& source : sources) {
     if (source.count == 0) continue;

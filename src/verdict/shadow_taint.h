@@ -20,7 +20,11 @@ Bound own_bound(const Signs& signs);
 /// What the replays of one watch share.
 struct ReplayBudget {
   ReplayBudget(int64_t bytes, bool shortcuts, int64_t dense_from)
-      : bytes(bytes), patches(bytes), operands(bytes), shortcuts(shortcuts), dense_from(dense_from) {}
+      : bytes(bytes),
+        patches(bytes),
+        operands(bytes),
+        shortcuts(shortcuts),
+        dense_from(dense_from) {}
 
   int64_t bytes;
   Budget patches;

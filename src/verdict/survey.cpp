@@ -89,9 +89,9 @@ class Surveyor {
     at::Tensor actual;
     Estimate truth;
     at::Tensor wide{};       // for the operands that the op had, once it is asked for
-    at::Tensor size{};     // of the actual values
-    at::Tensor true_size{}; // finite
-    at::Tensor error{};     // finite; in the end 0 for each element that is sound
+    at::Tensor size{};       // of the actual values
+    at::Tensor true_size{};  // finite
+    at::Tensor error{};      // finite; in the end 0 for each element that is sound
   };
 
   const RowSizes& rows() {
@@ -103,7 +103,8 @@ class Surveyor {
   at::Tensor row_peaks(const Tile& tile) {
     const Selection& parts = tile.parts;
     const Axes& inner = replayer_.split().output.inner;
-    if (!rows_ && inner.size() == 1 && inner[0].dim + 1 == output_.rank() && !has_non_finite(output_))
+    if (!rows_ && inner.size() == 1 && inner[0].dim + 1 == output_.rank() &&
+        !has_non_finite(output_))
       return tile.size.amax(1, /*keepdim=*/true).expand_as(tile.size);
     const at::IntArrayRef shape(output_.shape);
     std::vector<int64_t> strides =
@@ -205,7 +206,8 @@ class Surveyor {
 
   const at::Tensor& wide(Tile& tile) {
     if (!tile.wide.defined())
-      tile.wide = how_.candidates.empty() ? tile.truth.values : replayer_.run(tile.parts, false).values;
+      tile.wide =
+          how_.candidates.empty() ? tile.truth.values : replayer_.run(tile.parts, false).values;
     return tile.wide;
   }
 
@@ -226,7 +228,8 @@ class Surveyor {
     const bool true_finite = std::isfinite(largest(tile.true_size));
     if (!follows_non_finite_ || !true_finite) {
       const at::Tensor shows = tile.actual.isfinite().logical_not_();
-      if (follows_non_finite_ && tile.true_size.isfinite().logical_not_().logical_and_(shows).any().item<bool>())
+      if (follows_non_finite_ &&
+          tile.true_size.isfinite().logical_not_().logical_and_(shows).any().item<bool>())
         return false;
       if (!follows_non_finite_) tile.error.masked_fill_(shows, 0);
       tile.true_size.nan_to_num_(0, 0);
@@ -264,7 +267,8 @@ class Surveyor {
     append(all->actual, tile.actual.take(places));
     append(all->truth, tile.truth.values.take(places));
     // A matmul's own rounding is not worth another reading of its weight.
-    const bool as_actual = replayer_.split().product && !signs_.flushes && !rounds_inside_ && !follows_non_finite_;
+    const bool as_actual =
+        replayer_.split().product && !signs_.flushes && !rounds_inside_ && !follows_non_finite_;
     append(all->wide, (as_actual ? tile.actual : wide(tile)).take(places));
     append(all->row_peaks, row_peaks(tile).take(places));
   }
@@ -382,8 +386,7 @@ std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& sus
   // Only a backward pass makes more of a flush than its bound can settle.
   if (with_marks && (how.step->backward || how.step->differentiated) &&
       replayer->in_memory_order()) {
-    found.marks.emplace(output.numel, taint.budget().patches.room() * 2 / 3,
-                        output.device);
+    found.marks.emplace(output.numel, taint.budget().patches.room() * 2 / 3, output.device);
   }
   try {
     if (!Surveyor(how, *replayer, found).run(suspects)) return std::nullopt;

@@ -21,8 +21,9 @@ at::Tensor doubtful_in(const ShadowTaint& taint, const Block& block, const at::T
   const double most = taint.where().most;
   if (taint.complete && block.end() - block.begin() <= 4 * block.numel()) {
     const at::Tensor patched = taint.patched(block.begin(), block.end());
-    return patched.defined() ? block.read(patched.to(actual.device()), -block.begin()).to(at::kDouble)
-                             : patched;
+    return patched.defined()
+               ? block.read(patched.to(actual.device()), -block.begin()).to(at::kDouble)
+               : patched;
   }
   return std::isinf(most) ? at::ones_like(actual) : actual.abs().le_(most);
 }
@@ -107,7 +108,10 @@ std::optional<Estimate> TrueValues::by_dense_replay(ShadowTaint& taint, const Bl
 }
 
 Estimate TrueValues::work_out(ShadowTaint& taint, const Block& block, const at::Tensor& actual) {
-  std::optional<Estimate> marked = taint.marks ? taint.marks->true_values(block, actual, taint.bound.error, known_[&taint].decoded) : std::nullopt;
+  std::optional<Estimate> marked =
+      taint.marks
+          ? taint.marks->true_values(block, actual, taint.bound.error, known_[&taint].decoded)
+          : std::nullopt;
   // Marks of a flush are what is left once its replay is lost, or about to be.
   if (marked && (!marked->slack.defined() || std::isfinite(taint.bound.error))) return *marked;
   if (std::isinf(taint.bound.error) && !taint.complete && non_finite(taint.stats) > 0 &&

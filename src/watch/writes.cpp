@@ -51,8 +51,9 @@ void before_write(Pipeline& watch, Step& step) {
   for (const Value& input : step.inputs) {
     if (const auto& taint = input.storage->shadow_taint) errors += taint->bound.error;
   }
-  const bool shadowed = errors > 0 && !(step.op->is(kAdds) && 4 * bytes > watch.options.replay_bytes &&
-                                        errors <= error_floor(limits(Format::fp16)));
+  const bool shadowed =
+      errors > 0 && !(step.op->is(kAdds) && 4 * bytes > watch.options.replay_bytes &&
+                      errors <= error_floor(limits(Format::fp16)));
   // While earlier steps wait, the records are not up to date.
   const bool needed = !watch.options.capture_dir.empty() ||
                       (step.replayable() && !step.scattered &&

@@ -56,7 +56,11 @@ def reports(attention, tokens, width):
 
 
 def is_right(blamed, report):
-    return report.ok if blamed is None else report.first and (report.first.op, report.first.scope) == blamed
+    return (
+        report.ok
+        if blamed is None
+        else report.first and (report.first.op, report.first.scope) == blamed
+    )
 
 
 def main(attention="", tokens=4096, width=4096):

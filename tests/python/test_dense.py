@@ -93,7 +93,9 @@ def test_dead_channels_are_judged_by_their_own_gain(mode):
 
     def normalize(variance, eps):
         variances = torch.ones(8).index_fill(0, torch.tensor(3), variance)
-        return F.batch_norm((x * scale).float(), torch.zeros(8), variances, bias=torch.ones(8), eps=eps)
+        return F.batch_norm(
+            (x * scale).float(), torch.zeros(8), variances, bias=torch.ones(8), eps=eps
+        )
 
     expect(lambda: normalize(0, 1e-5))
     expect(lambda: normalize(1e-16, 1e-30), "underflow", "mul")
@@ -139,7 +141,11 @@ def attention_gradients(attention, scale, heads=4, tokens=512):
         return (F.softmax(scores, -1, dtype=torch.float32).half().float() @ v.float()).half()
 
     def run():
-        y = eager() if attention == "eager" else F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        y = (
+            eager()
+            if attention == "eager"
+            else F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        )
         return [g.float() @ weight / scale for g in torch.autograd.grad(y, (q, k, v), incoming)]
 
     return run

@@ -184,7 +184,10 @@ def backward_calls():
     yield aten._softmax_backward_data.default, (gradient, q.softmax(-1), -1, H)
     _, mean, scale = aten.native_layer_norm(q, [8], None, None, 1e-5)
     one = torch.ones(8).half()
-    yield aten.native_layer_norm_backward.default, (gradient, q, [8], mean, scale, one, one, [True] * 3)
+    yield (
+        aten.native_layer_norm_backward.default,
+        (gradient, q, [8], mean, scale, one, one, [True] * 3),
+    )
     yield aten.embedding_dense_backward.default, (q[0], torch.randint(4, (3, 9)), 6, 1, False)
     for causal in (False, True):
         given = [x.double() for x in (q, k, v)]

@@ -84,7 +84,8 @@ HALFWATCH_API void delay_scans(int batch);
 /// Inf, a NaN, a zero or a subnormal or reads a suspect, and look inside every fp16 op.
 HALFWATCH_API void use_shortcuts(bool enabled);
 
-/// For tests. Later watches give every op that can have one a dense replay, however few its suspects.
+/// For tests. Later watches give every op that can have one a dense replay, however few its
+/// suspects.
 HALFWATCH_API void always_dense(bool enabled);
 
 HALFWATCH_API void set_last_report(Report report);
