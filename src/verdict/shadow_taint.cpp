@@ -433,7 +433,10 @@ void ShadowTaint::pull(std::span<const int64_t> offsets, std::span<const double>
   if (complete) return;
   if (!deferred->waiting || budget_.patches.room() < 0) {
     patches_ = {};
-    deferred->waiting = suspect_parts(parts_of);
+    // To find the suspects, a GPU's tensors would be copied to the host for the sake of a few parts.
+    const bool any_part = deferred->step->outputs[deferred->output].device != at::kCPU &&
+                          deferred->candidates.size() <= 1;
+    deferred->waiting = any_part ? Parts(parts_of.parts(), /*all=*/true) : suspect_parts(parts_of);
   }
   const Layout layout = parts_of.output_layout();
   const int64_t count =
