@@ -38,7 +38,8 @@ add_library(halfwatch_core OBJECT
   naming/inferred_names.cpp naming/module_index.cpp naming/script_frames.cpp
   naming/script_names.cpp naming/script_stack.cpp
   trace/keep.cpp trace/record.cpp trace/sketch.cpp trace/step.cpp trace/storage.cpp
-  shadow/block.cpp shadow/dense.cpp shadow/dense_replayer.cpp shadow/elements.cpp
+  shadow/block.cpp shadow/dense.cpp shadow/dense_product.cpp shadow/dense_replayer.cpp
+  shadow/elements.cpp
   shadow/evaluator.cpp shadow/layout.cpp shadow/marks.cpp shadow/move_map.cpp
   shadow/part_call.cpp shadow/replay.cpp shadow/replayer.cpp
   verdict/analyzer.cpp verdict/detect.cpp verdict/fix_trial.cpp verdict/observed.cpp

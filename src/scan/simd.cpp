@@ -18,10 +18,12 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+constexpr size_t kStretchBytes = size_t{1} << 20;
+
 /// Scans blocks of whole vectors with the cheapest of five loops that fits the data, guessing that
 /// each block is like the one before: no new least magnitude, no zeros, zeros but nothing negative,
-/// zeros, or Inf and NaN too.
-template <class T>
+/// zeros, or Inf and NaN too. With four streams, a block is a piece of each quarter of a stretch.
+template <class T, size_t kStreams = 1>
 class Scan {
   using D = hn::CappedTag<T, 64 / sizeof(T)>;
   using S = hn::RebindToSigned<D>;
@@ -34,6 +36,10 @@ class Scan {
   static constexpr bool kMasks = HWY_TARGET <= HWY_AVX3;
   static constexpr T kSign = T{1} << (8 * sizeof(T) - 1);
   static constexpr T kMagnitude = kSign - 1;
+
+  // The loops take four vectors at a time: so far apart, and then so much further on.
+  static HWY_INLINE size_t apart() { return kStreams > 1 ? kStretchBytes / sizeof(T) / kStreams : hn::Lanes(D()); }
+  static HWY_INLINE size_t step() { return 4 * hn::Lanes(D()) / kStreams; }
 
   static HWY_INLINE V signed_max(V a, V b) {
     return hn::BitCast(D(), hn::Max(hn::BitCast(S(), a), hn::BitCast(S(), b)));
@@ -63,6 +69,7 @@ class Scan {
   // For the four vectors at `at`.
   static HWY_INLINE void prefetch(const T* at) {
     constexpr size_t kAhead = 768 / sizeof(T);
+    if constexpr (kStreams > 1) return;
     for (size_t i = 0; i < 4 * hn::Lanes(D()); i += kMaxLanes) hwy::Prefetch(at + kAhead + i);
   }
 
@@ -78,11 +85,11 @@ class Scan {
   static HWY_INLINE bool plain(const T* data, size_t count, const Encoding& e, V& high, V& low,
                                V& least) {
     const D d;
-    const size_t n = hn::Lanes(d);
+    const size_t n = apart();
     V h = high;
     V l = low;
     V m = hn::Set(d, kMagnitude);
-    for (size_t i = 0; i < count; i += 4 * n) {
+    for (size_t i = 0; i < count / kStreams; i += step()) {
       const V a = hn::LoadU(d, data + i);
       const V b = hn::LoadU(d, data + i + n);
       const V c = hn::LoadU(d, data + i + 2 * n);
@@ -105,12 +112,12 @@ class Scan {
   static HWY_INLINE size_t none_below(const T* data, size_t count, const Encoding& e, T bound,
                                       V& high, V& low) {
     const D d;
-    const size_t n = hn::Lanes(d);
+    const size_t n = apart();
     const V back = hn::Set(d, static_cast<T>(-bound));  // an addition can take its load with it
     size_t taken = 0;
     V taken_high = hn::Add(hn::LoadU(d, data), back);
     V taken_low = taken_high;
-    for (; taken + kBlock <= count; taken += kBlock, data += kBlock) {
+    for (; taken + kBlock <= count; taken += kBlock, data += kBlock / kStreams) {
       V h = taken_high;
       V l = taken_low;
       V other_h = h;
@@ -125,8 +132,9 @@ class Scan {
         other_h = signed_max(other_h, b);
         other_l = hn::Max(other_l, b);
       };
-      for (const T* at = data; at < data + kBlock; at += 4 * n) {
-        if (n < kMaxLanes) prefetch(at);  // whole cache lines run far enough ahead by themselves
+      for (const T* at = data; at < data + kBlock / kStreams; at += step()) {
+        // Whole cache lines run far enough ahead by themselves.
+        if (hn::Lanes(d) < kMaxLanes) prefetch(at);
         two(at);
         two(at + 2 * n);
       }
@@ -185,9 +193,9 @@ class Scan {
       // A byte cannot count a block's zeros.
       if constexpr (sizeof(T) == 1) zeros += hn::CountTrue(d, hn::Eq(size, hn::Zero(d)));
     };
-    const size_t n = hn::Lanes(d);
-    const T* const end = data + count;
-    for (; end - data >= static_cast<ptrdiff_t>(4 * n); data += 4 * n) {
+    const size_t n = apart();
+    const T* const end = data + count / kStreams;
+    for (; end - data >= static_cast<ptrdiff_t>(step()); data += step()) {
       prefetch(data);
       one(data, counts, m);
       one(data + n, other_counts, other_m);
@@ -261,7 +269,8 @@ class Scan {
       const bool no_signs = had_zeros && hn::AllTrue(d, hn::Eq(low, magnitude(low)));
       if (!(finite && ((no_signs && with_zeros<false>(from, size, e, high, low, least, tally)) ||
                        with_zeros<true>(from, size, e, high, low, least, tally)))) {
-        with_anything(from, size, e, high, low, least, tally);
+        for (size_t stream = 0; stream < kStreams; ++stream)
+          with_anything(from + stream * apart(), size / kStreams, e, high, low, least, tally);
       }
       had_zeros = tally.zeros != zeros;
       had_special = tally.nan + tally.pos_inf + tally.neg_inf != special;
@@ -276,7 +285,7 @@ class Scan {
     };
 
     const size_t lanes = hn::Lanes(d);
-    if (count >= kBlock) {  // loads that straddle cache lines cost double
+    if (count >= kBlock && kStreams == 1) {  // loads that straddle cache lines cost double
       const size_t head = (lanes - reinterpret_cast<uintptr_t>(data) / sizeof(T) % lanes) % lanes;
       partial(data, head);
       data += head;
@@ -285,20 +294,34 @@ class Scan {
     const size_t whole = count - count % lanes;
     for (size_t i = 0; i < whole;) {
       if (bound != 0 && lowered < 2 && !had_zeros && !had_special) {
-        const size_t taken = none_below(data + i, whole - i, e, bound, high, low);
+        const size_t taken = none_below(data + i / kStreams, whole - i, e, bound, high, low);
         if (taken > 0) lowered = 0;
         i += taken;
         if (i == whole) break;
       }
       const size_t size =
           std::min(had_zeros && !had_special ? kBlockAmongZeros : kBlock, whole - i);
-      block(data + i, size);
+      block(data + i / kStreams, size);
       i += size;
     }
     partial(data + whole, count - whole);
 
     add_range(tally, e, largest_lane(high), largest_lane(low), smallest_of(least));
   }
+
+  /// One core gets more from memory in several streams than in one. It goes backwards, since an op
+  /// leaves the end of its output in the cache, and the next op begins at the start.
+  static HWY_NOINLINE void by_stretches(const T* data, size_t count, const Encoding& e, Tally& tally) {
+    constexpr size_t kStretch = kStretchBytes / sizeof(T);
+    const size_t head = -reinterpret_cast<uintptr_t>(data) / sizeof(T) % kMaxLanes;
+    size_t end = count - (count - head) % kStretch;
+    if (end < count) by_blocks(data + end, count - end, e, tally);
+    for (; end > head; end -= kStretch) Scan<T, 4>::by_blocks(data + end - kStretch, kStretch, e, tally);
+    if (head > 0) by_blocks(data, head, e, tally);
+  }
+
+  template <class, size_t>
+  friend class Scan;
 
  public:
   /// Most outputs of a small model are a few whole vectors, which need no choice of loop.
@@ -309,7 +332,7 @@ class Scan {
     V least = hn::Not(hn::Zero(d));
     if (count > kBlock / 4 || count % hn::Lanes(d) != 0 || e.minus_zero_nan ||
         !with_zeros<true>(data, count, e, high, low, least, tally)) {
-      return by_blocks(data, count, e, tally);
+      return (count * sizeof(T) < 2 * kStretchBytes ? by_blocks : by_stretches)(data, count, e, tally);
     }
     add_range(tally, e, largest_lane(high), largest_lane(low), smallest_of(least));
   }

@@ -18,8 +18,6 @@ constexpr int64_t kDenseBytes = 4 * sizeof(double);
 /// launches.
 constexpr int64_t kHostTile = int64_t{1} << 15;
 constexpr int64_t kDeviceTile = int64_t{1} << 20;
-/// A matmul's tile is this much larger, since all of its rows share one reading of the weight.
-constexpr int64_t kRowsShare = 32;
 
 /// Puts the axes of a split by element in the order in which the output lies in memory.
 void order_by_memory(Split& split, const Value& output) {
@@ -203,58 +201,6 @@ Estimate DenseReplayer::run(const Selection& parts, bool corrected) {
     operands[i] = keeps ? kept : read(share_of(i, parts), corrected);
   }
   return evaluate(operands, parts);
-}
-
-/// A stretch of the summed dimension at a time, so that each element of the weight is read once.
-Estimate DenseReplayer::multiply(const Selection& rows, bool corrected) {
-  constexpr int64_t kLeastStretch = 64;
-  constexpr int64_t kLeastWidth = 32;
-  const Split::Product& product = split_.product.value();
-  const Share left = share_of(product.left, rows);
-  const Share right = share_of(product.left + 1, rows);
-  const int64_t depth = split_.inputs[product.left].inner_size();
-  const int64_t columns = split_.output.inner_size();
-  // A block of the weight is best read along its memory.
-  const size_t summed = product.transposed ? 1 : 0;
-  const int64_t summed_dim = split_.inputs[right.input].inner[summed].dim;
-  const bool along_depth = step_.inputs[right.input].strides[summed_dim] == 1;
-  const int64_t block = 4 * tile_;
-  const int64_t stretch = std::min(
-      depth, std::max(along_depth ? std::min(block / kLeastWidth, kRowsShare * tile_ / rows.count)
-                                  : block / std::max(columns, rows.count),
-                      kLeastStretch));
-  const int64_t width = std::max<int64_t>(block / stretch, 1);
-  const at::Tensor sum =
-      at::zeros({rows.count, columns}, at::device(call_.device).dtype(at::kDouble));
-  at::Tensor slack;
-  const bool finite = !has_non_finite(call_.output);
-  for (int64_t k = 0; k < depth; k += stretch) {
-    const int64_t length = std::min(stretch, depth - k);
-    const Estimate a = read(left.narrowed(0, k, length), corrected);
-    if (finite && !a.slack.defined() && a.values.count_nonzero().item<int64_t>() == 0) continue;
-    for (int64_t n = 0; n < columns; n += width) {
-      stop_if_interrupted(*step_.op);
-      const int64_t count = std::min(width, columns - n);
-      const Estimate b =
-          read(right.narrowed(summed, k, length).narrowed(1 - summed, n, count), corrected);
-      const auto upright = [&](const at::Tensor& x) { return product.transposed ? x.t() : x; };
-      sum.narrow(1, n, count).addmm_(a.values, upright(b.values));
-      if (!a.slack.defined() && !b.slack.defined()) continue;
-      if (!slack.defined()) slack = at::zeros_like(sum);
-      at::Tensor some = slack.narrow(1, n, count);
-      const at::Tensor sizes = b.slack.defined() ? b.values.abs().add_(b.slack) : b.values.abs();
-      if (a.slack.defined()) some.addmm_(a.slack, upright(sizes));
-      if (b.slack.defined()) some.addmm_(a.values.abs(), upright(b.slack));
-    }
-  }
-  if (product.alpha != 1) sum.mul_(product.alpha);
-  if (slack.defined()) slack.mul_(std::abs(product.alpha));
-  if (!product.bias) return {sum, slack};
-  const Estimate bias = read(share_of(*product.bias, rows), corrected);
-  if (bias.slack.defined())
-    slack =
-        (slack.defined() ? slack : at::zeros_like(sum)).add_(bias.slack, std::abs(product.beta));
-  return {sum.add_(bias.values, product.beta), slack};
 }
 
 bool DenseReplayer::lies_like_operands() const {

@@ -15,6 +15,8 @@ class DenseReplayer {
   struct Operands {
     std::vector<Truth> truths;
     double carried = HUGE_VAL;  // the most that their errors can do to an element of the output
+    /// If set, the op has lost nothing itself in the elements of a larger magnitude.
+    std::optional<double> sound_above{};
   };
 
   /// Null if the op cannot be replayed so, or not in `budget` bytes.
@@ -45,6 +47,11 @@ class DenseReplayer {
   [[nodiscard]] at::Tensor tensor_of(const Value& value) const;
 
  private:
+  /// A matmul's tile is this much larger, since all of its rows share one reading of the weight.
+  static constexpr int64_t kRowsShare = 32;
+
+  enum class Terms : uint8_t { actual_values, true_values, errors };
+
   /// An input's elements where they lie now, and where they lay in its storage.
   struct Share {
     [[nodiscard]] Share narrowed(size_t axis, int64_t first, int64_t count) const {
@@ -63,6 +70,9 @@ class DenseReplayer {
   [[nodiscard]] at::Tensor call(std::vector<at::Tensor> operands, const Selection& parts) const;
   Estimate evaluate(std::span<const Estimate> operands, const Selection& parts);
   Estimate multiply(const Selection& rows, bool corrected);
+  [[nodiscard]] Estimate read_terms(const Share& share, Terms terms) const;
+  /// Of the `picked` columns, or of all if that is undefined.
+  Estimate sum_terms(const Selection& rows, Terms terms, const at::Tensor& picked);
   [[nodiscard]] bool lies_like_operands() const;
   std::optional<Estimate> from_stretch(const Block& block, int64_t& room);
 

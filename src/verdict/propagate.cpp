@@ -70,7 +70,7 @@ Flow Propagation::run(Signs signs) {
       const bool worse =
           is_pending(one) && non_finite(stats_) > 0 && !output_.mask && finite_operands;
       const bool expired = one->state == Origin::State::pending && source.harm > Harm::none &&
-                           step_.index > one->diagnosis.ending.index + kLongestPending;
+                           step_.index > std::max(one->diagnosis.ending.index, taint.wrong_since) + kLongestPending;
       if (worse || expired) context_.say(one, Fault{});
       const bool closed = worse || expired || one->closed();
       if (closed) fault = one;
@@ -243,6 +243,7 @@ void Propagation::follow_shadow(Signs signs) {
   auto& deferred = taint->deferred.emplace(&step_, &output_ - step_.outputs.data(), signs);
   deferred.operands.resize(step_.inputs.size());
   taint->scale = signs.scale;
+  taint->wrong_since = step_.index;
   taint->clipped_for = signs.clips ? signs.format : nullptr;
   bool all_known = true;
   for (const TaintedOperand& operand : operands_) {
@@ -382,9 +383,7 @@ bool Propagation::settle_by_bound(ShadowTaint& taint) {
   if (carried.small == 0 && stats_.zeros == 0) carried.error = 0;
   deferred.carried = carried;
   const bool has_many_zeros = stats_.zeros > kDenseFrom && step_.op->is(kAdds);
-  // It costs far less to look at the rows of a large matmul now than to replay a few at a time.
-  if (is_large_product(deferred) && (step_.backward ? carried.error : carried.small) > 0)
-    return false;
+  if (is_best_surveyed_now(deferred)) return false;
   if (carried.error > 0 && step_.op->is(kAdds | kReplaces) && !signs.flushes &&
       step_.replayable() && !has_many_zeros && has_operands(step_) &&
       intact(step_, output_).defined()) {

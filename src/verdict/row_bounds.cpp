@@ -67,6 +67,8 @@ class RowBounds {
     const Value& value = how_.step->inputs[input];
     const Cut& cut = split_.inputs[input];
     const Bound bound = bound_of(input);
+    // An operand's sizes only scale the errors of the other.
+    const bool needs_sizes = bound_of(input == product_.left ? input + 1 : product_.left).error > 0;
     const Block all = replayer_.block_in(value, cut, rows);
     const int64_t length = cut.inner[0].size;
     const int64_t stretch = std::max<int64_t>(4 * replayer_.tile() * length / all.numel(), 1);
@@ -80,17 +82,17 @@ class RowBounds {
       const auto some = [&](const at::Tensor& of) {
         return summed == 0 ? of : of.narrow(0, first, count);
       };
+      const bool by_truth = bound.error > 0 && from_ == RowErrors::true_values;
+      if (by_truth) some(slices.error).add_(replayer_.errors_in(input, rows, first, count).sum(dim));
+      if (!needs_sizes && (by_truth || bound.error == 0)) continue;
       const at::Tensor given = all.narrowed(0, first, count).read(replayer_.tensor_of(value));
-      const at::Tensor sizes =
-          given.to(value.dtype == at::kDouble ? at::kDouble : at::kFloat).abs();
-      some(slices.peak).clamp_min_(sizes.amax(dim));
-      some(slices.sum).add_(sizes.sum(dim), kRounding);
-      if (bound.error == 0) continue;
-      if (from_ == RowErrors::true_values) {
-        some(slices.error).add_(replayer_.errors_in(input, rows, first, count).sum(dim));
-      } else {
-        some(slices.error).add_(sizes.le_(bound.small * kRounding).sum(dim), bound.error);
+      const at::Tensor sizes = given.to(value.dtype == at::kDouble ? at::kDouble : at::kFloat).abs();
+      if (needs_sizes) {
+        some(slices.peak).clamp_min_(sizes.amax(dim));
+        some(slices.sum).add_(sizes.sum(dim), kRounding);
       }
+      if (bound.error > 0 && !by_truth)
+        some(slices.error).add_(sizes.le_(bound.small * kRounding).sum(dim), bound.error);
     }
     return slices;
   }

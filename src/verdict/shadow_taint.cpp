@@ -58,6 +58,7 @@ Magnitudes ShadowTaint::where() const {
 void ShadowTaint::add_operand(size_t input, const std::shared_ptr<ShadowTaint>& taint,
                               const Sources& in_view) {
   deferred->operands[input] = taint;
+  if (taint->harm > Harm::none) wrong_since = std::min(wrong_since, taint->wrong_since);
   if (!taint->complete) depth = std::max(depth, taint->depth + 1);
   const bool apart = taint->complete && in_view.size() > 1 && in_view.size() <= kMostCandidates;
   if (!apart)
@@ -306,9 +307,13 @@ void ShadowTaint::trace_sources(Replayer& replayer) {
     if (own && from->diagnosis.cause == Cause::flush)
       from->diagnosis.subnormal =
           deferred->signs.coarse > 0 && source.sample.size > flush_limit(*format);
-    const bool matters = (source.harm > Harm::none || !from->minor || step.backward) &&
-                         !from->closed() && !step.recorded;
-    if (!source.trial && matters && (own || source.harm > Harm::none || !from->minor))
+    // A gradient's flush is tried where it arises, as it may come to need a loss scale, unless its
+    // zeros are as few as by chance. Further on it is tried only where it does harm.
+    const bool by_chance = deferred->signs.mixes && source.count < kChanceZeros * output.numel;
+    const bool of_gradient = step.backward && from->kind() == Kind::underflow;
+    const bool matters =
+        source.harm > Harm::none || (of_gradient ? own && !by_chance : !from->minor);
+    if (!source.trial && matters && !from->closed() && !step.recorded)
       source.trial = try_fixes(replayer, step, output, source.sample, source.parts, corrections(),
                                from->diagnosis, own);
     const Trial trial = source.trial.value_or(

@@ -146,6 +146,7 @@ class ShadowTaint : public Taint {
   at::ScalarType dtype;  // in whose elements the offsets count
   Bound bound{HUGE_VAL, HUGE_VAL};
   Harm harm = Harm::none;
+  int64_t wrong_since = 0;  // if there is harm: the op from which each on its way here has had some
   std::vector<Source> sources{kInherited};  // by the patches' numbers for them
   Stats singular;                           // the counts of Inf and NaN that fp64 gives too
   Sample singular_at;

@@ -19,6 +19,15 @@ using Deferred = ShadowTaint::DeferredReplay;
 constexpr double kEndless = 1e300;
 constexpr int64_t kFewOff = int64_t{1} << 15;
 constexpr int64_t kManyOff = int64_t{1} << 20;
+constexpr int64_t kMillions = int64_t{1} << 22;
+
+/// Whether the op is a matmul with suspects in an operand of at least so many elements.
+bool has_suspects_among(const Deferred& how, int64_t elements) {
+  return how.step->op->uses_blas() &&
+         std::ranges::any_of(how.candidates, [&](const ShadowTaint::Candidate& one) {
+           return how.step->inputs[one.input].numel >= elements;
+         });
+}
 
 double largest(const at::Tensor& tensor) { return tensor.amax().item<double>(); }
 
@@ -142,7 +151,7 @@ class Surveyor {
       open = most.gt(harmless_ / 2);
       if (elements(shows) <= kManyOff) open.logical_or_(shows);
       // In a backward pass, a bound on zeros that are exact would grow with every layer.
-      if (how_.step->backward && is_large_product(how_)) open.logical_or_(most.gt(0) & ~shows);
+      if (how_.step->backward && has_suspects_among(how_, kMillions)) open.logical_or_(most.gt(0) & ~shows);
     }
     if (const double left = largest(most.masked_fill_(open, 0)); left > 0) {
       const at::Tensor quiet = rows().most.mul(shows).masked_fill_(open, 0);
@@ -336,12 +345,12 @@ bool seems_dense(const Stats& stats, bool zeros_count) {
 
 }  // namespace
 
-bool is_large_product(const Deferred& how) {
-  constexpr int64_t kLargeOperand = int64_t{1} << 22;
-  return how.step->op->uses_blas() &&
-         std::ranges::any_of(how.candidates, [&](const ShadowTaint::Candidate& one) {
-           return how.step->inputs[one.input].numel >= kLargeOperand;
-         });
+bool is_best_surveyed_now(const Deferred& how) {
+  const Bound carried = how.carried.value();
+  if (!how.step->backward) return carried.small > 0 && has_suspects_among(how, kMillions);
+  // One row would take the true values of all of a right operand, and fp32's flushes settle later.
+  const bool cheap = !how.operands.back() && carried.error > error_floor(limits(Format::fp32));
+  return carried.error > 0 && has_suspects_among(how, cheap ? kDenseFrom : kMillions);
 }
 
 bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects) {

@@ -16,8 +16,9 @@ struct Survey {
   std::optional<Marks> marks;
 };
 
-/// Whether the op is a matmul with suspects in an operand of millions of elements.
-bool is_large_product(const ShadowTaint::DeferredReplay& how);
+/// For a matmul whose operands' bounds have been `carried`: whether to look at its rows now costs
+/// less than to replay a few at a time for later ops. A backward pass asks for many.
+bool is_best_surveyed_now(const ShadowTaint::DeferredReplay& how);
 
 /// Whether a survey would be faster than patches. If it has to find the `suspects` to tell, it
 /// leaves them there.

@@ -186,7 +186,11 @@ void TaintTable::retire(Storage& storage, bool alive, Outcomes& outcomes) {
 
 void TaintTable::retire_dead(int64_t serial, Outcomes& outcomes) {
   constexpr size_t kAlways = 16;
-  if (listed_.size() > kAlways && listed_.size() < retire_at_) return;
+  // The replay of a dead tensor still holds its operands, and much memory is worth a look.
+  constexpr int64_t kBytesForALook = int64_t{256} << 10;
+  if (listed_.size() > kAlways && listed_.size() < retire_at_ &&
+      std::ssize(listed_) * kBytesForALook > budget_.operands.used())
+    return;
   std::erase_if(listed_, [&](const std::shared_ptr<Storage>& storage) {
     // This step, or one still waiting for its statistics, may have used it.
     if (storage->weak.expired() && std::max(storage->last_use, storage->last_write) < serial)

@@ -67,6 +67,7 @@ DenseReplayer* TrueValues::replayer_of(ShadowTaint& taint) {
     return nullptr;
   const ShadowTaint::DeferredReplay& how = *taint.deferred;
   DenseReplayer::Operands operands{{}, how.carried ? how.carried->error : HUGE_VAL};
+  if (!how.signs.need_replay() && !how.signs.flushed_scalar) operands.sound_above = how.signs.coarse;
   for (const auto& operand : how.operands) {
     DenseReplayer::Truth& truth = operands.truths.emplace_back();
     if (operand) truth = [this, operand](auto&... which) { return of(*operand, which...); };
