@@ -53,13 +53,16 @@ Estimate DenseReplayer::multiply(const Selection& rows, bool corrected) {
   if (!operands_.sound_above || operands_.truths[split_.product.value().left + 1] ||
       !given.defined() || has_non_finite(output))
     return sum_terms(rows, terms, {});
-  const at::Tensor actual =
-      in_fp64(block_in(output, split_.output, rows).read(given)).reshape({rows.count, -1});
-  const at::Tensor small = actual.abs().amin(0).le(*operands_.sound_above).nonzero().flatten();
-  if (small.numel() * kSparse > actual.size(1)) return sum_terms(rows, terms, {});
-  Estimate sum = corrected ? sum_terms(rows, Terms::errors, {}) : Estimate{at::zeros_like(actual)};
-  sum.values.add_(actual);
-  if (small.numel() > 0) sum.values.index_copy_(1, small, sum_terms(rows, terms, small).values);
+  const Block block = block_in(output, split_.output, rows);
+  if (wide_rows_.first != block) {
+    const at::Tensor actual = in_fp64(block.read(given)).reshape({rows.count, -1});
+    const at::Tensor small = actual.abs().amin(0).le(*operands_.sound_above).nonzero().flatten();
+    if (small.numel() * kSparse > actual.size(1)) return sum_terms(rows, terms, {});
+    wide_rows_ = {block, small.numel() == 0 ? actual : actual.index_copy(1, small, sum_terms(rows, Terms::actual_values, small).values)};
+  }
+  if (!corrected) return {wide_rows_.second};
+  Estimate sum = sum_terms(rows, Terms::errors, {});
+  sum.values.add_(wide_rows_.second);
   return sum;
 }
 

@@ -82,6 +82,8 @@ class DenseReplayer {
   int64_t tile_;
   Operands operands_;
   std::vector<std::pair<int64_t, Estimate>> shared_;  // for each input, of the latest group
+  // The latest rows of a matmul, as the operands that it had give them.
+  std::pair<std::optional<Block>, at::Tensor> wide_rows_;
   // The stretch of the output's storage that was worked out last.
   int64_t begin_ = 0;
   Estimate stretch_;
