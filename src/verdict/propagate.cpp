@@ -10,6 +10,8 @@ namespace {
 
 using Form = StatsTaint::Form;
 
+constexpr int64_t kPatchBytes = 16;
+
 /// Memory that the program has lent may be gone once the op has returned. A package's weights
 /// last as long as their storages.
 bool holds_its_memory(const Step& step) {
@@ -473,6 +475,9 @@ bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts
     adopt_bound(taint, found->bound);
     return true;
   }
+  // Its replay would now be dropped, so its true values last only as patches.
+  if (taint.depth >= kMostReworked && output_.numel * kPatchBytes <= context_.budget.patches.room() / 2)
+    return false;
   taint.replay_at(found->worst, /*all=*/false, open);
   if (taint.harm < found->most) return false;
   taint.bound = found->bound;
