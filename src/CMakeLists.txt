@@ -44,7 +44,7 @@ add_library(halfwatch_core OBJECT
   shadow/part_call.cpp shadow/replay.cpp shadow/replayer.cpp
   verdict/analyzer.cpp verdict/detect.cpp verdict/fix_trial.cpp verdict/observed.cpp
   verdict/operands.cpp verdict/origins.cpp verdict/propagate.cpp verdict/shadow_taint.cpp
-  verdict/row_bounds.cpp verdict/stats_taint.cpp verdict/survey.cpp verdict/taint_table.cpp
+  verdict/rework.cpp verdict/row_bounds.cpp verdict/stats_taint.cpp verdict/survey.cpp verdict/taint_table.cpp
   verdict/thrown.cpp verdict/true_values.cpp
   watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/fast_path.cpp watch/intake.cpp watch/monitor.cpp
   watch/pipeline.cpp watch/report_builder.cpp watch/scatter.cpp watch/session.cpp watch/writes.cpp

@@ -151,7 +151,8 @@ void add_move_family(OpTable& table) {
   table.add("where masked_fill", kReplaces | kExact | kPointwise, Move());
   table.add("masked_scatter index_fill slice_scatter select_scatter fill_diagonal",
             kReplaces | kExact, Move());
-  table.add("index_copy index_put _index_put_impl scatter", kReplaces | kExact | kScatters, Move());
+  table.add("index_copy index_put _index_put_impl", kReplaces | kExact | kScatters, Move());
+  table.add("scatter", kReplaces | kExact | kScatters, Move(along_dim));
   table.add("tril triu", kReplaces | kExact, Move(moved, /*fills=*/true));
 
   table.add("zeros ones eye zero zeros_like ones_like new_zeros new_ones", kExact,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "scan/tensor.h"
+#include "verdict/rework.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -79,6 +80,7 @@ void drop_unmet(const Context& context, TaintedOperand& operand, Uses& uses) {
   }
   auto& taint = operand.shadow;
   if (!taint) return;
+  if (is_overdue(*taint)) work_out_overdue(*taint);
   operand.sources = taint->sources_in(&input);
   if (c10::toRealValueType(taint->dtype) !=
       c10::toRealValueType(input.dtype)) {  // its bits are read as they are

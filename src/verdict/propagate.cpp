@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "scan/tensor.h"
+#include "verdict/rework.h"
 #include "verdict/survey.h"
 
 namespace halfwatch::detail {
@@ -488,6 +489,7 @@ bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts
 /// `for_good` if it cannot be put off, so that it must leave patches.
 void Propagation::settle_by_replay(ShadowTaint& taint, bool for_good) {
   const Signs& signs = taint.deferred->signs;
+  work_out_overdue(taint);
   std::optional<Parts> suspects;
   const bool dense = !for_good && is_dense(taint, suspects);
   try {

@@ -50,6 +50,11 @@ void ShadowTaint::mark(Marks off) {
   marks_charge_.emplace(budget_.patches, &marks, marks->bytes());
 }
 
+bool ShadowTaint::is_loose() const {
+  return !complete && !measured && harm == Harm::none && deferred && !deferred->overdue_once &&
+         !deferred->candidates.empty() && bound.error > coarse_limit(limits(Format::fp16));
+}
+
 Magnitudes ShadowTaint::where() const {
   return stand_in != 0 || std::isinf(bound.error) ? Magnitudes::from(stand_in != 0 ? HUGE_VAL : 0)
                                                   : Magnitudes::up_to(bound.small);
@@ -463,6 +468,7 @@ void ShadowTaint::pull(std::span<const int64_t> offsets, std::span<const double>
   Parts waiting = *std::exchange(deferred->waiting, std::nullopt);
   replay(parts_of, std::span<const int64_t>(wanted));
   deferred->waiting = std::move(waiting);
+  deferred->reworked += kDenseShare * std::ssize(wanted) * (count / parts_of.parts());
   trace_sources(parts_of);
 }
 

@@ -93,6 +93,9 @@ class ShadowTaint : public Taint {
     std::optional<Parts> unexplained{};  // the parts with Inf or NaN that read none
     std::optional<Parts> waiting{};
     int pulls = 0;
+    int64_t reworked = 0;   // what its readers have spent on it, in elements of a dense replay
+    int64_t found_off = 0;  // and how many of those were off
+    bool overdue_once = false;
     c10::SmallVector<std::pair<double, double>, 3> corrections{};  // to each operand, and its size
   };
 
@@ -125,6 +128,8 @@ class ShadowTaint : public Taint {
 
   /// Puts the true values in place of `values`. Returns whether any differ.
   bool correct(std::span<const int64_t> offsets, std::span<double> values);
+  /// Whether its bound has grown from its operands', and no replay has measured it.
+  [[nodiscard]] bool is_loose() const;
   /// At most so many elements are off.
   [[nodiscard]] double count() const { return complete ? patches_.size() : HUGE_VAL; }
   /// Only elements of these magnitudes can be off.

@@ -4,7 +4,6 @@
 #include <ATen/TensorUtils.h>
 #include <ATen/ops/full_like.h>
 
-#include "core/no_hook.h"
 #include "scan/tensor.h"
 #include "shadow/replay.h"
 #include "verdict/row_bounds.h"
@@ -403,34 +402,6 @@ std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& sus
     return std::nullopt;
   }
   return found;
-}
-
-void work_out_for_good(ShadowTaint& taint) {
-  if (taint.complete || taint.marks || !taint.deferred || taint.harm > Harm::none) return;
-  const NoHookGuard no_hook;
-  const Step& step = *taint.deferred->step;
-  std::optional<Parts> suspects;
-  try {
-    if (!is_dense(taint, suspects)) {
-      const Bound bound = taint.bound;
-      taint.replay_all(nullptr, suspects);
-      if (!taint.complete) taint.bound = bound;
-      if (taint.complete) return;
-    }
-  } catch (const NoReplay& failure) {
-    if (failure.why == Obstacle::interrupted) return;
-  }
-  if (!(step.backward || step.differentiated)) return;
-  try {
-    std::optional<Survey> found = survey(taint, suspects, /*with_marks=*/true);
-    if (!found) return;
-    if (found->all && found->most == Harm::none) return taint.adopt(*found->all, nullptr);
-    taint.bound = {std::min(taint.bound.error, found->bound.error),
-                   std::min(taint.bound.small, found->bound.small)};
-    if (found->marks) taint.mark(std::move(*found->marks));
-  } catch (const NoReplay&) {
-    return;  // the bound still holds
-  }
 }
 
 bool mark_disorder(ShadowTaint& taint) {

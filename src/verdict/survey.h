@@ -28,10 +28,6 @@ bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects);
 std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& suspects,
                              bool with_marks);
 
-/// Before the taint's replay loses its operands: works out its patches if they are few, and else
-/// its marks.
-void work_out_for_good(ShadowTaint& taint);
-
 /// For the indices of a large sort: marks the places that flushed values have, if a replay of one
 /// row shows that they are out of order.
 bool mark_disorder(ShadowTaint& taint);

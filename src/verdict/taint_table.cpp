@@ -1,7 +1,7 @@
 #include "verdict/taint_table.h"
 
 #include "core/no_hook.h"
-#include "verdict/survey.h"
+#include "verdict/rework.h"
 
 namespace halfwatch::detail {
 

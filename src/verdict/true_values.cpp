@@ -132,7 +132,13 @@ Estimate TrueValues::work_out(ShadowTaint& taint, const Block& block, const at::
   }
   if (!dense && !dense_first) dense = by_dense_replay(taint, block);
   if (!dense) return {actual, doubtful.mul_(std::min(taint.bound.error, kWideLimit))};
-  return c10::isFloatingType(taint.dtype) ? merged(taint, actual, doubtful, *dense) : *dense;
+  if (!c10::isFloatingType(taint.dtype)) return *dense;
+  Estimate values = merged(taint, actual, doubtful, *dense);
+  if (taint.is_loose()) {
+    taint.deferred->reworked += actual.numel();
+    taint.deferred->found_off += values.values.sub(actual).ne_(0).sum().item<int64_t>();
+  }
+  return values;
 }
 
 }  // namespace halfwatch::detail

@@ -1,0 +1,71 @@
+#include "verdict/rework.h"
+
+#include <unordered_set>
+
+#include "core/no_hook.h"
+#include "verdict/survey.h"
+
+namespace halfwatch::detail {
+namespace {
+
+enum class IfDense : uint8_t { leave, measure, mark };
+
+void work_out(ShadowTaint& taint, IfDense if_dense) {
+  if (taint.complete || taint.marks || !taint.deferred || taint.harm > Harm::none) return;
+  const NoHookGuard no_hook;
+  std::optional<Parts> suspects;
+  try {
+    if (!is_dense(taint, suspects)) {
+      const Bound bound = taint.bound;
+      taint.replay_all(nullptr, suspects);
+      if (taint.complete) return;
+      taint.bound = bound;
+    }
+  } catch (const NoReplay& failure) {
+    if (failure.why == Obstacle::interrupted) return;
+  }
+  if (if_dense == IfDense::leave) return;
+  try {
+    std::optional<Survey> found = survey(taint, suspects, if_dense == IfDense::mark);
+    if (!found) return;
+    if (found->all && found->most == Harm::none) return taint.adopt(*found->all, nullptr);
+    taint.bound = {std::min(taint.bound.error, found->bound.error),
+                   std::min(taint.bound.small, found->bound.small)};
+    if (found->marks) taint.mark(std::move(*found->marks));
+  } catch (const NoReplay&) {
+    return;  // the bound still holds
+  }
+}
+
+void work_out_overdue(ShadowTaint& taint, std::unordered_set<const ShadowTaint*>& seen) {
+  if (taint.complete || !taint.deferred || !seen.insert(&taint).second) return;
+  for (const auto& operand : taint.deferred->operands) {
+    if (operand) work_out_overdue(*operand, seen);
+  }
+  if (!is_overdue(taint)) return;
+  taint.deferred->overdue_once = true;
+  work_out(taint, IfDense::measure);
+  if (taint.complete) taint.deferred.reset();
+}
+
+}  // namespace
+
+void work_out_for_good(ShadowTaint& taint) {
+  if (!taint.deferred) return;
+  const Step& step = *taint.deferred->step;
+  work_out(taint, step.backward || step.differentiated ? IfDense::mark : IfDense::leave);
+}
+
+bool is_overdue(const ShadowTaint& taint) {
+  if (!taint.is_loose()) return false;
+  const ShadowTaint::DeferredReplay& how = *taint.deferred;
+  return how.reworked >= how.step->outputs[how.output].numel &&
+         how.found_off * kDenseShare <= how.reworked;
+}
+
+void work_out_overdue(ShadowTaint& taint) {
+  std::unordered_set<const ShadowTaint*> seen;
+  work_out_overdue(taint, seen);
+}
+
+}  // namespace halfwatch::detail

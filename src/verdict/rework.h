@@ -1,0 +1,20 @@
+#pragma once
+
+// Deferred replays that are run to their end: because they are about to lose their operands, or
+// because their readers have paid for as much already.
+
+#include "verdict/shadow_taint.h"
+
+namespace halfwatch::detail {
+
+/// Works out its patches if they are few, and else in training its marks.
+void work_out_for_good(ShadowTaint& taint);
+
+/// Whether replays have asked for as many of its true values as it has, and found few that are off.
+bool is_overdue(const ShadowTaint& taint);
+
+/// Measures each such taint among this one and those that it waits for, the oldest first. A loose
+/// bound in a residual stream would otherwise have every later op replay all the ops before it.
+void work_out_overdue(ShadowTaint& taint);
+
+}  // namespace halfwatch::detail
