@@ -18,12 +18,15 @@ at::ScalarType working_dtype(const Step& step, const Value& output) {
   return at::kFloat;
 }
 
-/// The corrections, each followed by `change(input, held, truth)` of every value.
+/// The corrections, each followed by `change(input, held, truth)` of every value. An input
+/// that has none is left alone unless it is `wanted`, since to go through a weight takes long.
 template <class Change>
-Corrections changed(const Step& step, Replayer::Correct correct, Change change) {
+Corrections changed(const Step& step, Replayer::Correct correct, Change change,
+                    bool (*wanted)(const Value&) = nullptr) {
   Corrections all(step.inputs.size());
   for (const Value& input : step.float_inputs()) {
     const size_t i = &input - step.inputs.data();
+    if ((correct.empty() || !correct[i]) && (wanted == nullptr || !wanted(input))) continue;
     all[i] = [&input, change, first = correct.empty() ? nullptr : correct[i]](auto offsets,
                                                                               auto values) mutable {
       const std::vector<double> held(values.begin(), values.end());
@@ -117,7 +120,7 @@ Trial try_fixes(Replayer& replayer, const Step& step, const Value& output, const
       return is_gradient(input) ? factor * value : value;
     };
     if (peak(stats_of(output)) * factor <= format.max &&
-        agrees(replayer.run_in(dtype, parts, changed(step, correct, scaled)), factor))
+        agrees(replayer.run_in(dtype, parts, changed(step, correct, scaled, is_gradient)), factor))
       trial.loss_scale = factor;
   }
   return trial;
@@ -127,7 +130,7 @@ double try_finite_mask(Replayer& replayer, const Step& step, const Value& output
   const auto finite = [](double x) { return std::isinf(x) ? std::copysign(kUsualMask, x) : x; };
   const auto values = replayer.run_in(
       working_dtype(step, output), {&part, 1},
-      changed(step, {}, [&](const Value&, double held, double) { return finite(held); }), finite);
+      changed(step, {}, [&](const Value&, double held, double) { return finite(held); }, [](const Value&) { return true; }), finite);
   const bool works =
       !values.empty() && std::ranges::all_of(values, [](double x) { return std::isfinite(x); });
   return works ? -kUsualMask : 0;

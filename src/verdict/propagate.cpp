@@ -454,7 +454,7 @@ bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts
   int64_t bytes = 0;
   for (const Value& input : step_.inputs) bytes += input.numel * c10::elementSize(input.dtype);
   // If the operands are too large to keep, there will be no second replay.
-  std::optional<Survey> found = survey(taint, suspects, bytes > context_.budget.patches.room());
+  std::optional<Survey> found = survey(taint, suspects, bytes > context_.budget.patches.room() && (step_.backward || step_.differentiated));
   if (!found) return false;
   const auto open = [&](ShadowTaint::Own which, const Source& source) {
     return open_own(deferred.signs, which, &source);

@@ -53,7 +53,9 @@ void work_out_overdue(ShadowTaint& taint, std::unordered_set<const ShadowTaint*>
 void work_out_for_good(ShadowTaint& taint) {
   if (!taint.deferred) return;
   const Step& step = *taint.deferred->step;
-  work_out(taint, step.backward || step.differentiated ? IfDense::mark : IfDense::leave);
+  // Only a backward pass makes more of a fresh flush than its bound can settle.
+  const bool marks = step.backward || step.differentiated || taint.is_loose();
+  work_out(taint, marks ? IfDense::mark : IfDense::leave);
 }
 
 bool is_overdue(const ShadowTaint& taint) {

@@ -7,7 +7,7 @@
 
 namespace halfwatch::detail {
 
-/// Works out its patches if they are few, and else in training its marks.
+/// Works out its patches if they are few, and else its marks, if its bound may not do.
 void work_out_for_good(ShadowTaint& taint);
 
 /// Whether replays have asked for as many of its true values as it has, and found few that are off.

@@ -51,8 +51,9 @@ void ShadowTaint::mark(Marks off) {
 }
 
 bool ShadowTaint::is_loose() const {
+  constexpr double kGrown = 32;
   return !complete && !measured && harm == Harm::none && deferred && !deferred->overdue_once &&
-         !deferred->candidates.empty() && bound.error > coarse_limit(limits(Format::fp16));
+         !deferred->candidates.empty() && provenance && bound.error > kGrown * flush_limit(*provenance->diagnosis.format);
 }
 
 Magnitudes ShadowTaint::where() const {

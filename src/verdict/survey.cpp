@@ -17,6 +17,7 @@ using Deferred = ShadowTaint::DeferredReplay;
 /// Stands for an infinite error, which would turn into NaN when it is multiplied by a flag.
 constexpr double kEndless = 1e300;
 constexpr int64_t kFewOff = int64_t{1} << 15;
+constexpr int64_t kWeightsForAPatch = 128;
 constexpr int64_t kManyOff = int64_t{1} << 20;
 constexpr int64_t kMillions = int64_t{1} << 22;
 
@@ -64,6 +65,9 @@ class Surveyor {
     rounds_inside_ = !(how.step->op->maps_elements() || replayer.split().product) ||
                      std::ranges::any_of(how.step->float_inputs(), narrowed) ||
                      c10::elementSize(output_.dtype) == 1;
+    // Patches spare later ops another reading of the weight.
+    if (const auto& product = replayer.split().product)
+      few_ = std::max(few_, how.step->inputs[product->left + 1].numel / kWeightsForAPatch);
     if (signs_.format == nullptr) return;
     floor_ = std::max(signs_.floor, error_floor(*signs_.format));
     harmless_ = std::min(floor_, kTolerance * signs_.peak);
@@ -146,7 +150,7 @@ class Surveyor {
     const at::Tensor most = errors.add(own_.error).where(shows, on_small);
     // If many rows are off, there will be no patches, and a bound that leaves some room will do.
     at::Tensor open = most.gt(0);
-    if (!survey_.marks && elements(open) > kFewOff) {
+    if (!survey_.marks && elements(open) > few_) {
       open = most.gt(harmless_ / 2);
       if (elements(shows) <= kManyOff) open.logical_or_(shows);
       // In a backward pass, a bound on zeros that are exact would grow with every layer.
@@ -260,7 +264,7 @@ class Surveyor {
   void note_places(Tile& tile, const at::Tensor& off) {
     auto& all = survey_.all;
     if (all && (tile.truth.slack.defined() ||
-                std::ssize(all->offsets) + off.sum().item<int64_t>() > kFewOff))
+                std::ssize(all->offsets) + off.sum().item<int64_t>() > few_))
       all.reset();
     if (survey_.marks && !note_marks(tile, off)) survey_.marks.reset();
     if (!all) return;
@@ -328,6 +332,7 @@ class Surveyor {
   Bound own_;
   bool follows_non_finite_;
   bool rounds_inside_ = false;  // by more than the last step of each element
+  int64_t few_ = kFewOff;  // so many elements that are off become patches
   double floor_ = 0;
   double harmless_ = 0;  // no smaller error makes an element wrong
   bool decided_ = true;
@@ -391,9 +396,7 @@ std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& sus
   if (replayer == nullptr) return std::nullopt;
   const Value& output = how.step->outputs[how.output];
   Survey found;
-  // Only a backward pass makes more of a flush than its bound can settle.
-  if (with_marks && (how.step->backward || how.step->differentiated) &&
-      replayer->in_memory_order()) {
+  if (with_marks && replayer->in_memory_order()) {
     found.marks.emplace(output.numel, taint.budget().patches.room() * 2 / 3, output.device);
   }
   try {

@@ -56,6 +56,25 @@ Estimate merged(const ShadowTaint& taint, const at::Tensor& actual, const at::Te
   return {actual.lerp(truth, better_than_bound), slack.clamp_max_(taint.bound.error)};
 }
 
+/// Whether it is where gradients were flushed, and no fix has been tried on them.
+bool lacks_a_trial(const ShadowTaint& taint) {
+  const ShadowTaint::DeferredReplay& how = *taint.deferred;
+  return how.step->backward && how.signs.flushes && how.step->op->maps_elements() &&
+         !how.waiting && !taint.surveyed && taint.provenance->record.index == how.step->index;
+}
+
+/// Fixes are tried on patches, which the ops that follow may never ask for.
+void try_the_worst(ShadowTaint& taint, const Block& block, const at::Tensor& actual,
+                   const at::Tensor& truth) {
+  const at::Tensor errors = truth.sub(actual).abs_();
+  const auto worst = errors.amax().item<double>();
+  if (!(worst > 0)) return;
+  const at::Tensor place = errors.argmax();
+  const auto offset = block.offsets(actual.device()).take(place).item<int64_t>();
+  auto value = actual.take(place).item<double>();
+  succeeds([&] { taint.correct({&offset, 1}, {&value, 1}); });
+}
+
 }  // namespace
 
 DenseReplayer* TrueValues::replayer_of(ShadowTaint& taint) {
@@ -134,6 +153,7 @@ Estimate TrueValues::work_out(ShadowTaint& taint, const Block& block, const at::
   if (!dense) return {actual, doubtful.mul_(std::min(taint.bound.error, kWideLimit))};
   if (!c10::isFloatingType(taint.dtype)) return *dense;
   Estimate values = merged(taint, actual, doubtful, *dense);
+  if (lacks_a_trial(taint)) try_the_worst(taint, block, actual, values.values);
   if (taint.is_loose()) {
     taint.deferred->reworked += actual.numel();
     taint.deferred->found_off += values.values.sub(actual).ne_(0).sum().item<int64_t>();
