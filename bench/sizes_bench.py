@@ -30,8 +30,8 @@ TEXT = (
 )
 
 
-def tokens(count: int) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
+def tokens(count: int, name: str = GPT2) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     return tokenizer(TEXT * 40, return_tensors="pt").input_ids[:, :count]
 
 
@@ -65,6 +65,12 @@ def experts() -> Work:
 def eager_attention() -> Work:
     model = transformers.AutoModel.from_pretrained(GPT2, attn_implementation="eager")
     return inference(model, tokens(1024))
+
+
+def llama() -> Work:
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
+    return inference(model, tokens(512, name))
 
 
 def sampler() -> Work:
@@ -111,6 +117,7 @@ ROWS: dict[str, Callable[[], Work]] = {
     "ResNet-50, pretrained": resnet,
     "A mixture of 32 experts, 256 tokens": experts,
     "distilgpt2 with eager attention, 1,024 tokens": eager_attention,
+    "SmolLM2-135M with eager attention, 512 tokens": llama,
     "A top-p sampler, 16 x 128,256": sampler,
     "distilgpt2, backward in fp16, 64 tokens": backward,
     "distilgpt2, an AdamW step under fp16 autocast": functools.partial(training, torch.float16),

@@ -1,5 +1,7 @@
 // Norms, and other kernels of which it is known only that they compute in fp32.
 
+#include <c10/util/accumulate.h>
+
 #include "core/thresholds.h"
 #include "ops/table.h"
 
@@ -13,7 +15,7 @@ class Norm final : public Kernel {
   [[nodiscard]] Range output(const OpCall& call) const override {
     Range result = Kernel::output(call);
     if (call.errs_only_in(0) && call.output.position == 0)
-      result.error = call.range(0).error * largest_gain(call);
+      result.error = call.op.find("normalized_shape") ? error_by_rows(call) : call.range(0).error * largest_gain(call);
     return result;
   }
 
@@ -45,6 +47,16 @@ class Norm final : public Kernel {
   }
 
  private:
+  /// A row is stretched by no more than one over the root of the epsilon. So loose a bound would
+  /// cost later ops more than a replay does now, unless the error is far below any that matters.
+  static double error_by_rows(const OpCall& call) {
+    const std::vector<int64_t> row = call.argument("normalized_shape").toIntVector();
+    const double epsilon = number_in(call.argument("eps")).value_or(0);
+    const double error = call.range(0).error * std::sqrt(c10::multiply_integers(row) / epsilon);
+    const double floor = error_floor(limits(Format::fp32));
+    return error <= floor ? error * call.named("weight", 1).peak() : HUGE_VAL;
+  }
+
   /// By running averages, each channel is only scaled and shifted. Infinite for other norms.
   static double largest_gain(const OpCall& call) {
     const auto tensor = [&](std::string_view name) {

@@ -51,7 +51,7 @@ void ShadowTaint::mark(Marks off) {
 }
 
 bool ShadowTaint::is_loose() const {
-  constexpr double kGrown = 32;
+  constexpr double kGrown = 4;
   return !complete && !measured && harm == Harm::none && deferred && !deferred->overdue_once &&
          !deferred->candidates.empty() && provenance && bound.error > kGrown * flush_limit(*provenance->diagnosis.format);
 }

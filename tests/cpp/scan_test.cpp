@@ -125,6 +125,22 @@ TEST_P(Scan, StretchesOfDifferentRangesInAnyOrder) {
   }
 }
 
+TEST_P(Scan, OddValuesInEachStreamOfALongRun) {
+  at::manual_seed(5);
+  std::mt19937 random(5);
+  for (const at::ScalarType dtype : kDtypes) {
+    // Two threads each get whole stretches, and something before and after them.
+    const int64_t count = (int64_t{9} << 19) / static_cast<int64_t>(c10::elementSize(dtype)) + 77;
+    const at::Tensor x = at::rand({count}) + 1;
+    x.slice(0, count / 2, count * 3 / 4, 3).zero_();
+    const at::Tensor narrow = x.to(dtype).to(device()).slice(0, 3);
+    const at::Tensor odd = at::tensor({0.0, 100.0, -0.5, 0.03125, kInf, -kInf, std::nan("")});
+    for (int64_t i = 0; i < 70; ++i)
+      narrow[static_cast<int64_t>(random() % narrow.numel())] = odd[i < 7 ? i : i % 2 * 6].to(dtype);
+    ASSERT_EQ(stats(narrow), reference_stats(narrow)) << dtype;
+  }
+}
+
 TEST_P(Scan, RandomBitsInRandomLayouts) {
   at::manual_seed(1);
   std::mt19937 random(1);

@@ -86,6 +86,88 @@ def test_one_quiet_row_among_loud_ones_is_judged_by_itself(mode, side, row):
     expect(product, "underflow", "to")
 
 
+@pytest.mark.parametrize("linear", [False, True])
+@pytest.mark.parametrize("column", [0, 1300, 2047])
+def test_a_few_errors_meet_their_own_slices_of_the_weight(mode, linear, column):
+    x, weight, bias = torch.randn(64, 2048), torch.randn(2048, 96), torch.zeros(96)
+    x[9] = x[9].sign() * 1e-4
+    x[:, column] = 0
+    x[9, column] = 2e-8
+    weight[:, 5] = 0
+
+    def product():
+        narrow = x.half().float()
+        if linear:
+            return F.linear(narrow, weight.T.contiguous(), bias)
+        return torch.addmm(bias, narrow, weight, beta=2, alpha=0.5)
+
+    weight[column - 1, 40] = 1
+    weight[column, 40] = 1e4
+    expect(product)
+    weight[column, 40] = 1e7
+    expect(product, "underflow", "to")
+
+
+def test_a_dense_flush_of_gradients_is_offered_a_loss_scale(mode):
+    hidden, head = torch.randn(64, 96, requires_grad=True), torch.randn(96, 4000)
+    incoming = torch.randn(64, 4000) * 3e-8
+
+    def gradient():
+        logits = (hidden @ head).half().float()
+        return torch.autograd.grad((logits * incoming).sum(), hidden)[0] * 1e4
+
+    assert "scale the loss up" in str(expect(gradient, "underflow", "to").first)
+
+
+def test_a_flush_that_is_twice_wrong_for_a_moment_has_not_stayed_wrong(mode):
+    x = torch.full((4, 8), 2e-8)
+    x[0] = 1
+
+    def run(lasting):
+        narrow, total = x.half().float(), torch.ones(4, 8)
+        for _ in range(2):
+            wrong = (narrow + 1e-8) * 1e6
+            for _ in range(70 if lasting else 1):
+                wrong = -wrong
+            total = total + wrong * 1e-6
+            for _ in range(70):
+                total = -total
+        return total
+
+    expect(lambda: run(lasting=True), "underflow", "to")
+    expect(lambda: run(lasting=False))
+
+
+def test_a_long_trail_of_tiny_dense_values_keeps_its_true_values(mode):
+    x = noise(2, 8, 64, 64, std=1e-4)
+
+    def run(gain):
+        y = x * 1e-4
+        for _ in range(8):
+            y = y * 0.9
+        return F.adaptive_avg_pool2d(y.abs(), 1).float() * gain + 1
+
+    expect(lambda: run(1))
+    expect(lambda: run(1e9), "underflow", "mul")
+
+
+def test_a_loose_bound_that_is_measured_later_loses_no_true_value(mode):
+    x, weight, inner = noise(256, 128), noise(512, 128), noise(256, 512, std=0.2)
+    weight[0, 0], inner[:, 0], x[0, 0] = 3000, 0, 3000
+    inner[9, 0], inner[9, 1:], x[9, 0] = 1.5e-4, 0, 0
+
+    def stream(gain):
+        hidden = x + (inner * inner) @ weight
+        for _ in range(6):
+            wide = hidden.float()
+            normal = wide * wide.pow(2).mean(-1, keepdim=True).rsqrt()
+            hidden = hidden + normal.half() * 0.1
+        return hidden[9, :1].float() * gain + 1
+
+    expect(lambda: stream(1))
+    expect(lambda: stream(1e4), "underflow", "mul")
+
+
 def test_dead_channels_are_judged_by_their_own_gain(mode):
     x, scale = noise(1, 8, 64, 64), torch.ones(8, 1, 1).half()
     x[:, 3] *= 1e-4
@@ -170,6 +252,36 @@ def test_true_values_that_are_too_large_to_keep_are_not_taken_for_sound(lost):
 
     expect(lambda: run(1e-3)[:300] * 1, replay_bytes=2 * MIB)
     assert not halfwatch.run(lambda: run(100.0), replay_bytes=2 * MIB)[1].ok
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
+def test_a_sum_of_outer_products_is_settled_though_they_are_too_large_to_keep(dtype):
+    x, decay = torch.randn(8, 64, 64).to(dtype), torch.rand(8, 64, 64, 64)
+    x[:, 50:] = 0  # padding
+    x[:, 3, 5] = -19
+
+    def run():
+        keys = F.normalize(F.silu(x).float(), dim=-1, eps=1e-3)
+        scores = (keys[:, :, None] * keys[:, None] * decay).sum(-1).tril(-1)
+        for i in range(1, 24):
+            row, before = scores[:, i, :i].clone(), scores[:, :i, :i].clone()
+            scores[:, i, :i] = row + (row[..., None] * before).sum(-2)
+        return F.layer_norm(scores, (64,))
+
+    expect(run, replay_bytes=4 * MIB)
+
+
+@pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
+def test_a_norm_bounds_lost_flushes_only_by_its_epsilon(norm):
+    x = torch.randn(512, 2048)
+
+    def run(lost, dtype, eps):
+        x[:, ::2] = x[7] = lost
+        x[7, 0] = lost - 1
+        return norm((x * 1).exp().to(dtype)[:8].float() * 1, (2048,), eps=eps)
+
+    expect(lambda: run(-200, torch.float, 1e-5), replay_bytes=2 * MIB)
+    assert not halfwatch.run(lambda: run(-18, torch.half, 1e-20), replay_bytes=2 * MIB)[1].ok
 
 
 @pytest.mark.parametrize("masking", ["none", "causal", "mask", "shared keys"])
