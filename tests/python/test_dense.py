@@ -154,7 +154,7 @@ def test_a_long_trail_of_tiny_dense_values_keeps_its_true_values(mode):
 def test_a_loose_bound_that_is_measured_later_loses_no_true_value(mode):
     x, weight, inner = noise(256, 128), noise(512, 128), noise(256, 512, std=0.2)
     weight[0, 0], inner[:, 0], x[0, 0] = 3000, 0, 3000
-    inner[9, 0], inner[9, 1:], x[9, 0] = 1.5e-4, 0, 0
+    inner[9, 0], weight[1:, 0], x[9, 0] = 1.5e-4, 0, 0
 
     def stream(gain):
         hidden = x + (inner * inner) @ weight
