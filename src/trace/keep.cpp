@@ -50,6 +50,25 @@ void for_each_value(Step& step, const Fn& fn) {
   for (Value& output : step.outputs) fn(output);
 }
 
+/// Whether the step's output has each element of its operand's storage, exactly and in its place.
+bool widens_all(const Step& step) {
+  if (!step.op->is(kCasts) || step.inputs.size() != 1 || step.outputs.size() != 1) return false;
+  const Value& from = step.inputs[0];
+  const Value& to = step.outputs[0];
+  return (from.dtype == at::kHalf || from.dtype == at::kBFloat16) && to.dtype == at::kFloat &&
+         from.whole && to.whole && from.device == to.device && from.shape == to.shape &&
+         from.strides == to.strides && !from.saved.defined();
+}
+
+/// For memory that is gone: its elements in the output of the cast that last read it.
+at::Tensor widened(const Value& value) {
+  const StepPtr cast = value.storage->widened_by.lock();
+  if (!cast || overwritten(*cast, cast->inputs[0]) || value.dtype != cast->inputs[0].dtype) return {};
+  const at::Tensor all = intact(*cast, cast->outputs[0]);
+  return all.defined() ? over(all.storage(), at::kFloat, value.shape, value.strides, value.offset)
+                       : all;
+}
+
 void enlist(const StepPtr& step, Storage& storage) {
   auto& keepers = storage.keepers;
   if (keepers.size() == keepers.capacity() && !keepers.empty()) {
@@ -94,6 +113,9 @@ void keep(const StepPtr& kept_step, Budget& budget, Until until) {
   step.kept = std::move(kept);
   step.results = {};
   step.frame = nullptr;
+  // Under autocast, the narrow gradients of all the weights would otherwise stay alive.
+  const bool stands_in = until == Until::replayed && step.backward && widens_all(step);
+  if (stands_in) step.inputs[0].storage->widened_by = kept_step;
   for_each_value(step, [&](Value& value) {
     const at::Tensor tensor = std::move(value.tensor);
     c10::Storage memory = std::move(value.held);
@@ -108,7 +130,7 @@ void keep(const StepPtr& kept_step, Budget& budget, Until until) {
     }
     enlist(kept_step, *value.storage);
     if (!memory || overwritten(step, value) || (value.output && until == Until::replayed) ||
-        value.storage->weight != nullptr) {
+        value.storage->weight != nullptr || stands_in) {
       return;
     }
     const bool lasts = !short_lived(step, *value.storage);
@@ -207,9 +229,9 @@ at::Tensor intact(const Step& step, const Value& value) {
   if (value.counter.enabled() && value.counter.current_version() != value.version) return {};
   if (value.tensor.defined() || !step.kept) return value.tensor;
   c10::Storage memory(value.storage->weak.lock());
+  if (!memory) return widened(value);
   // FSDP shrinks a weight to nothing after its layer, and gives it new memory before the next use.
-  if (!memory ||
-      memory.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() != value.address ||
+  if (memory.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() != value.address ||
       std::cmp_greater(end_of(value), memory.nbytes())) {
     return {};
   }

@@ -48,7 +48,8 @@ StepPtr keeper_to_wait_for(const Storage& storage, const Write& write);
 void save_for_keepers(Storage& storage, const Write& write, int64_t most_bytes,
                       const Value* last = nullptr);
 
-/// A tensor with the elements that the op saw, or an undefined one if they are lost.
+/// A tensor with the elements that the op saw, or an undefined one if they are lost. In a kept step
+/// it may be in fp32, for a narrower value.
 at::Tensor intact(const Step& step, const Value& value);
 
 /// Whether all of them are intact.

@@ -51,9 +51,9 @@ void before_write(Pipeline& watch, Step& step) {
   for (const Value& input : step.inputs) {
     if (const auto& taint = input.storage->shadow_taint) errors += taint->bound.error;
   }
-  const bool shadowed =
-      errors > 0 && !(step.op->is(kAdds) && 4 * bytes > watch.options.replay_bytes &&
-                      errors <= error_floor(limits(Format::fp16)));
+  const bool by_bound = errors > 0 && errors <= error_floor(limits(Format::fp16)) &&
+                        step.op->is(kAdds) && 4 * bytes > watch.options.replay_bytes;
+  const bool shadowed = errors > 0 && !by_bound;
   // While earlier steps wait, the records are not up to date.
   const bool needed = !watch.options.capture_dir.empty() ||
                       (step.replayable() && !step.scattered &&
@@ -74,8 +74,8 @@ void before_write(Pipeline& watch, Step& step) {
     });
   }
   if (watch.analysis != nullptr) watch.analysis->before(step);
-  // Gradients that a scaler checks are results, and their replays of no more use.
-  const bool ends_trails = step.op->is(kChecksGradients) && watch.backlog.empty();
+  // Gradients that a scaler checks are results, and like such a sum's, their replays are of no more use.
+  const bool ends_trails = (step.op->is(kChecksGradients) || (by_bound && !needed)) && watch.backlog.empty();
   for (const Target& target : targets) {
     if (target.storage->keepers.empty()) continue;
     copy_in_order(watch, target.tensor, stream_of(step), [&] {

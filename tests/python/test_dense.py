@@ -322,6 +322,25 @@ def test_a_watch_keeps_no_more_alive_than_its_budget(budget, late):
     assert watch.report.ok, watch.report
 
 
+@pytest.mark.parametrize("accumulated", [False, True])
+def test_a_narrow_gradient_is_replayed_from_its_wide_copy(mode, accumulated):
+    weight, x = torch.zeros(32, 16, requires_grad=True), full(1e-4, 8, 32)
+    x[:, 0] = 1
+    narrow = []
+
+    def gradient(gain):
+        weight.grad = None
+        for _ in range(2 if accumulated else 1):
+            half = weight.half()
+            half.register_hook(lambda g: narrow.append(StorageWeakRef(g.untyped_storage())))
+            (x @ half).backward(full(2e-5, 8, 16))
+        assert mode == "late" or all(memory.expired() for memory in narrow)
+        return weight.grad * gain + 1e-2
+
+    expect(lambda: gradient(1))
+    expect(lambda: gradient(1e7)[1:].clone(), "underflow", "mm")
+
+
 def test_ctrl_c_ends_a_replay_and_reaches_the_program():
     """The signal comes once the op's output is there, so before the end of its replay."""
     program = """
