@@ -15,7 +15,8 @@ class Norm final : public Kernel {
   [[nodiscard]] Range output(const OpCall& call) const override {
     Range result = Kernel::output(call);
     if (call.errs_only_in(0) && call.output.position == 0)
-      result.error = call.op.find("normalized_shape") ? error_by_rows(call) : call.range(0).error * largest_gain(call);
+      result.error = call.op.find("normalized_shape") ? error_by_rows(call)
+                                                      : call.range(0).error * largest_gain(call);
     return result;
   }
 

@@ -38,7 +38,9 @@ class Scan {
   static constexpr T kMagnitude = kSign - 1;
 
   // The loops take four vectors at a time: so far apart, and then so much further on.
-  static HWY_INLINE size_t apart() { return kStreams > 1 ? kStretchBytes / sizeof(T) / kStreams : hn::Lanes(D()); }
+  static HWY_INLINE size_t apart() {
+    return kStreams > 1 ? kStretchBytes / sizeof(T) / kStreams : hn::Lanes(D());
+  }
   static HWY_INLINE size_t step() { return 4 * hn::Lanes(D()) / kStreams; }
 
   static HWY_INLINE V signed_max(V a, V b) {
@@ -311,12 +313,14 @@ class Scan {
 
   /// One core gets more from memory in several streams than in one. It goes backwards, since an op
   /// leaves the end of its output in the cache, and the next op begins at the start.
-  static HWY_NOINLINE void by_stretches(const T* data, size_t count, const Encoding& e, Tally& tally) {
+  static HWY_NOINLINE void by_stretches(const T* data, size_t count, const Encoding& e,
+                                        Tally& tally) {
     constexpr size_t kStretch = kStretchBytes / sizeof(T);
     const size_t head = -reinterpret_cast<uintptr_t>(data) / sizeof(T) % kMaxLanes;
     size_t end = count - (count - head) % kStretch;
     if (end < count) by_blocks(data + end, count - end, e, tally);
-    for (; end > head; end -= kStretch) Scan<T, 4>::by_blocks(data + end - kStretch, kStretch, e, tally);
+    for (; end > head; end -= kStretch)
+      Scan<T, 4>::by_blocks(data + end - kStretch, kStretch, e, tally);
     if (head > 0) by_blocks(data, head, e, tally);
   }
 
@@ -332,7 +336,8 @@ class Scan {
     V least = hn::Not(hn::Zero(d));
     if (count > kBlock / 4 || count % hn::Lanes(d) != 0 || e.minus_zero_nan ||
         !with_zeros<true>(data, count, e, high, low, least, tally)) {
-      return (count * sizeof(T) < 2 * kStretchBytes ? by_blocks : by_stretches)(data, count, e, tally);
+      return (count * sizeof(T) < 2 * kStretchBytes ? by_blocks : by_stretches)(data, count, e,
+                                                                                tally);
     }
     add_range(tally, e, largest_lane(high), largest_lane(low), smallest_of(least));
   }

@@ -58,7 +58,10 @@ Estimate DenseReplayer::multiply(const Selection& rows, bool corrected) {
     const at::Tensor actual = in_fp64(block.read(given)).reshape({rows.count, -1});
     const at::Tensor small = actual.abs().amin(0).le(*operands_.sound_above).nonzero().flatten();
     if (small.numel() * kSparse > actual.size(1)) return sum_terms(rows, terms, {});
-    wide_rows_ = {block, small.numel() == 0 ? actual : actual.index_copy(1, small, sum_terms(rows, Terms::actual_values, small).values)};
+    wide_rows_ = {block, small.numel() == 0
+                             ? actual
+                             : actual.index_copy(
+                                   1, small, sum_terms(rows, Terms::actual_values, small).values)};
   }
   if (!corrected) return {wide_rows_.second};
   Estimate sum = sum_terms(rows, Terms::errors, {});

@@ -63,7 +63,8 @@ bool widens_all(const Step& step) {
 /// For memory that is gone: its elements in the output of the cast that last read it.
 at::Tensor widened(const Value& value) {
   const StepPtr cast = value.storage->widened_by.lock();
-  if (!cast || overwritten(*cast, cast->inputs[0]) || value.dtype != cast->inputs[0].dtype) return {};
+  if (!cast || overwritten(*cast, cast->inputs[0]) || value.dtype != cast->inputs[0].dtype)
+    return {};
   const at::Tensor all = intact(*cast, cast->outputs[0]);
   return all.defined() ? over(all.storage(), at::kFloat, value.shape, value.strides, value.offset)
                        : all;

@@ -112,7 +112,7 @@ struct Storage {
   int64_t made_at = -1;  // by a watched op, unless it has been written in part since, as a cache is
   std::pair<int64_t, int64_t> first_scan{-1, -1};    // the offset and size of the view scanned
   c10::SmallVector<std::weak_ptr<Step>, 3> keepers;  // steps that may yet read what it holds now
-  std::weak_ptr<Step> widened_by;  // a kept cast, whose output stands in once this is gone
+  std::weak_ptr<Step> widened_by;          // a kept cast, whose output stands in once this is gone
   std::pair<int64_t, int64_t> sketches{};  // the stretch of the backlog in which more may be
   const std::string* weight =
       nullptr;                 // its name, if it is lent memory in which a package keeps one

@@ -128,9 +128,12 @@ Trial try_fixes(Replayer& replayer, const Step& step, const Value& output, const
 
 double try_finite_mask(Replayer& replayer, const Step& step, const Value& output, int64_t part) {
   const auto finite = [](double x) { return std::isinf(x) ? std::copysign(kUsualMask, x) : x; };
-  const auto values = replayer.run_in(
-      working_dtype(step, output), {&part, 1},
-      changed(step, {}, [&](const Value&, double held, double) { return finite(held); }, [](const Value&) { return true; }), finite);
+  const auto values =
+      replayer.run_in(working_dtype(step, output), {&part, 1},
+                      changed(
+                          step, {}, [&](const Value&, double held, double) { return finite(held); },
+                          [](const Value&) { return true; }),
+                      finite);
   const bool works =
       !values.empty() && std::ranges::all_of(values, [](double x) { return std::isfinite(x); });
   return works ? -kUsualMask : 0;

@@ -72,8 +72,9 @@ Flow Propagation::run(Signs signs) {
       const Provenance& one = source.provenance;
       const bool worse =
           is_pending(one) && non_finite(stats_) > 0 && !output_.mask && finite_operands;
-      const bool expired = one->state == Origin::State::pending && source.harm > Harm::none &&
-                           step_.index > std::max(one->diagnosis.ending.index, taint.wrong_since) + kLongestPending;
+      const bool expired =
+          one->state == Origin::State::pending && source.harm > Harm::none &&
+          step_.index > std::max(one->diagnosis.ending.index, taint.wrong_since) + kLongestPending;
       if (worse || expired) context_.say(one, Fault{});
       const bool closed = worse || expired || one->closed();
       if (closed) fault = one;
@@ -454,7 +455,9 @@ bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts
   int64_t bytes = 0;
   for (const Value& input : step_.inputs) bytes += input.numel * c10::elementSize(input.dtype);
   // If the operands are too large to keep, there will be no second replay.
-  std::optional<Survey> found = survey(taint, suspects, bytes > context_.budget.patches.room() && (step_.backward || step_.differentiated));
+  std::optional<Survey> found =
+      survey(taint, suspects,
+             bytes > context_.budget.patches.room() && (step_.backward || step_.differentiated));
   if (!found) return false;
   const auto open = [&](ShadowTaint::Own which, const Source& source) {
     return open_own(deferred.signs, which, &source);
@@ -477,7 +480,8 @@ bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts
     return true;
   }
   // Its replay would now be dropped, so its true values last only as patches.
-  if (taint.depth >= kMostReworked && output_.numel * kPatchBytes <= context_.budget.patches.room() / 2)
+  if (taint.depth >= kMostReworked &&
+      output_.numel * kPatchBytes <= context_.budget.patches.room() / 2)
     return false;
   taint.replay_at(found->worst, /*all=*/false, open);
   if (taint.harm < found->most) return false;

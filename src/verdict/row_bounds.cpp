@@ -83,10 +83,12 @@ class RowBounds {
         return summed == 0 ? of : of.narrow(0, first, count);
       };
       const bool by_truth = bound.error > 0 && from_ == RowErrors::true_values;
-      if (by_truth) some(slices.error).add_(replayer_.errors_in(input, rows, first, count).sum(dim));
+      if (by_truth)
+        some(slices.error).add_(replayer_.errors_in(input, rows, first, count).sum(dim));
       if (!needs_sizes && (by_truth || bound.error == 0)) continue;
       const at::Tensor given = all.narrowed(0, first, count).read(replayer_.tensor_of(value));
-      const at::Tensor sizes = given.to(value.dtype == at::kDouble ? at::kDouble : at::kFloat).abs();
+      const at::Tensor sizes =
+          given.to(value.dtype == at::kDouble ? at::kDouble : at::kFloat).abs();
       if (needs_sizes) {
         some(slices.peak).clamp_min_(sizes.amax(dim));
         some(slices.sum).add_(sizes.sum(dim), kRounding);

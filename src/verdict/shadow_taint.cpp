@@ -53,7 +53,8 @@ void ShadowTaint::mark(Marks off) {
 bool ShadowTaint::is_loose() const {
   constexpr double kGrown = 4;
   return !complete && !measured && harm == Harm::none && deferred && !deferred->overdue_once &&
-         !deferred->candidates.empty() && provenance && bound.error > kGrown * flush_limit(*provenance->diagnosis.format);
+         !deferred->candidates.empty() && provenance &&
+         bound.error > kGrown * flush_limit(*provenance->diagnosis.format);
 }
 
 Magnitudes ShadowTaint::where() const {
@@ -444,7 +445,8 @@ void ShadowTaint::pull(std::span<const int64_t> offsets, std::span<const double>
   if (complete) return;
   if (!deferred->waiting || budget_.patches.room() < 0) {
     patches_ = {};
-    // To find the suspects, a GPU's tensors would be copied to the host for the sake of a few parts.
+    // To find the suspects, a GPU's tensors would be copied to the host for the sake of a few
+    // parts.
     const bool any_part = deferred->step->outputs[deferred->output].device != at::kCPU &&
                           deferred->candidates.size() <= 1;
     deferred->waiting = any_part ? Parts(parts_of.parts(), /*all=*/true) : suspect_parts(parts_of);

@@ -154,7 +154,8 @@ class Surveyor {
       open = most.gt(harmless_ / 2);
       if (elements(shows) <= kManyOff) open.logical_or_(shows);
       // In a backward pass, a bound on zeros that are exact would grow with every layer.
-      if (how_.step->backward && has_suspects_among(how_, kMillions)) open.logical_or_(most.gt(0) & ~shows);
+      if (how_.step->backward && has_suspects_among(how_, kMillions))
+        open.logical_or_(most.gt(0) & ~shows);
     }
     if (const double left = largest(most.masked_fill_(open, 0)); left > 0) {
       const at::Tensor quiet = rows().most.mul(shows).masked_fill_(open, 0);
@@ -263,8 +264,8 @@ class Surveyor {
 
   void note_places(Tile& tile, const at::Tensor& off) {
     auto& all = survey_.all;
-    if (all && (tile.truth.slack.defined() ||
-                std::ssize(all->offsets) + off.sum().item<int64_t>() > few_))
+    if (all &&
+        (tile.truth.slack.defined() || std::ssize(all->offsets) + off.sum().item<int64_t>() > few_))
       all.reset();
     if (survey_.marks && !note_marks(tile, off)) survey_.marks.reset();
     if (!all) return;
@@ -332,7 +333,7 @@ class Surveyor {
   Bound own_;
   bool follows_non_finite_;
   bool rounds_inside_ = false;  // by more than the last step of each element
-  int64_t few_ = kFewOff;  // so many elements that are off become patches
+  int64_t few_ = kFewOff;       // so many elements that are off become patches
   double floor_ = 0;
   double harmless_ = 0;  // no smaller error makes an element wrong
   bool decided_ = true;

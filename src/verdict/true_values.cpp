@@ -59,8 +59,8 @@ Estimate merged(const ShadowTaint& taint, const at::Tensor& actual, const at::Te
 /// Whether it is where gradients were flushed, and no fix has been tried on them.
 bool lacks_a_trial(const ShadowTaint& taint) {
   const ShadowTaint::DeferredReplay& how = *taint.deferred;
-  return how.step->backward && how.signs.flushes && how.step->op->maps_elements() &&
-         !how.waiting && !taint.surveyed && taint.provenance->record.index == how.step->index;
+  return how.step->backward && how.signs.flushes && how.step->op->maps_elements() && !how.waiting &&
+         !taint.surveyed && taint.provenance->record.index == how.step->index;
 }
 
 /// Fixes are tried on patches, which the ops that follow may never ask for.
@@ -86,7 +86,8 @@ DenseReplayer* TrueValues::replayer_of(ShadowTaint& taint) {
     return nullptr;
   const ShadowTaint::DeferredReplay& how = *taint.deferred;
   DenseReplayer::Operands operands{{}, how.carried ? how.carried->error : HUGE_VAL};
-  if (!how.signs.need_replay() && !how.signs.flushed_scalar) operands.sound_above = how.signs.coarse;
+  if (!how.signs.need_replay() && !how.signs.flushed_scalar)
+    operands.sound_above = how.signs.coarse;
   for (const auto& operand : how.operands) {
     DenseReplayer::Truth& truth = operands.truths.emplace_back();
     if (operand) truth = [this, operand](auto&... which) { return of(*operand, which...); };

@@ -74,8 +74,10 @@ void before_write(Pipeline& watch, Step& step) {
     });
   }
   if (watch.analysis != nullptr) watch.analysis->before(step);
-  // Gradients that a scaler checks are results, and like such a sum's, their replays are of no more use.
-  const bool ends_trails = (step.op->is(kChecksGradients) || (by_bound && !needed)) && watch.backlog.empty();
+  // Gradients that a scaler checks are results, and like such a sum's, their replays are of no more
+  // use.
+  const bool ends_trails =
+      (step.op->is(kChecksGradients) || (by_bound && !needed)) && watch.backlog.empty();
   for (const Target& target : targets) {
     if (target.storage->keepers.empty()) continue;
     copy_in_order(watch, target.tensor, stream_of(step), [&] {

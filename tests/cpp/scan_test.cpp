@@ -136,7 +136,8 @@ TEST_P(Scan, OddValuesInEachStreamOfALongRun) {
     const at::Tensor narrow = x.to(dtype).to(device()).slice(0, 3);
     const at::Tensor odd = at::tensor({0.0, 100.0, -0.5, 0.03125, kInf, -kInf, std::nan("")});
     for (int64_t i = 0; i < 70; ++i)
-      narrow[static_cast<int64_t>(random() % narrow.numel())] = odd[i < 7 ? i : i % 2 * 6].to(dtype);
+      narrow[static_cast<int64_t>(random() % narrow.numel())] =
+          odd[i < 7 ? i : i % 2 * 6].to(dtype);
     ASSERT_EQ(stats(narrow), reference_stats(narrow)) << dtype;
   }
 }
