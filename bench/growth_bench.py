@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import halfwatch
 from timing import side_by_side
+from training import adamw_step
 from wide_kernels import through_fp32
 
 
@@ -43,18 +44,8 @@ def large_embedding(times: int) -> Callable[[], object]:
         torch.nn.GELU(),
         torch.nn.Linear(512, 2),
     )
-    optimizer, ids = torch.optim.AdamW(model.parameters(), 2e-5), torch.randint(rows, (512,))
-    scaler = torch.GradScaler("cpu", init_scale=1024)
-
-    def step() -> None:
-        with torch.autocast("cpu", torch.half):
-            loss = F.cross_entropy(model(ids), ids % 2)
-        scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-
-    return step
+    ids = torch.randint(rows, (512,))
+    return adamw_step(model, torch.half, 2e-5, lambda: F.cross_entropy(model(ids), ids % 2))
 
 
 ROWS = {

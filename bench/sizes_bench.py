@@ -19,6 +19,7 @@ from transformers.debug_utils import DebugUnderflowOverflow
 import halfwatch
 from same_statistics import SameStatistics
 from timing import side_by_side
+from training import adamw_step
 from wide_kernels import through_fp32
 
 Work = tuple[torch.nn.Module | None, Callable[[], object]]
@@ -93,19 +94,8 @@ def backward() -> Work:
 
 def training(dtype: torch.dtype) -> Work:
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
-    optimizer, ids = torch.optim.AdamW(model.train().parameters(), 2e-5), tokens(64)
-    scaler = torch.GradScaler("cpu", init_scale=1024, enabled=dtype == torch.float16)
-
-    def step() -> object:
-        with torch.autocast("cpu", dtype):
-            loss = model(ids, labels=ids).loss
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return model, step
+    ids = tokens(64)
+    return model, adamw_step(model, dtype, 2e-5, lambda: model(ids, labels=ids).loss)
 
 
 def overflows() -> Work:

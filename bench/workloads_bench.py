@@ -13,6 +13,7 @@ import transformers
 
 import halfwatch
 from timing import side_by_side
+from training import adamw_step
 
 Work = tuple[torch.nn.Module, Callable[[], object]]
 
@@ -55,25 +56,12 @@ def padded_bert(dtype: torch.dtype) -> Work:
 
 
 def training_step(dtype: torch.dtype) -> Work:
-    """Forward under autocast, backward and AdamW, on two sequences of 16 tokens."""
+    """On two sequences of 16 tokens."""
     model: Any = transformers.AutoModelForSequenceClassification.from_pretrained(
         "sentence-transformers/all-MiniLM-L6-v2"
     )
-    model.train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
-    scaler = torch.GradScaler("cpu", init_scale=1024, enabled=dtype == torch.float16)
     ids, labels = tokens(2, 16), torch.tensor([0, 1])
-
-    @torch.enable_grad()
-    def step() -> None:
-        with torch.autocast("cpu", dtype):
-            loss = model(ids, labels=labels).loss
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-
-    return model, step
+    return model, adamw_step(model, dtype, 1e-6, lambda: model(ids, labels=labels).loss)
 
 
 CORES = len(os.sched_getaffinity(0))

@@ -31,7 +31,7 @@ target_include_directories(halfwatch_files INTERFACE .)
 
 add_library(halfwatch_core OBJECT
   ops/arithmetic.cpp ops/attention.cpp ops/compare.cpp ops/contract.cpp ops/fused.cpp ops/model.cpp
-  ops/move.cpp ops/norm.cpp ops/op.cpp ops/range.cpp ops/reduce.cpp ops/scaled.cpp ops/split.cpp
+  ops/move.cpp ops/image_gradients.cpp ops/norm.cpp ops/op.cpp ops/range.cpp ops/reduce.cpp ops/scaled.cpp ops/split.cpp
   ops/table.cpp ops/unary.cpp
   scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/filters.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
@@ -42,7 +42,7 @@ add_library(halfwatch_core OBJECT
   shadow/elements.cpp
   shadow/evaluator.cpp shadow/layout.cpp shadow/marks.cpp shadow/move_map.cpp
   shadow/part_call.cpp shadow/replay.cpp shadow/replayer.cpp
-  verdict/analyzer.cpp verdict/detect.cpp verdict/fix_trial.cpp verdict/observed.cpp
+  verdict/analyzer.cpp verdict/detect.cpp verdict/disorder.cpp verdict/fix_trial.cpp verdict/observed.cpp
   verdict/operands.cpp verdict/origins.cpp verdict/propagate.cpp verdict/shadow_taint.cpp
   verdict/rework.cpp verdict/row_bounds.cpp verdict/stats_taint.cpp verdict/survey.cpp verdict/taint_table.cpp
   verdict/thrown.cpp verdict/true_values.cpp

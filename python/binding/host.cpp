@@ -145,9 +145,17 @@ class Python final : public detail::Host {
     if (!on_python_thread()) return false;
     const py::gil_scoped_acquire gil;
     if (PyOS_InterruptOccurred() == 0) return false;
-    const py::object wakeup = set_wakeup_fd_(-1);  // an event loop has been told already
-    PyErr_SetInterrupt();
-    set_wakeup_fd_(wakeup);
+    interrupt();
+    return true;
+  }
+
+  /// A kernel that is written in Python has taken the signal.
+  bool raise_again(const std::exception& error) const override {
+    const auto* const raised = dynamic_cast<const py::error_already_set*>(&error);
+    if (raised == nullptr) return false;
+    const py::gil_scoped_acquire gil;
+    if (!raised->matches(PyExc_KeyboardInterrupt)) return false;
+    interrupt();
     return true;
   }
 
@@ -176,6 +184,12 @@ class Python final : public detail::Host {
   }
 
  private:
+  void interrupt() const {
+    const py::object wakeup = set_wakeup_fd_(-1);  // an event loop has been told already
+    PyErr_SetInterrupt();
+    set_wakeup_fd_(wakeup);
+  }
+
   mutable CodeLines code_lines_;
   std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> local_ops_;
   py::object running_loop_ = py::module_::import("asyncio").attr("_get_running_loop");

@@ -91,6 +91,18 @@ void bind_options(py::module_& module) {
   module.attr("FLAGS") = flags;
 }
 
+/// For an `__exit__`. Python acts on a pending signal as it enters a function of its own, so after
+/// Ctrl-C in a block's last op, none of that function would run.
+py::object despite_signals(const py::object& exit) {
+  const py::cpp_function call([exit](const py::object& self, const py::args& raised) {
+    if (PyErr_CheckSignals() == 0) return exit(self, *raised);
+    const py::error_already_set pending;
+    exit(self, pending.type(), pending.value(), py::none());
+    throw py::error_already_set(pending);
+  });
+  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(call.ptr()));
+}
+
 void bind_watching(py::module_& module) {
   py::class_<Watch>(module, "Watch")
       .def(py::init<Options>())
@@ -109,6 +121,7 @@ void bind_watching(py::module_& module) {
   module.def("declare_warning", detail::declare_warning);
   module.def("override_lines", override_lines);
   module.def("become_host", become_host);
+  module.def("despite_signals", despite_signals);
   module.def("is_distributed", is_distributed);
   module.def("before_resize", detail::before_resize);
   module.def("hook_key", detail::hook_key);

@@ -117,6 +117,7 @@ class Apply:
             self._stack = stack.pop_all()
         return self
 
+    @_C.despite_signals
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._stack:
             self.unmatched = self._guard.unmatched()

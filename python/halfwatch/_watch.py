@@ -41,6 +41,7 @@ class Watch:
             raise
         return self
 
+    @_C.despite_signals
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         running, self._watch = self._running(), None
         try:
@@ -149,5 +150,6 @@ class Scope:
     def __enter__(self) -> None:
         self._open.append(_C.Scope(self._name))
 
+    @_C.despite_signals
     def __exit__(self, *_: object) -> None:
         self._open.pop().close()

@@ -214,6 +214,43 @@ class ConvolutionBackward final : public Contraction {
     const double count = std::max(gradient.numel / gradient.shape[1], call.inputs[2]->numel);
     return weighted_sum({call.at(0), other}, count);
   }
+
+  /// A gradient that was not asked for has no position.
+  static bool is_of_input(const OpCall& call) {
+    return call.output.position == 0 && call.args.back().toListRef()[0].toBool();
+  }
+
+  /// The input's gradient goes by sample. Those of the weight and bias sum over all samples.
+  [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
+    if (call.inputs.size() < 3) return std::nullopt;
+    const bool by_sample = is_of_input(call);
+    std::optional<Split> split = by_sample ? by_leading_dims(call, 1) : unsplit(call);
+    if (!split) return split;
+    if (by_sample) split->inputs[1] = by_dim(*call.inputs[1], 0);
+    split->by_item = true;
+    split->adapt = [by_sample, of_bias = call.output.rank() == 1](auto& args, auto /*parts*/) {
+      args.back() = c10::List<bool>({by_sample, !by_sample && !of_bias, of_bias});
+    };
+    return split;
+  }
+
+  /// By output channel, for which the kernel unfolds all of the input each time.
+  [[nodiscard]] Split split_further(const OpCall& call, Split coarse) const override {
+    if (call.inputs.size() < 3 || is_of_input(call) || !coarse.adapt ||
+        call.argument("groups").toInt() != 1 || call.argument("transposed").toBool())
+      return coarse;
+    Split split(by_dim(call.output, 0));
+    split.inputs = {by_dim(*call.inputs[0], 1), uncut(*call.inputs[1], split.parts),
+                    by_dim(*call.inputs[2], 0)};
+    split.by_item = true;
+    split.adapt = [first = std::move(coarse.adapt)](auto& args, auto parts) {
+      first(args, parts);
+      args[0] = args[0].toTensor().transpose(0, 1);
+      args[3] = std::vector{std::ssize(parts)};
+    };
+    return split;
+  }
+
   [[nodiscard]] Inner inner(const OpCall& /*call*/) const override { return Inner::fits; }
 };
 

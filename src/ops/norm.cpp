@@ -130,10 +130,8 @@ void add_norm_family(OpTable& table) {
   constexpr unsigned kOfGradient = Handling::shows | Handling::absorbs | Handling::takes_mask;
   table.add("native_layer_norm_backward", 0, LayerNormBackward(kOfGradient));
   table.add(
-      "native_group_norm_backward native_batch_norm_backward "
       "cudnn_batch_norm_backward _fused_rms_norm_backward nll_loss_backward nll_loss2d_backward "
-      "mse_loss_backward avg_pool2d_backward _adaptive_avg_pool2d_backward unfold_backward "
-      "upsample_nearest2d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward",
+      "mse_loss_backward unfold_backward",
       0, Kernel(kOfGradient));
   table.add("leaky_relu_backward elu_backward hardswish_backward hardsigmoid_backward", kPointwise,
             Kernel(Handling::absorbs | Handling::takes_mask));

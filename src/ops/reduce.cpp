@@ -252,8 +252,6 @@ void add_reduce_family(OpTable& table) {
               return scattered_sum(x, x.at(0), product_of(x.at(3), x.named("alpha", 1)));
             }));
   table.add("embedding_backward embedding_dense_backward", kExact, EmbeddingBackward(kWeighs));
-  table.add("max_pool2d_with_indices_backward", kExact,
-            Kernel(kWeighs, [](const OpCall& x) { return scattered_sum(x, point(0), x.at(0)); }));
 }
 
 }  // namespace halfwatch::detail

@@ -38,6 +38,11 @@ Cut uncut(const Operand& tensor, int64_t parts) {
   return {nowhere(parts), axes_of(tensor, 0, tensor.rank()), /*shared=*/true};
 }
 
+Cut by_dim(const Operand& tensor, int64_t dim) {
+  return {axes_of(tensor, dim, dim + 1),
+          join({axes_of(tensor, 0, dim), axes_of(tensor, dim + 1, tensor.rank())})};
+}
+
 int64_t block_width(int64_t columns, int64_t depth, int64_t tile) {
   // A deep block is larger, since a narrow one wastes most of each cache line.
   int64_t width = std::max(tile / depth, std::min<int64_t>(8 * tile / depth, 16));

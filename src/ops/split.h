@@ -44,6 +44,9 @@ struct Cut {
 /// The cut that has all of a tensor in each part.
 Cut uncut(const Operand& tensor, int64_t parts = 1);
 
+/// The cut that has a part for each place along that dimension.
+Cut by_dim(const Operand& tensor, int64_t dim);
+
 /// How a convolution's output rows, along its first spatial dimension, lie over those of its input.
 struct Window {
   int64_t stride;
@@ -90,7 +93,7 @@ struct Split {
   std::optional<size_t> named_by;  // an input that lists the parts of a group which read anything
   int64_t leading = 0;             // dimensions of size 1 that the op wants before the others
   int64_t scratch = 0;    // elements that the kernel needs for one part, beyond its tensors
-  bool by_item = false;   // of a list, the op is given only the output's item
+  bool by_item = false;   // the op is asked only for this output, as for one item of a list
   bool averages = false;  // a shorter stretch of a fold counts for less
   bool ranks = false;     // the output is places in the first input, among which ties are free
 };

@@ -51,9 +51,10 @@ void OpTable::add(std::string_view names, uint64_t facts,
 const OpTable::Entry& OpTable::find(std::string_view name) {
   static const auto* const all = [] {
     auto* table = new OpTable;  // never destroyed, as ops are not
-    for (const auto add : {add_roles, add_move_family, add_arithmetic_family, add_unary_family,
-                           add_compare_family, add_reduce_family, add_contract_family,
-                           add_scaled_family, add_attention_family, add_norm_family}) {
+    for (const auto add :
+         {add_roles, add_move_family, add_arithmetic_family, add_unary_family, add_compare_family,
+          add_reduce_family, add_contract_family, add_scaled_family, add_attention_family,
+          add_norm_family, add_image_gradient_family}) {
       add(*table);
     }
     table->entries_[""] = {};

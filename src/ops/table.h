@@ -39,5 +39,6 @@ void add_contract_family(OpTable& table);
 void add_scaled_family(OpTable& table);
 void add_attention_family(OpTable& table);
 void add_norm_family(OpTable& table);
+void add_image_gradient_family(OpTable& table);
 
 }  // namespace halfwatch::detail

@@ -18,7 +18,8 @@ class Parts {
   /// Adds `first + i` for each bit i that is set.
   void add(int64_t first, uint64_t bits) {
     words_[first / 64] |= bits << (first % 64);
-    if (first % 64 != 0 && (bits >>= 64 - first % 64) != 0) words_[first / 64 + 1] |= bits;
+    const uint64_t rest = first % 64 != 0 ? bits >> (64 - first % 64) : 0;
+    if (rest != 0) words_[first / 64 + 1] |= rest;
   }
   [[nodiscard]] bool has(int64_t part) const {
     return ((words_[part / 64] >> (part % 64)) & 1U) != 0;

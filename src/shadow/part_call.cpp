@@ -85,7 +85,9 @@ at::Tensor PartCall::operator()(const Split& split, std::span<const at::Tensor> 
       return {};
     }
     return results[ordinal].to(at::kDouble).contiguous();
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    if (host() != nullptr && host()->raise_again(error))
+      throw NoReplay(Obstacle::interrupted, step.op);
     return {};
   }
 }

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 
+#include "naming/host.h"
 #include "scan/tensor.h"
 #include "trace/keep.h"
 
@@ -129,7 +130,8 @@ std::optional<std::vector<c10::IValue>> widen(const Op& op, Arguments args, at::
 std::vector<at::Tensor> try_op(const Op& op, const std::optional<std::vector<c10::IValue>>& args) {
   try {
     return args ? op.model->run(op, *args) : std::vector<at::Tensor>();
-  } catch (const std::exception&) {  // no wide kernel: the caller does without
+  } catch (const std::exception& error) {  // no wide kernel: the caller does without
+    if (host() != nullptr) host()->raise_again(error);
     return {};
   }
 }

@@ -250,6 +250,7 @@ Replayer::Values Replayer::evaluate(std::span<const int64_t> parts) {
   const bool corrected = std::ranges::any_of(operands_, &Values::corrected);
   const auto attempt = [&](at::Tensor Values::* which) {
     std::vector<at::Tensor> tensors;
+    tensors.reserve(operands_.size());
     for (const Values& operand : operands_) tensors.push_back(operand.*which);
     return call_(split_, tensors, {parts[0], std::ssize(parts), parts});
   };

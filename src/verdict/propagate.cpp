@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "scan/tensor.h"
+#include "verdict/disorder.h"
 #include "verdict/rework.h"
 #include "verdict/survey.h"
 

@@ -44,7 +44,7 @@ class RowBounds {
           .error = bound_of(right).error *
                    static_cast<double>(only_zeros ? std::min(stats->zeros, depth()) : depth())};
     }
-    const at::Tensor errors = combine(left);
+    at::Tensor errors = combine(left);
     // Of a few rows, the replay costs no more than to measure the weight.
     if (columns_.measured || !many || errors.le(enough).all().item<bool>()) return errors;
     const Slices weight = measure(right, rows, product_.transposed ? 1 : 0);

@@ -366,6 +366,7 @@ void ShadowTaint::adopt(const Replayed& elements, Open open) {
   forget_replays();
   const Layout layout = parts_of.output_layout();
   std::vector<int64_t> parts;
+  parts.reserve(elements.offsets.size());
   for (const int64_t offset : elements.offsets) parts.push_back(layout.part_at(offset));
   Patches::Writer writer(patches_);
   const auto row_peak = [&](size_t i) { return elements.row_peaks[i]; };

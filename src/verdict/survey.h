@@ -28,11 +28,4 @@ bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects);
 std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& suspects,
                              bool with_marks);
 
-/// For the indices of a large sort: marks the places that flushed values have, if a replay of one
-/// row shows that they are out of order.
-bool mark_disorder(ShadowTaint& taint);
-
-/// Whether an op that picks elements by index has left out all those that are marked.
-bool picks_no_marks(const ShadowTaint& taint);
-
 }  // namespace halfwatch::detail

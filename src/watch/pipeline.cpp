@@ -1,6 +1,7 @@
 #include "watch/pipeline.h"
 
 #include "core/no_hook.h"
+#include "naming/host.h"
 #include "scan/backend.h"
 #include "watch/fast_path.h"
 #include "watch/scatter.h"
@@ -75,6 +76,7 @@ void Pipeline::conclude(Step& step) {
     }
     analyzer.analyze(step, backlog.bytes());
   } catch (const std::exception& error) {
+    if (host() != nullptr) host()->raise_again(error);
     builder.unobserved(step.op->name, first_line(error.what()));
   }
   if (step.index != 0 && !step.float_outputs().empty()) builder.record(step);

@@ -1,7 +1,9 @@
 """Suspects by the million, and operands that are too large to keep."""
 
+import _thread
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -311,6 +313,45 @@ def test_attention_backward_is_replayed_in_parts(masking):
     expect(lambda: run(lambda error: error < 0.01), "overflow", "square")
 
 
+IMAGE_LAYERS = {
+    "batch norm": lambda: nn.BatchNorm2d(8),
+    "batch norm by running averages": lambda: nn.BatchNorm2d(8).eval(),
+    "group norm": lambda: nn.GroupNorm(4, 8),
+    "max pool": lambda: nn.MaxPool2d(2),
+    "average pool": lambda: nn.AvgPool2d(2),
+    "adaptive pool": lambda: nn.AdaptiveAvgPool2d(5),
+    "nearest": lambda: nn.Upsample(scale_factor=2),
+    "bilinear": lambda: nn.Upsample(scale_factor=2, mode="bilinear"),
+    "convolution": lambda: nn.Conv2d(8, 16, 3),
+}
+
+
+@pytest.mark.parametrize("first_layer", [False, True])
+@pytest.mark.parametrize("name", IMAGE_LAYERS)
+def test_gradients_of_images_are_replayed_in_parts(name, first_layer):
+    layer, x = IMAGE_LAYERS[name](), torch.randn(8, 8, 16, 16)
+    wanted = [*layer.parameters()]
+    if not first_layer or not wanted:
+        wanted.append(x.requires_grad_())
+    root = noise(*layer(x).shape)
+    root[5, 3, 2, 1] = 400
+
+    def gradients(incoming):
+        found = torch.autograd.grad(layer(x), wanted, incoming)
+        return torch.cat([one.flatten() for one in found])
+
+    truth = gradients(root.float().square())
+    matters = truth.abs() > 2000
+    assert matters.any()
+
+    def run(near):
+        return near((gradients(root.square().float()) - truth).abs() / truth.abs()) & matters
+
+    budget = (4 if name in {"nearest", "bilinear"} else 2) * MIB // 3
+    expect(lambda: run(lambda error: (error > 0.01) & (error < 1e30)), replay_bytes=budget)
+    expect(lambda: run(lambda error: error < 0.01), "overflow", "square", replay_bytes=budget)
+
+
 @pytest.mark.parametrize("late", [0, 32])
 @pytest.mark.parametrize("budget", [4 * MIB, 16 * MIB])
 def test_a_watch_keeps_no_more_alive_than_its_budget(budget, late):
@@ -365,3 +406,30 @@ except KeyboardInterrupt:
         "inf",
         "statistics",
     ]
+
+
+def test_ctrl_c_in_the_last_op_of_a_block_still_ends_the_watch():
+    x = torch.ones(2)
+
+    class Pressed:
+        """Python looks for signals after a call, but not after an operator."""
+
+        __neg__ = staticmethod(_thread.interrupt_main)
+
+    with pytest.raises(KeyboardInterrupt), halfwatch.watch() as watch:
+        x = x + 1
+        x = -Pressed()
+    assert watch.report.ok
+
+
+def test_ctrl_c_in_the_replay_of_a_python_kernel_reaches_the_program():
+    def kernel(keys, x, original=torch.library.get_kernel("aten::cosh", "CPU")):  # noqa: B008
+        if x.dtype == torch.double:
+            raise KeyboardInterrupt
+        return original.call_boxed(keys, x)
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("cosh", kernel, "CPU", with_keyset=True)
+        with pytest.raises(KeyboardInterrupt):
+            halfwatch.run(lambda: full(20).cosh().tanh())

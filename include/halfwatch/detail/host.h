@@ -27,6 +27,8 @@ class Host {
   virtual void unlocked(const std::function<void()>& wait) const { wait(); }
   /// Whether Ctrl-C has been pressed, and the runtime has yet to act on it.
   [[nodiscard]] virtual bool interrupted() const { return false; }
+  /// If an exception that will go no further stands for Ctrl-C, has it raised again, and says so.
+  virtual bool raise_again(const std::exception& /*error*/) const { return false; }
 
   /// Whether the caller is one of several tasks that take turns on this thread.
   [[nodiscard]] virtual bool in_task() const { return false; }
