@@ -64,23 +64,12 @@ class GroupNormBackward final : public BySample {
   }
 };
 
-/// By channel. All of a channel's elements are given to the op as those of one sample.
 class BatchNormBackward final : public Kernel {
  public:
   using Kernel::Kernel;
 
   [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
-    if (call.inputs.size() < 2 || call.inputs[0]->rank() < 2) return std::nullopt;
-    const auto cut = [](const Operand& tensor) {
-      return by_dim(tensor, tensor.rank() > 1 ? 1 : 0);
-    };
-    Split split(cut(call.output));
-    for (const Operand* input : call.inputs)
-      split.inputs.push_back(input->numel > 0 ? cut(*input) : uncut(*input, split.parts));
-    split.adapt = [](auto& args, auto /*parts*/) {
-      for (size_t i = 0; i < 2; ++i) args[i] = args[i].toTensor().unsqueeze(0).contiguous();
-    };
-    return split;
+    return by_whole_channel(call);
   }
 };
 

@@ -37,13 +37,14 @@ class Norm final : public Kernel {
 
   [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {
     const c10::IValue& normalized = call.argument("normalized_shape");
+    if (uses_batch(call)) return by_whole_channel(call);
     if (call.output.position > 0 || call.op.find("HxW")) return std::nullopt;
-    if (normalized.isNone()) return uses_batch(call) ? std::nullopt : by_leading_dims(call, 1);
+    if (normalized.isNone()) return by_leading_dims(call, 1);
     return by_leading_dims(call, call.output.rank() - std::ssize(normalized.toListRef()));
   }
 
   [[nodiscard]] Split split_further(const OpCall& call, Split coarse) const override {
-    if (call.op.find("normalized_shape") || coarse.output.shared) return coarse;
+    if (call.op.find("normalized_shape") || coarse.output.shared || uses_batch(call)) return coarse;
     return by_channel(call).value_or(std::move(coarse));
   }
 

@@ -143,6 +143,22 @@ Split folded(const OpCall& call, Split coarse) {
   return coarse;
 }
 
+std::optional<Split> by_whole_channel(const OpCall& call) {
+  if (call.inputs.empty() || call.inputs[0]->rank() < 2 || call.output.numel == 0)
+    return std::nullopt;
+  const auto cut = [](const Operand& tensor) { return by_dim(tensor, tensor.rank() > 1 ? 1 : 0); };
+  Split split(cut(call.output));
+  std::vector<size_t> images;
+  for (const Operand* input : call.inputs) {
+    split.inputs.push_back(input->numel > 0 ? cut(*input) : uncut(*input, split.parts));
+    if (input->rank() > 1) images.push_back(input->position);
+  }
+  split.adapt = [images](auto& args, auto /*parts*/) {
+    for (const size_t i : images) args[i] = args[i].toTensor().unsqueeze(0).contiguous();
+  };
+  return split;
+}
+
 std::optional<Split> by_channel(const OpCall& call) {
   const Operand& output = call.output;
   if (call.op.is(kMutates) || call.inputs.empty()) return std::nullopt;

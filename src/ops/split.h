@@ -110,6 +110,8 @@ std::optional<Split> along_dim(const OpCall& call, bool listed = false);
 std::optional<Split> by_leading_dims(const OpCall& call, int64_t count);
 /// Makes a reduction of one operand run on stretches of each part, and then on their results.
 Split folded(const OpCall& call, Split coarse);
+/// By each channel of all samples, which the op is given as a channel of one.
+std::optional<Split> by_whole_channel(const OpCall& call);
 /// By the samples of each group of channels.
 std::optional<Split> by_channel(const OpCall& call);
 

@@ -352,6 +352,20 @@ def test_gradients_of_images_are_replayed_in_parts(name, first_layer):
     expect(lambda: run(lambda error: error < 0.01), "overflow", "square", replay_bytes=budget)
 
 
+def test_a_training_batch_norm_is_replayed_by_channel_and_keeps_its_averages():
+    x, scale = noise(8, 16, 16, 16), torch.ones(16, 1, 1).half()
+    x[:, 3] *= 1e-4
+    scale[3] = 1e-4
+    plain, watched = nn.BatchNorm2d(16), nn.BatchNorm2d(16)
+    for norm in (plain, watched):
+        nn.init.ones_(norm.bias)
+    plain((x * scale).float())
+    expect(lambda: watched((x * scale).float()), replay_bytes=MIB)
+    assert torch.equal(plain.running_var, watched.running_var)
+    watched.eps = 1e-30
+    expect(lambda: watched((x * scale).float()), "underflow", "mul", replay_bytes=MIB)
+
+
 @pytest.mark.parametrize("late", [0, 32])
 @pytest.mark.parametrize("budget", [4 * MIB, 16 * MIB])
 def test_a_watch_keeps_no_more_alive_than_its_budget(budget, late):
