@@ -1,6 +1,7 @@
 """Suspects by the million, and operands that are too large to keep."""
 
 import _thread
+import signal
 import subprocess
 import sys
 import warnings
@@ -396,6 +397,15 @@ def test_a_narrow_gradient_is_replayed_from_its_wide_copy(mode, accumulated):
     expect(lambda: gradient(1e7)[1:].clone(), "underflow", "mm")
 
 
+@pytest.fixture
+def _heeds_ctrl_c():
+    """A job that a shell has put in the background ignores it, and so would its children."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_heeds_ctrl_c")
 def test_ctrl_c_ends_a_replay_and_reaches_the_program():
     """The signal comes once the op's output is there, so before the end of its replay."""
     program = """
@@ -422,6 +432,7 @@ except KeyboardInterrupt:
     ]
 
 
+@pytest.mark.usefixtures("_heeds_ctrl_c")
 def test_ctrl_c_in_the_last_op_of_a_block_still_ends_the_watch():
     x = torch.ones(2)
 
@@ -436,6 +447,7 @@ def test_ctrl_c_in_the_last_op_of_a_block_still_ends_the_watch():
     assert watch.report.ok
 
 
+@pytest.mark.usefixtures("_heeds_ctrl_c")
 def test_ctrl_c_in_the_replay_of_a_python_kernel_reaches_the_program():
     def kernel(keys, x, original=torch.library.get_kernel("aten::cosh", "CPU")):  # noqa: B008
         if x.dtype == torch.double:
