@@ -49,7 +49,7 @@ struct Options {
   /// An op with less headroom than this gets a note; 0 turns that off.
   double near_miss_bits = 1;
 
-  /// Bounds each of: the operands held for later, one replay, and the true values of suspects.
+  /// Bounds what a watch keeps between ops, and one replay. A watch adds at most twice this.
   int64_t replay_bytes = int64_t{256} << 20;
   /// How many of the latest ops the report keeps.
   int64_t max_ops = 65536;

@@ -44,7 +44,7 @@ class Options(TypedDict, total=False):
     require_dtype: torch.dtype | str | None
     """A run in which no op computes in this dtype is not ok."""
     replay_bytes: int | None
-    """Bounds each of: the operands held for later, one replay, and the true values of suspects."""
+    """Bounds what a watch keeps between ops, and one replay. A watch adds at most twice this."""
     max_ops: int | None
     """How many of the latest ops the report keeps."""
     max_findings: int | None
