@@ -18,12 +18,15 @@ add_library(halfwatch_plain OBJECT
   core/totals.cpp
   naming/native_lines.cpp naming/python_lines.cpp naming/return_addresses.cpp
   scan/pool.cpp scan/simd.cpp scan/view.cpp
-  shadow/patches.cpp
+  shadow/few_rows.cpp shadow/patches.cpp
   verdict/elements.cpp
   render/document.cpp render/fixes.cpp render/html.cpp render/json.cpp render/text.cpp render/wording.cpp
   watch/packages.cpp)
 target_link_libraries(halfwatch_plain PRIVATE halfwatch_backtrace)
-set_source_files_properties(scan/simd.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # includes itself
+# Each includes itself.
+set_source_files_properties(scan/simd.cpp shadow/few_rows.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Its sums stay in registers only if its loops are unrolled.
+set_source_files_properties(shadow/few_rows.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # The command and the binding use these too.
 add_library(halfwatch_files OBJECT
   core/cause.cpp core/files.cpp core/formula.cpp core/json_reader.cpp render/words.cpp)
@@ -33,7 +36,7 @@ add_library(halfwatch_core OBJECT
   ops/arithmetic.cpp ops/attention.cpp ops/compare.cpp ops/contract.cpp ops/fused.cpp ops/model.cpp
   ops/move.cpp ops/image_gradients.cpp ops/norm.cpp ops/op.cpp ops/range.cpp ops/reduce.cpp ops/scaled.cpp ops/split.cpp
   ops/table.cpp ops/unary.cpp
-  scan/cpu.cpp scan/scanner.cpp scan/tensor.cpp
+  scan/cpu.cpp scan/parallel.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/filters.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
   naming/inferred_names.cpp naming/module_index.cpp naming/script_frames.cpp
   naming/script_names.cpp naming/script_stack.cpp

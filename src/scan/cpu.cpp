@@ -1,15 +1,13 @@
 #include "scan/cpu.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/TensorIterator.h>
-#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <vector>
 
-#include "core/no_hook.h"
+#include "scan/parallel.h"
 #include "scan/simd.h"
 
 namespace halfwatch::detail {
@@ -73,23 +71,14 @@ void scan_range(const View& view, int64_t begin, int64_t end, Tally& tally) {
   }
 }
 
-/// at::parallel_for is inline and would need this library to link the very OpenMP runtime that
-/// LibTorch does. TensorIterator runs the same loop inside LibTorch, here over one byte per part.
 Tally scan_parallel(const View& view, int64_t parts) {
-  const NoHookGuard no_hook;
   std::vector<Tally> tallies(parts, Tally{});
-  std::vector<char> marks(parts);
-  const at::Tensor indices = at::from_blob(marks.data(), {parts}, at::kByte);
-  at::TensorIterator iterator = at::TensorIteratorConfig().add_const_input(indices).build();
   const int64_t share = (view.count / parts + 64) / 64 * 64;
-  iterator.for_each(
-      [&](char** data, const int64_t* /*strides*/, int64_t size, int64_t /*rows*/) {
-        const int64_t part = data[0] - marks.data();
-        Tally tally{};
-        scan_range(view, part * share, std::min((part + size) * share, view.count), tally);
-        tallies[part] = tally;
-      },
-      /*grain_size=*/1);
+  in_parallel(parts, [&](int64_t begin, int64_t end) {
+    Tally tally{};
+    scan_range(view, begin * share, std::min(end * share, view.count), tally);
+    tallies[begin] = tally;
+  });
   Tally total{};
   for (const Tally& tally : tallies) merge(total, tally);
   return total;

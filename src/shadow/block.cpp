@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/index.h>
+#include <ATen/ops/stack.h>
 
 namespace halfwatch::detail {
 
@@ -67,6 +68,7 @@ int64_t Block::end() const {
 }
 
 at::Tensor Block::read(const at::Tensor& memory, int64_t shift) const {
+  constexpr int64_t kLongPart = 1024;  // an index goes element by element
   if (!firsts_.defined())
     return memory.as_strided(sizes_, strides_, offset_ + shift).reshape(shape());
   // A part is taken to begin at every offset, and the index picks those that do.
@@ -74,8 +76,22 @@ at::Tensor Block::read(const at::Tensor& memory, int64_t shift) const {
   Shape strides = strides_;
   sizes.insert(sizes.begin(), firsts_.max().item<int64_t>() + 1);
   strides.insert(strides.begin(), 1);
-  return at::index(memory.as_strided(sizes, strides, offset_ + shift),
-                   {std::optional(firsts_.to(memory.device()))});
+  const at::Tensor all = memory.as_strided(sizes, strides, offset_ + shift);
+  const int64_t each = numel() / count_;
+  if (!memory.is_cpu() || each < kLongPart)
+    return at::index(all, {std::optional(firsts_.to(memory.device()))});
+  std::vector<at::Tensor> parts;
+  for (const int64_t first : std::span(firsts_.const_data_ptr<int64_t>(), count_))
+    parts.push_back(all[first]);
+  return at::stack(parts);
+}
+
+void Block::write(const at::Tensor& memory, int64_t shift, const at::Tensor& values) const {
+  if (firsts_.defined()) {
+    memory.put_(offsets(memory.device()).add(shift), values);
+  } else {
+    memory.as_strided(sizes_, strides_, offset_ + shift).copy_(values.reshape(sizes_));
+  }
 }
 
 at::Tensor Block::offsets(c10::Device device) const {

@@ -34,6 +34,8 @@ class Block {
 
   /// From the storage behind `memory`, with `shift` added to each offset. It may be a view.
   [[nodiscard]] at::Tensor read(const at::Tensor& memory, int64_t shift = 0) const;
+  /// Puts `values`, which are in that order, where read() would find them.
+  void write(const at::Tensor& memory, int64_t shift, const at::Tensor& values) const;
   /// Each element's offset.
   [[nodiscard]] at::Tensor offsets(c10::Device device) const;
 

@@ -3,7 +3,9 @@
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
+#include "scan/parallel.h"
 #include "shadow/dense_replayer.h"
+#include "shadow/few_rows.h"
 #include "trace/keep.h"
 
 namespace halfwatch::detail {
@@ -30,15 +32,40 @@ at::Tensor places_of_terms(const Estimate& rows) {
   return places.numel() * kSparse <= sizes.size(1) ? places : at::Tensor();
 }
 
+/// For fp64 `sums` and `left`, and a `weight` in any dtype.
+void add_product(const at::Tensor& sums, const at::Tensor& left, const at::Tensor& weight) {
+  constexpr int64_t kFewRows = 32;
+  constexpr int64_t kColumns = 32;  // for a thread at a time
+  if (!weight.is_cpu() || weight.itemsize() > sizeof(float) || left.size(0) > kFewRows ||
+      weight.size(1) < kColumns) {
+    sums.addmm_(left, in_fp64(weight));
+    return;
+  }
+  const at::Tensor terms = left.stride(1) == 1 ? left : left.contiguous();
+  at::Tensor factors = weight.to(at::kFloat);
+  const bool transposed = factors.stride(0) == 1 && factors.size(0) > 1;
+  if (!transposed && factors.stride(1) != 1) factors = factors.contiguous();
+  const FewRows product{{sums.mutable_data_ptr<double>(), sums.stride(0)},
+                        {terms.const_data_ptr<double>(), terms.stride(0)},
+                        {factors.const_data_ptr<float>(), factors.stride(transposed ? 1 : 0)},
+                        transposed,
+                        terms.size(0),
+                        terms.size(1)};
+  const int64_t columns = sums.size(1);
+  in_parallel((columns + kColumns - 1) / kColumns, [&](int64_t begin, int64_t end) {
+    add_few_rows(product, begin * kColumns, std::min(end * kColumns, columns));
+  });
+}
+
 /// Adds `a` times `b` to the columns of `sum` from `first` on.
 void add_product(Estimate& sum, int64_t first, const Estimate& a, const Estimate& b) {
   const int64_t count = b.values.size(1);
-  sum.values.narrow(1, first, count).addmm_(a.values, b.values);
+  add_product(sum.values.narrow(1, first, count), a.values, b.values);
   if (!a.slack.defined() && !b.slack.defined()) return;
   if (!sum.slack.defined()) sum.slack = at::zeros_like(sum.values);
   at::Tensor slack = sum.slack.narrow(1, first, count);
   const at::Tensor sizes = b.slack.defined() ? b.values.abs().add_(b.slack) : b.values.abs();
-  if (a.slack.defined()) slack.addmm_(a.slack, sizes);
+  if (a.slack.defined()) add_product(slack, a.slack, sizes);
   if (b.slack.defined()) slack.addmm_(a.values.abs(), b.slack);
 }
 
@@ -124,7 +151,7 @@ Estimate DenseReplayer::sum_terms(const Selection& rows, Terms terms, const at::
         at::Tensor b = some.held.read(tensor_of(step_.inputs[right.input]));
         if (places.defined()) b = b.index_select(summed, places.narrow(0, k, count));
         if (picked.defined()) b = b.index_select(1 - summed, picked.narrow(0, n, across));
-        add_product(sum, n, a, {upright(in_fp64(b))});
+        add_product(sum, n, a, {upright(b)});
       }
     }
   }

@@ -7,6 +7,7 @@
 
 #include <numeric>
 
+#include "shadow/each.h"
 #include "trace/keep.h"
 
 namespace halfwatch::detail {
@@ -89,6 +90,17 @@ bool DenseReplayer::in_memory_order() const {
   return true;
 }
 
+/// How many parts in a row fill a stretch of the output's memory, with the next ones after it.
+int64_t DenseReplayer::parts_in_a_stretch() const {
+  int64_t parts = split_.parts;
+  for (const Axis& axis : split_.output.parts) {
+    const int64_t elements = parts / axis.size * split_.output.inner_size();
+    if (axis.size > 1 && call_.output.strides[axis.dim] * axis.step != elements) break;
+    parts /= axis.size;
+  }
+  return parts;
+}
+
 int64_t DenseReplayer::tile_at(int64_t part) const {
   int64_t each = split_.output.inner_size() + split_.scratch;
   for (const Cut& cut : split_.inputs)
@@ -140,7 +152,7 @@ at::Tensor DenseReplayer::errors_in(size_t input, const Selection& parts, int64_
   const Share share = share_of(input, parts).narrowed(0, first, count);
   const at::Tensor actual = read(share, /*corrected=*/false).values;
   const Estimate truth = operands_.truths[input](share.in_storage, actual);
-  const at::Tensor errors = truth.values.sub(actual).abs_();
+  const at::Tensor errors = each([](auto a, auto b) { return abs(a - b); }, truth.values, actual);
   return truth.slack.defined() ? errors.add_(truth.slack) : errors;
 }
 
@@ -235,7 +247,7 @@ std::optional<Estimate> DenseReplayer::values_of(const Block& block, int64_t& ro
 std::optional<Estimate> DenseReplayer::from_stretch(const Block& block, int64_t& room) {
   constexpr int64_t kBytes = 2 * sizeof(double);
   const int64_t end = block.end();
-  if (!in_memory_order() || end > call_.output.numel) return std::nullopt;
+  if (end > call_.output.numel) return std::nullopt;
   const int64_t held = stretch_.values.defined() ? stretch_.values.numel() : 0;
   if (block.begin() < begin_ || end > begin_ + held) {
     const int64_t each = split_.output.inner_size();
@@ -248,6 +260,9 @@ std::optional<Estimate> DenseReplayer::from_stretch(const Block& block, int64_t&
     } else if (split_.product) {  // each run reads all of the weight
       last = std::max(last, first + tile_at(first) - 1);
     }
+    const int64_t together = parts_in_a_stretch();
+    first = first / together * together;
+    last = (last / together + 1) * together - 1;
     const int64_t count = (last - first + 1) * each;
     if ((count - held) * kBytes > room) return std::nullopt;
     room -= (count - held) * kBytes;
@@ -256,12 +271,10 @@ std::optional<Estimate> DenseReplayer::from_stretch(const Block& block, int64_t&
     for (int64_t part = first, size = 0; part <= last; part += size) {
       size = std::min(tile_at(part), last + 1 - part);
       const Estimate some = run({part, size});
-      const auto place = [&](const at::Tensor& flat) {
-        return flat.narrow(0, (part - first) * each, size * each).view({size, each});
-      };
-      place(all.values).copy_(some.values);
+      const Block place(split_.output, call_.output.strides, 0, {part, size});
+      place.write(all.values, -first * each, some.values);
       if (some.slack.defined() && !all.slack.defined()) all.slack = at::zeros_like(all.values);
-      if (some.slack.defined()) place(all.slack).copy_(some.slack);
+      if (some.slack.defined()) place.write(all.slack, -first * each, some.slack);
     }
     stretch_ = std::move(all);
     begin_ = first * each;

@@ -74,6 +74,7 @@ class DenseReplayer {
   /// Of the `picked` columns, or of all if that is undefined.
   Estimate sum_terms(const Selection& rows, Terms terms, const at::Tensor& picked);
   [[nodiscard]] bool lies_like_operands() const;
+  [[nodiscard]] int64_t parts_in_a_stretch() const;
   std::optional<Estimate> from_stretch(const Block& block, int64_t& room);
 
   PartCall call_;

@@ -21,6 +21,8 @@ class Patches {
   using Page = std::vector<Patch>;
 
  public:
+  static constexpr int64_t kBytes = sizeof(Patch);
+
   /// Fastest when the offsets come in order. Nothing may be erased while it is in use.
   class Writer {
    public:

@@ -12,8 +12,6 @@ namespace {
 
 using Form = StatsTaint::Form;
 
-constexpr int64_t kPatchBytes = 16;
-
 /// Memory that the program has lent may be gone once the op has returned. A package's weights
 /// last as long as their storages.
 bool holds_its_memory(const Step& step) {
@@ -480,10 +478,14 @@ bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts
     adopt_bound(taint, found->bound);
     return true;
   }
-  // Its replay would now be dropped, so its true values last only as patches.
-  if (taint.depth >= kMostReworked &&
-      output_.numel * kPatchBytes <= context_.budget.patches.room() / 2)
-    return false;
+  // Its replay would now be dropped, so its true values last only as patches or as marks.
+  if (taint.depth >= kMostReworked) {
+    if (output_.numel * Patches::kBytes <= context_.budget.patches.room() / 2) return false;
+    if (!taint.marks && taint.measured) {
+      std::optional<Survey> again = survey(taint, suspects, /*with_marks=*/true);
+      if (again && again->marks) taint.mark(std::move(*again->marks));
+    }
+  }
   taint.replay_at(found->worst, /*all=*/false, open);
   if (taint.harm < found->most) return false;
   taint.bound = found->bound;

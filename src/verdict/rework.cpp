@@ -11,11 +11,13 @@ namespace {
 enum class IfDense : uint8_t { leave, measure, mark };
 
 void work_out(ShadowTaint& taint, IfDense if_dense) {
-  if (taint.complete || taint.marks || !taint.deferred || taint.harm > Harm::none) return;
+  // What is wrong has its trails already, and only its true values can still be lost.
+  const bool wrong = taint.harm > Harm::none;
+  if (taint.complete || taint.marks || !taint.deferred || (wrong && !taint.measured)) return;
   const NoHookGuard no_hook;
   std::optional<Parts> suspects;
   try {
-    if (!is_dense(taint, suspects)) {
+    if (!wrong && !is_dense(taint, suspects)) {
       const Bound bound = taint.bound;
       taint.replay_all(nullptr, suspects);
       if (taint.complete) return;
@@ -28,7 +30,8 @@ void work_out(ShadowTaint& taint, IfDense if_dense) {
   try {
     std::optional<Survey> found = survey(taint, suspects, if_dense == IfDense::mark);
     if (!found) return;
-    if (found->all && found->most == Harm::none) return taint.adopt(*found->all, nullptr);
+    if (found->all && found->most == Harm::none && !wrong)
+      return taint.adopt(*found->all, nullptr);
     taint.bound = {std::min(taint.bound.error, found->bound.error),
                    std::min(taint.bound.small, found->bound.small)};
     if (found->marks) taint.mark(std::move(*found->marks));
@@ -54,7 +57,7 @@ void work_out_for_good(ShadowTaint& taint) {
   if (!taint.deferred) return;
   const Step& step = *taint.deferred->step;
   // Only a backward pass makes more of a fresh flush than its bound can settle.
-  const bool marks = step.backward || step.differentiated || taint.is_loose();
+  const bool marks = step.backward || step.differentiated || taint.is_loose() || taint.harm > Harm::none;
   work_out(taint, marks ? IfDense::mark : IfDense::leave);
 }
 

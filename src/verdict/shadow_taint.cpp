@@ -66,7 +66,8 @@ void ShadowTaint::add_operand(size_t input, const std::shared_ptr<ShadowTaint>& 
                               const Sources& in_view) {
   deferred->operands[input] = taint;
   if (taint->harm > Harm::none) wrong_since = std::min(wrong_since, taint->wrong_since);
-  if (!taint->complete) depth = std::max(depth, taint->depth + 1);
+  if (!taint->complete && (taint->deferred || !taint->marks))
+    depth = std::max(depth, taint->depth + 1);
   const bool apart = taint->complete && in_view.size() > 1 && in_view.size() <= kMostCandidates;
   if (!apart)
     deferred->candidates.push_back({input, std::ranges::max(in_view, {}, priority_of).provenance});
@@ -481,6 +482,8 @@ bool ShadowTaint::correct(std::span<const int64_t> offsets, std::span<double> va
     for (double& value : values) value = std::isinf(value) ? std::copysign(stand_in, value) : value;
     return true;
   }
+  if ((!deferred || surveyed) && marks && marks->exact())
+    return marks->correct(offsets, values);
   if (!complete) pull(offsets, values);
   return patches_.correct(offsets, values);
 }

@@ -5,6 +5,7 @@
 #include <ATen/ops/full_like.h>
 
 #include "scan/tensor.h"
+#include "shadow/each.h"
 #include "shadow/replay.h"
 #include "verdict/row_bounds.h"
 #include "verdict/true_values.h"
@@ -18,6 +19,7 @@ using Deferred = ShadowTaint::DeferredReplay;
 constexpr double kEndless = 1e300;
 constexpr int64_t kFewOff = int64_t{1} << 15;
 constexpr int64_t kWeightsForAPatch = 128;
+constexpr int64_t kDeepSum = 256;
 constexpr int64_t kManyOff = int64_t{1} << 20;
 constexpr int64_t kMillions = int64_t{1} << 22;
 
@@ -30,6 +32,11 @@ bool has_suspects_among(const Deferred& how, int64_t elements) {
 }
 
 double largest(const at::Tensor& tensor) { return tensor.amax().item<double>(); }
+
+/// For a formula. Inf and NaN stay.
+auto unless_negligible(const auto& error, const auto& truth) {
+  return where(error - abs(truth) * kNegligible <= 0.0, 0.0, error);
+}
 
 bool reads_non_finite(const Deferred& how) {
   return std::ranges::any_of(how.operands, [](const auto& operand) {
@@ -53,14 +60,15 @@ bool has_one_story(const Deferred& how) {
 
 class Surveyor {
  public:
-  Surveyor(const Deferred& how, DenseReplayer& replayer, Survey& survey)
+  Surveyor(const Deferred& how, DenseReplayer& replayer, Survey& survey, bool needs_marks)
       : how_(how),
         signs_(how.signs),
         output_(how.step->outputs[how.output]),
         replayer_(replayer),
         survey_(survey),
         own_(own_bound(signs_)),
-        follows_non_finite_(signs_.non_finite || reads_non_finite(how)) {
+        follows_non_finite_(signs_.non_finite || reads_non_finite(how)),
+        needs_marks_(needs_marks && survey.marks) {
     const auto narrowed = [&](const Value& input) { return input.dtype != output_.dtype; };
     rounds_inside_ = !(how.step->op->maps_elements() || replayer.split().product) ||
                      std::ranges::any_of(how.step->float_inputs(), narrowed) ||
@@ -101,9 +109,8 @@ class Surveyor {
     at::Tensor actual;
     Estimate truth;
     at::Tensor wide{};       // for the operands that the op had, once it is asked for
-    at::Tensor size{};       // of the actual values
-    at::Tensor true_size{};  // finite
-    at::Tensor error{};      // finite; in the end 0 for each element that is sound
+    at::Tensor peaks{};  // of each element's row, likewise
+    at::Tensor error{};  // finite; in the end 0 for each element that is sound
   };
 
   const RowSizes& rows() {
@@ -111,19 +118,20 @@ class Surveyor {
     return *rows_;
   }
 
-  /// For each element.
-  at::Tensor row_peaks(const Tile& tile) {
+  /// They broadcast to the tile.
+  const at::Tensor& row_peaks(Tile& tile) {
+    if (tile.peaks.defined()) return tile.peaks;
     const Selection& parts = tile.parts;
     const Axes& inner = replayer_.split().output.inner;
-    if (!rows_ && inner.size() == 1 && inner[0].dim + 1 == output_.rank() &&
-        !has_non_finite(output_))
-      return tile.size.amax(1, /*keepdim=*/true).expand_as(tile.size);
+    const bool by_row = inner.size() == 1 && inner[0].dim + 1 == output_.rank();
+    if (!rows_ && by_row && !has_non_finite(output_))
+      return tile.peaks = tile.actual.abs().amax(1, /*keepdim=*/true);
     const at::IntArrayRef shape(output_.shape);
     std::vector<int64_t> strides =
         at::detail::defaultStrides(shape.slice(0, std::max<size_t>(shape.size(), 1) - 1));
     strides.push_back(0);
-    const Cut& cut = replayer_.split().output;
-    return Block(cut, strides, 0, parts).read(rows().most).reshape({parts.count, -1});
+    const Cut cut{replayer_.split().output.parts, by_row ? Axes() : inner};
+    return tile.peaks = Block(cut, strides, 0, parts).read(rows().most).reshape({parts.count, -1});
   }
 
   [[nodiscard]] at::Tensor offsets(const Selection& parts) const {
@@ -141,7 +149,7 @@ class Surveyor {
     if (how_.carried) {
       const at::Tensor enough = drowned.masked_fill(has_small, 0).clamp_min_(0);
       tighten(errors, enough, RowErrors::bound, how_, replayer_);
-      if (!survey_.marks && elements(errors.gt(enough)) > kManyOff)
+      if (!needs_marks_ && elements(errors.gt(enough)) > kManyOff)
         enough.clamp_min_(harmless_ / 2 - own_.error);
       tighten(errors, enough, RowErrors::true_values, how_, replayer_);
     }
@@ -150,7 +158,7 @@ class Surveyor {
     const at::Tensor most = errors.add(own_.error).where(shows, on_small);
     // If many rows are off, there will be no patches, and a bound that leaves some room will do.
     at::Tensor open = most.gt(0);
-    if (!survey_.marks && elements(open) > few_) {
+    if (!needs_marks_ && elements(open) > few_) {
       open = most.gt(harmless_ / 2);
       if (elements(shows) <= kManyOff) open.logical_or_(shows);
       // In a backward pass, a bound on zeros that are exact would grow with every layer.
@@ -161,7 +169,9 @@ class Surveyor {
       const at::Tensor quiet = rows().most.mul(shows).masked_fill_(open, 0);
       survey_.bound = {left, std::max(signs_.coarse, just_above(largest(quiet), *signs_.format))};
       survey_.all.reset();
+      survey_.marks.reset();
     }
+    if (!needs_marks_ && elements(open) <= few_) survey_.marks.reset();
     return places_in(open);
   }
 
@@ -174,45 +184,45 @@ class Surveyor {
       screen_integers(tile);
       return true;
     }
-    tile.true_size = truth.values.abs();
     if (follows_non_finite_ && std::isinf(tile.actual.abs().amin().item<double>())) {
       survey_.bound = {HUGE_VAL, HUGE_VAL};
       survey_.most = std::max(survey_.most, Harm::as_result);
       survey_.all.reset();
       survey_.marks.reset();
-      return note_worst(worst_[1], parts, tile.true_size.add_(1)) && worst_[1].first < kEndless;
+      return note_worst(worst_[1], parts, truth.values.abs().add_(1)) && worst_[1].first < kEndless;
     }
-    tile.error = truth.values.sub(tile.actual).abs_();
-    if (truth.slack.defined()) tile.error.add_(truth.slack);
-    const bool finite = std::isfinite(tile.error.sum().item<double>());
-    if (!finite && !make_finite(tile)) return false;
-    drop_negligible(tile);
+    const at::Tensor slack = truth.slack.defined() ? truth.slack : tile.actual.new_zeros({});
+    tile.error = each(
+        [](auto actual, auto truth, auto slack) {
+          return unless_negligible(abs(truth - actual) + slack, truth);
+        },
+        tile.actual, truth.values, slack);
     double most = largest(tile.error);
+    const bool finite = std::isfinite(most);
+    if (!finite && !make_finite(tile)) return false;
     if (most == 0) return true;
-    tile.size = tile.actual.abs();
-    if (!finite) tile.size.nan_to_num_(kEndless, kEndless);
-    if (how_.carried && !follows_non_finite_) {
-      const double small = std::max(how_.carried->small, own_.small);
-      tile.error.clamp_max_(how_.carried->error + own_.error).mul_(tile.size.clone().le_(small));
-    }
-    drop_drowned(tile);
+    const bool bounded = how_.carried && !follows_non_finite_;
+    most = drop_unlikely(tile, bounded ? Bound{how_.carried->error + own_.error,
+                                               std::max(how_.carried->small, own_.small)}
+                                       : Bound{HUGE_VAL, HUGE_VAL});
     // An error that may come to matter is not to be made larger by the op's own rounding.
-    if (finite && !how_.candidates.empty() && rounds_inside_ &&
-        largest(tile.error) > kNegligible * harmless_) {
-      const at::Tensor brought = wide(tile).sub(truth.values).abs_();
-      brought.add_(tile.size.clone().le_(own_.small), own_.error);
-      tile.error.clamp_max_(truth.slack.defined() ? brought.add_(truth.slack) : brought);
-      tile.error.nan_to_num_(kEndless);
-      drop_negligible(tile);
-      drop_drowned(tile);
+    if (finite && !how_.candidates.empty() && rounds_inside_ && most > kNegligible * harmless_) {
+      const auto brought = [own = own_](auto error, auto actual, auto wide, auto truth, auto slack) {
+        const auto off_by = abs(wide - truth) + slack;
+        const auto with_own = where(abs(actual) <= own.small, off_by + own.error, off_by);
+        return unless_negligible(where(with_own != with_own, kEndless, at_most(error, with_own)),
+                                 truth);
+      };
+      tile.error = each(brought, tile.error, tile.actual, wide(tile), truth.values, slack);
+      most = drop_unlikely(tile, {HUGE_VAL, HUGE_VAL});
     }
-    most = largest(tile.error);
     if (most == 0) return true;
-    const at::Tensor off = tile.error.sign();
-    const double small = largest(tile.size.mul(off));
+    const double small = largest(
+        each([](auto error, auto actual) { return where(error > 0.0, abs(actual), 0.0); },
+             tile.error, tile.actual));
     survey_.bound = {std::max(survey_.bound.error, most < kEndless ? most : HUGE_VAL),
                      std::max(survey_.bound.small, small < kEndless ? small : HUGE_VAL)};
-    note_places(tile, off);
+    note_places(tile);
     if (most > harmless_) note_harm(tile, finite);
     return true;
   }
@@ -233,43 +243,48 @@ class Surveyor {
     // A wrong index or condition can change what it chooses by any amount.
     survey_.bound = {HUGE_VAL, HUGE_VAL};
     survey_.most = Harm::as_result;
-    note_places(tile, off);
+    tile.error = off;
+    note_places(tile);
     note_worst(worst_[0], tile.parts, off);
   }
 
-  bool make_finite(const Tile& tile) const {
-    const bool true_finite = std::isfinite(largest(tile.true_size));
-    if (!follows_non_finite_ || !true_finite) {
+  /// Returns false if an Inf or NaN that is followed is one in fp64 too.
+  [[nodiscard]] bool make_finite(const Tile& tile) const {
+    const at::Tensor& truth = tile.truth.values;
+    if (!follows_non_finite_ || !std::isfinite(largest(truth.abs()))) {
       const at::Tensor shows = tile.actual.isfinite().logical_not_();
       if (follows_non_finite_ &&
-          tile.true_size.isfinite().logical_not_().logical_and_(shows).any().item<bool>())
+          truth.isfinite().logical_not_().logical_and_(shows).any().item<bool>())
         return false;
       if (!follows_non_finite_) tile.error.masked_fill_(shows, 0);
-      tile.true_size.nan_to_num_(0, 0);
     }
     tile.error.nan_to_num_(kEndless, kEndless);
     return true;
   }
 
-  static void drop_negligible(const Tile& tile) {
-    tile.error.mul_(tile.error.sub(tile.true_size, kNegligible).gt_(0));
+  /// Drops what is beyond a bound that is known to hold, and what its row drowns: in a weighted sum,
+  /// a small element is no more exact than the others. Returns the largest error that is left.
+  double drop_unlikely(Tile& tile, Bound bound) {
+    const auto left = [bound, own = own_.small](auto given, auto actual, auto peak) {
+      const auto error = at_most(given, bound.error);
+      const auto size = abs(actual);
+      return where((size > bound.small) | ((size > own) & (error <= peak * kNegligible)), 0.0, error);
+    };
+    if (signs_.mixes || std::isfinite(std::min(bound.error, bound.small))) {
+      tile.error = each(left, tile.error, tile.actual,
+                        signs_.mixes ? row_peaks(tile) : tile.actual.new_zeros({}));
+    }
+    return largest(tile.error);
   }
 
-  /// In a weighted sum, a small element is no more exact than the others of its row.
-  void drop_drowned(const Tile& tile) {
-    if (!signs_.mixes) return;
-    const at::Tensor peaks = tile.size.clone().gt_(own_.small).mul_(row_peaks(tile));
-    tile.error.mul_(tile.error.sub(peaks, kNegligible).gt_(0));
-  }
-
-  void note_places(Tile& tile, const at::Tensor& off) {
+  void note_places(Tile& tile) {
     auto& all = survey_.all;
-    if (all &&
-        (tile.truth.slack.defined() || std::ssize(all->offsets) + off.sum().item<int64_t>() > few_))
+    if (tile.truth.slack.defined()) all.reset();
+    if (survey_.marks && !note_marks(tile)) survey_.marks.reset();
+    if (all && std::ssize(all->offsets) + tile.error.sign().sum().item<int64_t>() > few_)
       all.reset();
-    if (survey_.marks && !note_marks(tile, off)) survey_.marks.reset();
     if (!all) return;
-    const at::Tensor places = off.flatten().nonzero().flatten();
+    const at::Tensor places = tile.error.flatten().nonzero().flatten();
     const at::Tensor in_storage = offsets(tile.parts).take(places);
     const auto append = [&]<class T>(std::vector<T>& list, const at::Tensor& more) {
       const at::Tensor here = more.cpu();
@@ -283,34 +298,37 @@ class Surveyor {
     const bool as_actual =
         replayer_.split().product && !signs_.flushes && !rounds_inside_ && !follows_non_finite_;
     append(all->wide, (as_actual ? tile.actual : wide(tile)).take(places));
-    append(all->row_peaks, row_peaks(tile).take(places));
+    append(all->row_peaks, row_peaks(tile).expand_as(tile.actual).take(places));
   }
 
-  [[nodiscard]] bool note_marks(const Tile& tile, const at::Tensor& off) const {
+  [[nodiscard]] bool note_marks(const Tile& tile) const {
     const Estimate& truth = tile.truth;
-    const at::Tensor errors = truth.values.sub(tile.actual).nan_to_num_(0);
-    const at::Tensor flags = off.to(at::kBool);
-    const double slack = truth.slack.defined() ? largest(truth.slack.mul(off)) : 0;
+    const at::Tensor codes = Marks::encode(tile.error, truth.values, tile.actual);
+    const double slack = truth.slack.defined() ? largest(tile.error.sign().mul_(truth.slack)) : 0;
     const Selection& parts = tile.parts;
     if (parts.listed.empty())
-      return survey_.marks->add(parts.first * off.size(1), flags.flatten(), errors, slack);
+      return survey_.marks->add(parts.first * codes.size(1), codes.flatten(), slack);
     for (int64_t i = 0; i < parts.count; ++i) {
-      if (!survey_.marks->add(parts.listed[i] * off.size(1), flags[i], errors[i], slack))
-        return false;
+      if (!survey_.marks->add(parts.listed[i] * codes.size(1), codes[i], slack)) return false;
     }
     return true;
   }
 
-  void note_harm(const Tile& tile, bool finite) {
+  void note_harm(Tile& tile, bool finite) {
+    at::Tensor true_size = tile.truth.values.abs();
+    if (!finite) true_size.nan_to_num_(0, 0);
     if (!finite && follows_non_finite_) {
-      const at::Tensor shows = tile.size.clone().ge_(kEndless);
-      if (note_worst(worst_[1], tile.parts, tile.true_size.add(1).mul_(shows)))
+      const at::Tensor shows = tile.actual.abs().nan_to_num_(kEndless, kEndless).ge_(kEndless);
+      if (note_worst(worst_[1], tile.parts, true_size.add(1).mul_(shows)))
         survey_.most = std::max(survey_.most, Harm::as_result);
       if (largest(tile.error.mul_(shows.eq_(0))) <= harmless_) return;
     }
-    const at::Tensor allowed =
-        tile.true_size.maximum(row_peaks(tile)).mul_(kTolerance).clamp_min_(harmless_);
-    const at::Tensor wrong = tile.error.sub(allowed).gt_(0).mul_(tile.error);
+    const at::Tensor wrong = each(
+        [harmless = harmless_](auto error, auto size, auto peak) {
+          return where((error > harmless) & (error > size * kTolerance) & (error > peak * kTolerance),
+                       error, 0.0);
+        },
+        tile.error, true_size, row_peaks(tile));
     if (!note_worst(worst_[0], tile.parts, wrong)) return;
     const bool now = !how_.candidates.empty() && worst_[0].first > floor_;
     survey_.most = std::max(survey_.most, now ? Harm::now : Harm::as_result);
@@ -332,6 +350,7 @@ class Surveyor {
   Survey& survey_;
   Bound own_;
   bool follows_non_finite_;
+  bool needs_marks_;
   bool rounds_inside_ = false;  // by more than the last step of each element
   int64_t few_ = kFewOff;       // so many elements that are off become patches
   double floor_ = 0;
@@ -397,11 +416,16 @@ std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& sus
   if (replayer == nullptr) return std::nullopt;
   const Value& output = how.step->outputs[how.output];
   Survey found;
-  if (with_marks && replayer->in_memory_order()) {
+  const bool deep = std::ranges::any_of(replayer->split().inputs, [&](const Cut& cut) {
+    const Split& split = replayer->split();
+    return !cut.shared &&
+           cut.inner_size() >= kDeepSum * (split.product ? 1 : split.output.inner_size());
+  });
+  if ((with_marks || deep) && replayer->in_memory_order()) {
     found.marks.emplace(output.numel, taint.budget().patches.room() * 2 / 3, output.device);
   }
   try {
-    if (!Surveyor(how, *replayer, found).run(suspects)) return std::nullopt;
+    if (!Surveyor(how, *replayer, found, with_marks).run(suspects)) return std::nullopt;
   } catch (const c10::Error&) {  // the device has no room, or has failed
     return std::nullopt;
   }

@@ -24,7 +24,8 @@ bool is_best_surveyed_now(const ShadowTaint::DeferredReplay& how);
 /// leaves them there.
 bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects);
 
-/// Absent if the op does not lend itself to one. Throws NoReplay, and needs a NoHookGuard.
+/// Absent if the op does not lend itself to one. Without `with_marks`, it still leaves them where
+/// they cost little beside the replay that they spare its readers. Throws NoReplay, and needs a NoHookGuard.
 std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& suspects,
                              bool with_marks);
 

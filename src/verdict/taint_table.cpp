@@ -22,8 +22,22 @@ void clear_overwritten(const ShadowTaint& taint, Sources held, const Step* step,
 /// What a replay is still needed for, it can do only while the program keeps its operands.
 void release(ShadowTaint& taint) {
   work_out_for_good(taint);
-  if (taint.complete || (taint.marks && taint.harm == Harm::none)) return taint.deferred.reset();
+  if (taint.complete || (taint.marks && (taint.harm == Harm::none || taint.marks->exact()))) return taint.deferred.reset();
   let_go(*taint.deferred->kept);
+}
+
+bool holds_operands(const ShadowTaint* taint) {
+  return taint != nullptr && taint->deferred && taint->deferred->kept->kept->budget != nullptr;
+}
+
+/// Not if it frees little of a large `excess`, or little for the elements that it must work out.
+bool is_worth_releasing(const ShadowTaint& taint, int64_t excess) {
+  constexpr int64_t kShare = 8;
+  constexpr int64_t kLongReplay = int64_t{1} << 20;
+  const Step& step = *taint.deferred->kept;
+  const int64_t freed = bytes_held(step);
+  return (freed * kShare > excess || excess * kShare <= taint.budget().bytes) &&
+         step.outputs[taint.deferred->output].numel <= std::max(freed, kLongReplay);
 }
 
 }  // namespace
@@ -104,15 +118,25 @@ void TaintTable::defer(const std::shared_ptr<ShadowTaint>& taint) {
 
 void TaintTable::trim(int64_t held) {
   constexpr size_t kMostDeferred = 16384;
-  const auto too_much = [&] {
-    return budget_.operands.used() > std::max<int64_t>(budget_.patches.room() - held, 0);
+  const auto excess = [&] {
+    return budget_.operands.used() - std::max<int64_t>(budget_.patches.room() - held, 0);
   };
-  for (; !deferred_.empty() && (too_much() || deferred_.size() > kMostDeferred);
-       deferred_.pop_front()) {
+  for (; deferred_.size() > kMostDeferred; deferred_.pop_front()) {
     const auto oldest = deferred_.front().lock();
-    if (!oldest || !oldest->deferred) continue;
-    if (oldest->deferred->kept->kept->budget != nullptr) release(*oldest);
-    if (deferred_.size() > kMostDeferred) oldest->deferred.reset();
+    if (holds_operands(oldest.get())) release(*oldest);
+    if (oldest) oldest->deferred.reset();
+  }
+  for (const bool any : {false, true}) {
+    for (auto next = deferred_.begin(); next != deferred_.end() && excess() > 0;) {
+      const auto taint = next->lock();
+      const bool holds = holds_operands(taint.get());
+      if (holds && !any && !is_worth_releasing(*taint, excess())) {
+        ++next;
+        continue;
+      }
+      if (holds) release(*taint);
+      next = deferred_.erase(next);
+    }
   }
 }
 

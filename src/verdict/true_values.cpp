@@ -2,6 +2,8 @@
 
 #include <ATen/ops/ones_like.h>
 
+#include "shadow/each.h"
+
 namespace halfwatch::detail {
 namespace {
 
@@ -41,19 +43,23 @@ at::Tensor by_patches(ShadowTaint& taint, const Block& block, const at::Tensor& 
 /// An element that is within rounding of what the op gives for true operands stays as it is.
 Estimate merged(const ShadowTaint& taint, const at::Tensor& actual, const at::Tensor& doubtful,
                 const Estimate& given) {
-  const at::Tensor& truth = given.values;
-  at::Tensor excess = truth.sub(actual).abs_().sub_(truth.abs(), kNegligible);
-  if (given.slack.defined()) excess.add_(given.slack);
-  if (!std::isfinite(excess.sum().item<double>())) {
-    const at::Tensor sound = excess.le(0).logical_or_(doubtful.to(at::kBool).logical_not_());
-    return {actual.where(sound, truth),
-            given.slack.defined() ? given.slack.masked_fill(sound, 0) : at::Tensor()};
+  const auto is_sound = [](auto actual, auto doubtful, auto truth, auto slack) {
+    return (abs(truth - actual) + slack - abs(truth) * kNegligible <= 0.0) | (doubtful <= 0.0);
+  };
+  if (!given.slack.defined()) {
+    return {each([&](auto held, auto doubt,
+                     auto truth) { return where(is_sound(held, doubt, truth, 0.0), held, truth); },
+                 actual, doubtful, given.values)};
   }
-  const at::Tensor off = excess.gt_(0).mul_(doubtful);
-  if (!given.slack.defined()) return {actual.lerp(truth, off)};
-  const at::Tensor slack = given.slack.mul(off);
-  const at::Tensor better_than_bound = slack.clone().le_(taint.bound.error).mul_(off);
-  return {actual.lerp(truth, better_than_bound), slack.clamp_max_(taint.bound.error)};
+  const double bound = taint.bound.error;
+  const auto value = [=](auto held, auto doubt, auto truth, auto slack) {
+    return where(is_sound(held, doubt, truth, slack) | (slack > bound), held, truth);
+  };
+  const auto slack_left = [=](auto held, auto doubt, auto truth, auto slack) {
+    return where(is_sound(held, doubt, truth, slack), 0.0, at_most(slack, bound));
+  };
+  return {each(value, actual, doubtful, given.values, given.slack),
+          each(slack_left, actual, doubtful, given.values, given.slack)};
 }
 
 /// Whether it is where gradients were flushed, and no fix has been tried on them.
@@ -115,7 +121,7 @@ bool TrueValues::prefers_dense(ShadowTaint& taint, const at::Tensor& doubtful, i
   const DenseReplayer* const replayer = replayer_of(taint);
   if (replayer == nullptr) return false;
   const Split& split = replayer->split();
-  return !doubtful.is_cpu() || !split.product || non_finite(taint.stats) >= kDenseFrom ||
+  return !doubtful.is_cpu() || !split.product || std::max(non_finite(taint.stats), count) >= kDenseFrom ||
          taint.deferred->pulls >= kMostPulls ||
          split.inputs[split.product->left].inner_size() < kShallow;
 }
@@ -157,7 +163,7 @@ Estimate TrueValues::work_out(ShadowTaint& taint, const Block& block, const at::
   if (lacks_a_trial(taint)) try_the_worst(taint, block, actual, values.values);
   if (taint.is_loose()) {
     taint.deferred->reworked += actual.numel();
-    taint.deferred->found_off += values.values.sub(actual).ne_(0).sum().item<int64_t>();
+    taint.deferred->found_off += values.values.clone().ne_(actual).sum().item<int64_t>();
   }
   return values;
 }
