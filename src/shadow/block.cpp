@@ -55,6 +55,18 @@ Block Block::narrowed(size_t inner_axis, int64_t first, int64_t count) const {
   return less;
 }
 
+std::optional<Block> Block::transposed() const {
+  if (firsts_.defined() || sizes_.size() != 2 || shape() != sizes_ || strides_[0] == 0 ||
+      strides_[0] >= strides_[1])
+    return std::nullopt;
+  Block other = *this;
+  std::swap(other.sizes_[0], other.sizes_[1]);
+  std::swap(other.strides_[0], other.strides_[1]);
+  other.inner_rank_ = 2;
+  other.count_ = 0;
+  return other;
+}
+
 Shape Block::shape() const {
   Shape shape(sizes_.end() - inner_rank_, sizes_.end());
   if (count_ > 0) shape.insert(shape.begin(), count_);
@@ -101,6 +113,20 @@ at::Tensor Block::offsets(c10::Device device) const {
   for (size_t d = 0; d < sizes_.size(); ++d)
     all = all.unsqueeze(-1).add(at::arange(sizes_[d], options), strides_[d]);
   return all.view(shape());
+}
+
+bool Block::for_each_run(c10::function_ref<void(int64_t, int64_t, int64_t)> fn) const {
+  if (sizes_.empty() || strides_.back() != 1) return false;
+  const int64_t length = sizes_.back();
+  for (int64_t run = 0, runs = numel() / length; run < runs; ++run) {
+    int64_t offset = offset_;
+    int64_t rest = run;
+    for (size_t d = sizes_.size() - 1; d-- > 0; rest /= sizes_[d])
+      offset += rest % sizes_[d] * strides_[d];
+    fn(run * length, offset + (firsts_.defined() ? firsts_.const_data_ptr<int64_t>()[rest] : 0),
+       length);
+  }
+  return true;
 }
 
 at::Tensor in_fp64(const at::Tensor& tensor) {

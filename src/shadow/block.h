@@ -17,6 +17,12 @@ struct Selection {
   std::span<const int64_t> listed{};
 };
 
+/// Some elements of a block.
+struct Places {
+  std::vector<int64_t> in_block;
+  std::vector<int64_t> offsets;
+};
+
 class Block {
  public:
   /// The parts' elements, in the shape [parts, inner...]. A shared cut gives [inner...].
@@ -32,12 +38,19 @@ class Block {
   /// Of that axis of the cut's inner ones.
   [[nodiscard]] Block narrowed(size_t inner_axis, int64_t first, int64_t count) const;
 
+  /// The same elements with the two dimensions swapped, if it is a matrix that lies by columns.
+  [[nodiscard]] std::optional<Block> transposed() const;
+
   /// From the storage behind `memory`, with `shift` added to each offset. It may be a view.
   [[nodiscard]] at::Tensor read(const at::Tensor& memory, int64_t shift = 0) const;
   /// Puts `values`, which are in that order, where read() would find them.
   void write(const at::Tensor& memory, int64_t shift, const at::Tensor& values) const;
   /// Each element's offset.
   [[nodiscard]] at::Tensor offsets(c10::Device device) const;
+
+  /// Calls `fn(place, offset, count)` for each stretch of neighbours in memory. Returns false, with
+  /// no call, if its last dimension is not such a stretch.
+  bool for_each_run(c10::function_ref<void(int64_t, int64_t, int64_t)> fn) const;
 
   [[nodiscard]] int64_t numel() const { return c10::multiply_integers(shape()); }
   /// The offsets lie between these.

@@ -97,9 +97,10 @@ Estimate DenseReplayer::multiply(const Selection& rows, bool corrected) {
 }
 
 Estimate DenseReplayer::read_terms(const Share& share, Terms terms) const {
-  Estimate given = read(share, terms != Terms::actual_values);
-  if (terms == Terms::errors) given.values = given.values.sub(read(share, false).values);
-  return given;
+  if (terms != Terms::errors) return read(share, terms == Terms::true_values);
+  const at::Tensor actual = read(share, /*corrected=*/false).values;
+  const Estimate truth = operands_.truths[share.input] ? truth_of(share, actual) : Estimate{actual};
+  return {truth.values.sub(actual), truth.slack};
 }
 
 /// A stretch of the summed dimension at a time, so that each element of the weight is read once.

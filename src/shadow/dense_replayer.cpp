@@ -140,10 +140,18 @@ DenseReplayer::Share DenseReplayer::share_of(size_t input, const Selection& part
           value.saved.defined() ? Block(cut, value.strides, value.offset, parts) : held};
 }
 
+/// They are worked out in the order of memory, which a gradient's transpose is not read in.
+Estimate DenseReplayer::truth_of(const Share& share, const at::Tensor& actual) const {
+  const Truth& truth = operands_.truths[share.input];
+  const std::optional<Block> transposed = share.in_storage.transposed();
+  if (!transposed) return truth(share.in_storage, actual);
+  const auto [values, slack] = truth(*transposed, actual.t());
+  return {values.t(), slack.defined() ? slack.t() : slack};
+}
+
 Estimate DenseReplayer::read(const Share& share, bool corrected) const {
   const at::Tensor given = share.held.read(tensor_of(step_.inputs[share.input]));
-  const Truth& truth = operands_.truths[share.input];
-  if (corrected && truth) return truth(share.in_storage, in_fp64(given));
+  if (corrected && operands_.truths[share.input]) return truth_of(share, in_fp64(given));
   return {given.is_floating_point() || split_.way == Split::Way::copy ? in_fp64(given) : given};
 }
 
@@ -151,7 +159,7 @@ at::Tensor DenseReplayer::errors_in(size_t input, const Selection& parts, int64_
                                     int64_t count) const {
   const Share share = share_of(input, parts).narrowed(0, first, count);
   const at::Tensor actual = read(share, /*corrected=*/false).values;
-  const Estimate truth = operands_.truths[input](share.in_storage, actual);
+  const Estimate truth = truth_of(share, actual);
   const at::Tensor errors = each([](auto a, auto b) { return abs(a - b); }, truth.values, actual);
   return truth.slack.defined() ? errors.add_(truth.slack) : errors;
 }

@@ -66,6 +66,7 @@ class DenseReplayer {
   DenseReplayer(PartCall call, Split split, int64_t tile, Operands operands);
 
   [[nodiscard]] Share share_of(size_t input, const Selection& parts) const;
+  [[nodiscard]] Estimate truth_of(const Share& share, const at::Tensor& actual) const;
   [[nodiscard]] Estimate read(const Share& share, bool corrected) const;
   [[nodiscard]] at::Tensor call(std::vector<at::Tensor> operands, const Selection& parts) const;
   Estimate evaluate(std::span<const Estimate> operands, const Selection& parts);

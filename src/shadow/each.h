@@ -10,6 +10,7 @@
 #include <ATen/ops/where.h>
 
 #include <bit>
+#include <cstring>
 
 namespace halfwatch::detail {
 namespace lanes {
@@ -21,6 +22,12 @@ using Flags = decltype(Doubles() < Doubles());
 struct Pair {
   Pair(Doubles both) : both(both) {}        // NOLINT(*-explicit-*)
   Pair(double each) : both{each, each} {}  // NOLINT(*-explicit-*)
+
+  static Pair from(const char* memory) {
+    Doubles both{};
+    std::memcpy(&both, memory, sizeof(both));
+    return both;
+  }
 
   friend Pair operator+(Pair a, Pair b) { return a.both + b.both; }
   friend Pair operator-(Pair a, Pair b) { return a.both - b.both; }
@@ -47,15 +54,23 @@ void apply(const Formula formula, char* const* data, const int64_t* strides, int
   for (int64_t row = 0; row < rows; ++row) {
     const std::array firsts{data[0] + row * strides[kTensors],
                             data[1 + kInput] + row * strides[kTensors + 1 + kInput]...};
-    const auto two = [&](int64_t i, int64_t j) {
-      const auto at = [&](size_t tensor, int64_t place) -> double& {
-        return *reinterpret_cast<double*>(firsts[tensor] + place * steps[tensor]);
-      };
-      const Pair result = formula(Pair(Doubles{at(1 + kInput, i), at(1 + kInput, j)})...);
-      at(0, i) = result.both[0];
-      at(0, j) = result.both[1];
+    const auto element = [&](size_t tensor, int64_t place) {
+      return reinterpret_cast<double*>(firsts[tensor] + place * steps[tensor]);
     };
-    for (int64_t i = 0; i < count; i += 2) two(i, std::min(i + 1, count - 1));
+    int64_t i = 0;
+    if (std::ranges::count(steps, sizeof(double)) == kTensors) {
+      const auto two = [&](size_t tensor) { return firsts[tensor] + i * sizeof(double); };
+      for (; i + 2 <= count; i += 2) {
+        const Pair result = formula(Pair::from(two(1 + kInput))...);
+        std::memcpy(two(0), &result.both, sizeof(Doubles));
+      }
+    }
+    for (; i < count; i += 2) {
+      const int64_t j = std::min(i + 1, count - 1);
+      const Pair result = formula(Pair(Doubles{*element(1 + kInput, i), *element(1 + kInput, j)})...);
+      *element(0, i) = result.both[0];
+      *element(0, j) = result.both[1];
+    }
   }
 }
 

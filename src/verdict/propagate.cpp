@@ -379,6 +379,9 @@ bool Propagation::settle_by_bound(ShadowTaint& taint) {
     if (range.error > 0) carried = {range.error, largest_off(range, *signs.format)};
   }
   if (!(stats_.min_abs <= carried.small)) carried.small = 0;
+  deferred.carried = carried;
+  // A survey will look at each row anyway.
+  if (step_.backward && stats_.zeros > 0 && is_best_surveyed_now(deferred)) return false;
   if (signs.mixes && carried.small > 0) {  // a larger element of its row drowns the error
     const double quiet = context_.observed.largest_in_rows_below(output_, carried.small);
     carried.small = std::min(carried.small, just_above(quiet, *signs.format));
@@ -496,6 +499,7 @@ bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts
 /// `for_good` if it cannot be put off, so that it must leave patches.
 void Propagation::settle_by_replay(ShadowTaint& taint, bool for_good) {
   const Signs& signs = taint.deferred->signs;
+  if (step_.backward) work_out_sparse_operands(taint);
   work_out_overdue(taint);
   std::optional<Parts> suspects;
   const bool dense = !for_good && is_dense(taint, suspects);

@@ -10,14 +10,14 @@ namespace {
 
 enum class IfDense : uint8_t { leave, measure, mark };
 
-void work_out(ShadowTaint& taint, IfDense if_dense) {
+void work_out(ShadowTaint& taint, IfDense if_dense, int64_t one_in = kDenseShare) {
   // What is wrong has its trails already, and only its true values can still be lost.
   const bool wrong = taint.harm > Harm::none;
   if (taint.complete || taint.marks || !taint.deferred || (wrong && !taint.measured)) return;
   const NoHookGuard no_hook;
   std::optional<Parts> suspects;
   try {
-    if (!wrong && !is_dense(taint, suspects)) {
+    if (!wrong && !is_dense(taint, suspects, one_in)) {
       const Bound bound = taint.bound;
       taint.replay_all(nullptr, suspects);
       if (taint.complete) return;
@@ -52,6 +52,20 @@ void work_out_overdue(ShadowTaint& taint, std::unordered_set<const ShadowTaint*>
 }
 
 }  // namespace
+
+void work_out_sparse_operands(ShadowTaint& taint) {
+  for (const auto& operand : taint.deferred->operands) {
+    if (!operand || operand->complete || !operand->deferred ||
+        std::exchange(operand->deferred->sparse_once, true))
+      continue;
+    const Step& step = *operand->deferred->step;
+    if (!(step.op->maps_elements() || step.op->is(kMoves)) || on_gpu(step.outputs[0])) continue;
+    work_out_sparse_operands(*operand);
+    // Patches serve all of its readers, and a dense replay only one.
+    work_out(*operand, IfDense::leave, kDenseShare / 3);
+    if (operand->complete) operand->deferred.reset();
+  }
+}
 
 void work_out_for_good(ShadowTaint& taint) {
   if (!taint.deferred) return;

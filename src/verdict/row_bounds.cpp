@@ -3,6 +3,8 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
+#include <numeric>
+
 namespace halfwatch::detail {
 namespace {
 
@@ -45,10 +47,9 @@ class RowBounds {
                    static_cast<double>(only_zeros ? std::min(stats->zeros, depth()) : depth())};
     }
     at::Tensor errors = combine(left);
-    // Of a few rows, the replay costs no more than to measure the weight.
     if (columns_.measured || !many || errors.le(enough).all().item<bool>()) return errors;
     const Slices weight = measure(right, rows, product_.transposed ? 1 : 0);
-    columns_ = {weight.peak.max().item<double>(), weight.sum.max().item<double>(),
+    columns_ = {has_peak() ? columns_.peak : weight.peak.max().item<double>(), weight.sum.max().item<double>(),
                 weight.error.max().item<double>(), /*measured=*/true};
     return combine(left);
   }
@@ -58,6 +59,10 @@ class RowBounds {
   static constexpr double kRounding = 1 + 1e-4;
 
   [[nodiscard]] int64_t depth() const { return split_.inputs[product_.left].inner_size(); }
+  /// Whether the weight's statistics have what to measure it would give.
+  [[nodiscard]] bool has_peak() const {
+    return split_.group == split_.parts && how_.step->inputs[product_.left + 1].known() != nullptr;
+  }
   [[nodiscard]] Bound bound_of(size_t input) const {
     return how_.operands[input] ? how_.operands[input]->bound : Bound();
   }
@@ -87,10 +92,9 @@ class RowBounds {
         some(slices.error).add_(replayer_.errors_in(input, rows, first, count).sum(dim));
       if (!needs_sizes && (by_truth || bound.error == 0)) continue;
       const at::Tensor given = all.narrowed(0, first, count).read(replayer_.tensor_of(value));
-      const at::Tensor sizes =
-          given.to(value.dtype == at::kDouble ? at::kDouble : at::kFloat).abs();
+      const at::Tensor sizes = given.itemsize() < sizeof(float) ? given.to(at::kFloat).abs_() : given.abs();
       if (needs_sizes) {
-        some(slices.peak).clamp_min_(sizes.amax(dim));
+        if (input == product_.left || !has_peak()) some(slices.peak).clamp_min_(sizes.amax(dim));
         some(slices.sum).add_(sizes.sum(dim), kRounding);
       }
       if (bound.error > 0 && !by_truth)
@@ -141,8 +145,19 @@ void for_each_tile(const DenseReplayer& replayer, std::span<const int64_t> parts
 void tighten(const at::Tensor& errors, const at::Tensor& enough, RowErrors from,
              const ShadowTaint::DeferredReplay& how, const DenseReplayer& replayer) {
   constexpr int64_t kFewRows = 24;
+  constexpr int64_t kShort = 256;
   std::vector<int64_t> rows = places_in(errors.gt(enough));
-  const bool many = std::ssize(rows) > kFewRows * replayer.split().parts / replayer.split().group;
+  const Split& split = replayer.split();
+  // To measure a weight costs as much as to replay a few rows, or to get the true values of as many
+  // rows as a quarter of its columns.
+  const int64_t few =
+      std::max(kFewRows, from == RowErrors::bound ? split.output.inner_size() / 4 : 0);
+  const bool many = std::ssize(rows) > few * split.parts / split.group;
+  // Rows that follow one another are read as a view, and others are gathered.
+  if (!rows.empty() && rows.back() - rows.front() < 2 * std::ssize(rows) && split.inputs[split.product.value().left].inner_size() < kShort) {
+    rows.resize(rows.back() - rows.front() + 1);
+    std::iota(rows.begin(), rows.end(), rows.front());
+  }
   RowBounds bounds(how, replayer, from);
   int64_t* next = rows.data();
   for_each_tile(replayer, rows, [&](const Selection& some) {

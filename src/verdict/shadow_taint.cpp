@@ -1,7 +1,5 @@
 #include "verdict/shadow_taint.h"
 
-#include <ATen/ops/zeros.h>
-
 #include <algorithm>
 #include <numeric>
 
@@ -35,14 +33,15 @@ Bound own_bound(const Signs& signs) {
   return {only_scalar ? std::abs(*signs.flushed_scalar) : flush_limit(*signs.format), signs.coarse};
 }
 
-at::Tensor ShadowTaint::patched(int64_t begin, int64_t end) const {
-  at::Tensor flags;
-  bool* flag = nullptr;
-  patches_.for_each(begin, 1, end - begin, [&](int64_t place, uint16_t /*source*/) {
-    if (flag == nullptr) flag = (flags = at::zeros({end - begin}, at::kBool)).data_ptr<bool>();
-    flag[place] = true;
+std::optional<Places> ShadowTaint::patched(const Block& block) const {
+  Places found;
+  const bool in_runs = block.for_each_run([&](int64_t place, int64_t offset, int64_t count) {
+    patches_.for_each(offset, 1, count, [&](int64_t i, uint16_t /*source*/) {
+      found.in_block.push_back(place + i);
+      found.offsets.push_back(offset + i);
+    });
   });
-  return flags;
+  return in_runs ? std::optional(std::move(found)) : std::nullopt;
 }
 
 void ShadowTaint::mark(Marks off) {
@@ -321,8 +320,11 @@ void ShadowTaint::trace_sources(Replayer& replayer) {
     const bool of_gradient = step.backward && from->kind() == Kind::underflow;
     const bool matters =
         source.harm > Harm::none || (of_gradient ? own && !by_chance : !from->minor);
+    // Each part of a weighted sum reads a block of the weight, so a harmless one has only its worst.
+    const bool only_worst = deferred->signs.mixes && of_gradient && source.harm == Harm::none;
     if (!source.trial && matters && !from->closed() && !step.recorded)
-      source.trial = try_fixes(replayer, step, output, source.sample, source.parts, corrections(),
+      source.trial = try_fixes(replayer, step, output, source.sample,
+                               only_worst ? std::vector<int64_t>() : source.parts, corrections(),
                                from->diagnosis, own);
     const Trial trial = source.trial.value_or(
         trial_by_size(output, source.sample, from->kind() != Kind::underflow));

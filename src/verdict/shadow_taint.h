@@ -96,6 +96,7 @@ class ShadowTaint : public Taint {
     int64_t reworked = 0;   // what its readers have spent on it, in elements of a dense replay
     int64_t found_off = 0;  // and how many of those were off
     bool overdue_once = false;
+    bool sparse_once = false;
     c10::SmallVector<std::pair<double, double>, 3> corrections{};  // to each operand, and its size
   };
 
@@ -134,8 +135,8 @@ class ShadowTaint : public Taint {
   [[nodiscard]] double count() const { return complete ? patches_.size() : HUGE_VAL; }
   /// Only elements of these magnitudes can be off.
   [[nodiscard]] Magnitudes where() const;
-  /// Of a complete taint: booleans on the host for those offsets, or undefined if all are false.
-  [[nodiscard]] at::Tensor patched(int64_t begin, int64_t end) const;
+  /// Of a complete taint: the places in the block that have patches, if it lies in runs.
+  [[nodiscard]] std::optional<Places> patched(const Block& block) const;
   void mark(Marks off);
   /// Who is to blame for what is off in the view, or with null anywhere. Empty if nothing is.
   [[nodiscard]] Sources sources_in(const Value* view) const;

@@ -362,8 +362,8 @@ class Surveyor {
 };
 
 /// Whether statistics alone show that a good share of it may be off.
-bool seems_dense(const Stats& stats, bool zeros_count) {
-  return (non_finite(stats) + (zeros_count ? stats.zeros : 0)) * kDenseShare >=
+bool seems_dense(const Stats& stats, bool zeros_count, int64_t one_in) {
+  return (non_finite(stats) + (zeros_count ? stats.zeros : 0)) * one_in >=
          std::max<int64_t>(stats.numel, 1);
 }
 
@@ -377,7 +377,7 @@ bool is_best_surveyed_now(const Deferred& how) {
   return carried.error > 0 && has_suspects_among(how, cheap ? kDenseFrom : kMillions);
 }
 
-bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects) {
+bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects, int64_t one_in) {
   constexpr int64_t kTermsForAnElement = 256;
   const Deferred& how = *taint.deferred;
   const Step& step = *how.step;
@@ -396,7 +396,7 @@ bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects) {
     return is_lazy(operand) && std::isinf(operand->bound.error) && !operand->marks;
   };
   const bool on_host = output.device.is_cpu();
-  if ((step.op->maps_elements() || !on_host) && (seems_dense(taint.stats, how.signs.flushes) ||
+  if ((step.op->maps_elements() || !on_host) && (seems_dense(taint.stats, how.signs.flushes, one_in) ||
                                                  std::ranges::any_of(how.operands, is_unbounded)))
     return true;
   // To find the suspects, the tensors would be copied to the host.
@@ -405,7 +405,7 @@ bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects) {
   suspects = taint.suspect_parts(replayer);
   const int64_t each = std::max<int64_t>(elements / replayer.parts(), 1);
   const int64_t count = suspects->size();
-  return count * each >= least && (each > kDenseShare || count * kDenseShare >= replayer.parts());
+  return count * each >= least && (each > kDenseShare || count * one_in >= replayer.parts());
 }
 
 std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& suspects,

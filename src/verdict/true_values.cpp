@@ -1,5 +1,6 @@
 #include "verdict/true_values.h"
 
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/ones_like.h>
 
 #include "shadow/each.h"
@@ -18,26 +19,27 @@ bool succeeds(c10::function_ref<void()> replay) {
   }
 }
 
-/// 1 for each element that may be off, and else 0. Undefined if none is.
-at::Tensor doubtful_in(const ShadowTaint& taint, const Block& block, const at::Tensor& actual) {
+/// 1 for each element that may be off, and else 0.
+at::Tensor doubtful_in(const ShadowTaint& taint, const at::Tensor& actual) {
   const double most = taint.where().most;
-  if (taint.complete && block.end() - block.begin() <= 4 * block.numel()) {
-    const at::Tensor patched = taint.patched(block.begin(), block.end());
-    return patched.defined()
-               ? block.read(patched.to(actual.device()), -block.begin()).to(at::kDouble)
-               : patched;
-  }
   return std::isinf(most) ? at::ones_like(actual) : actual.abs().le_(most);
+}
+
+/// `places` are in the block, on its device.
+at::Tensor by_patches(ShadowTaint& taint, const at::Tensor& actual, const at::Tensor& places,
+                      std::span<const int64_t> offsets) {
+  const at::Tensor values = actual.take(places).cpu();
+  return taint.correct(offsets, elements_of(values))
+             ? actual.put(places, values.to(actual.device()))
+             : actual;
 }
 
 at::Tensor by_patches(ShadowTaint& taint, const Block& block, const at::Tensor& actual,
                       const at::Tensor& doubtful) {
   const at::Tensor places = doubtful.flatten().nonzero().flatten();
   const at::Tensor offsets = block.offsets(actual.device()).take(places).cpu();
-  const at::Tensor values = actual.take(places).cpu();
-  const std::span all(offsets.const_data_ptr<int64_t>(), offsets.numel());
-  return taint.correct(all, elements_of(values)) ? actual.put(places, values.to(actual.device()))
-                                                 : actual;
+  return by_patches(taint, actual, places,
+                    {offsets.const_data_ptr<int64_t>(), static_cast<size_t>(offsets.numel())});
 }
 
 /// An element that is within rounding of what the op gives for true operands stays as it is.
@@ -135,6 +137,12 @@ std::optional<Estimate> TrueValues::by_dense_replay(ShadowTaint& taint, const Bl
 }
 
 Estimate TrueValues::work_out(ShadowTaint& taint, const Block& block, const at::Tensor& actual) {
+  if (std::optional<Places> few = taint.complete ? taint.patched(block) : std::nullopt) {
+    if (few->offsets.empty()) return {actual};
+    const at::Tensor places =
+        at::from_blob(few->in_block.data(), {std::ssize(few->in_block)}, at::kLong);
+    return {by_patches(taint, actual, places.to(actual.device()), few->offsets)};
+  }
   std::optional<Estimate> marked =
       taint.marks
           ? taint.marks->true_values(block, actual, taint.bound.error, known_[&taint].decoded)
@@ -145,8 +153,8 @@ Estimate TrueValues::work_out(ShadowTaint& taint, const Block& block, const at::
       std::isinf(actual.abs().amin().item<double>())) {  // none of it is sound
     if (std::optional<Estimate> dense = by_dense_replay(taint, block)) return *dense;
   }
-  const at::Tensor doubtful = marked ? marked->slack.sign() : doubtful_in(taint, block, actual);
-  const auto count = doubtful.defined() ? doubtful.sum().item<int64_t>() : 0;
+  const at::Tensor doubtful = marked ? marked->slack.sign() : doubtful_in(taint, actual);
+  const auto count = doubtful.sum().item<int64_t>();
   if (count == 0) return {actual};
   std::optional<Estimate> dense;
   const bool dense_first = prefers_dense(taint, doubtful, count);
