@@ -125,6 +125,9 @@ inline constexpr double kFewNan = 1.0 / 64;
 inline constexpr int64_t kDenseShare = 16;
 inline constexpr int64_t kDenseFrom = 16384;
 
+/// With so many terms for an element, to keep a true value costs little beside working it out.
+inline constexpr int64_t kDeepSum = 256;
+
 /// Each request for some rows of a matmul reads the weight. At this many, all are worked out at
 /// once.
 inline constexpr int kMostPulls = 8;

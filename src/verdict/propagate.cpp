@@ -502,7 +502,10 @@ void Propagation::settle_by_replay(ShadowTaint& taint, bool for_good) {
   if (step_.backward) work_out_sparse_operands(taint);
   work_out_overdue(taint);
   std::optional<Parts> suspects;
-  const bool dense = !for_good && is_dense(taint, suspects);
+  bool dense = !for_good && is_dense(taint, suspects);
+  // Of a forward matmul, a survey reads only the rows that need it.
+  if (dense && !step_.op->uses_blas() && work_out_sparse_operands(taint))
+    dense = is_dense(taint, suspects = std::nullopt);
   try {
     if (!dense || !settle_by_survey(taint, suspects)) {
       taint.replay_all([&](ShadowTaint::Own which,

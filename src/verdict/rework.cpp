@@ -53,18 +53,27 @@ void work_out_overdue(ShadowTaint& taint, std::unordered_set<const ShadowTaint*>
 
 }  // namespace
 
-void work_out_sparse_operands(ShadowTaint& taint) {
+bool work_out_sparse_operands(ShadowTaint& taint) {
+  bool any = false;
   for (const auto& operand : taint.deferred->operands) {
     if (!operand || operand->complete || !operand->deferred ||
         std::exchange(operand->deferred->sparse_once, true))
       continue;
     const Step& step = *operand->deferred->step;
-    if (!(step.op->maps_elements() || step.op->is(kMoves)) || on_gpu(step.outputs[0])) continue;
-    work_out_sparse_operands(*operand);
-    // Patches serve all of its readers, and a dense replay only one.
-    work_out(*operand, IfDense::leave, kDenseShare / 3);
+    const Value& output = step.outputs[operand->deferred->output];
+    const bool reduces = step.inputs.size() == 1 && output.numel * kDeepSum <= step.inputs[0].numel;
+    if (on_gpu(output)) continue;
+    if (reduces) {
+      work_out(*operand, IfDense::measure);
+    } else if (step.op->maps_elements() || step.op->is(kMoves)) {
+      any |= work_out_sparse_operands(*operand);
+      // Patches serve all of its readers, and a dense replay only one.
+      work_out(*operand, IfDense::leave, kDenseShare / 3);
+    }
     if (operand->complete) operand->deferred.reset();
+    any |= operand->complete;
   }
+  return any;
 }
 
 void work_out_for_good(ShadowTaint& taint) {

@@ -19,7 +19,6 @@ using Deferred = ShadowTaint::DeferredReplay;
 constexpr double kEndless = 1e300;
 constexpr int64_t kFewOff = int64_t{1} << 15;
 constexpr int64_t kWeightsForAPatch = 128;
-constexpr int64_t kDeepSum = 256;
 constexpr int64_t kManyOff = int64_t{1} << 20;
 constexpr int64_t kMillions = int64_t{1} << 22;
 

@@ -119,10 +119,15 @@ Estimate TrueValues::of(ShadowTaint& taint, const Block& block, const at::Tensor
 /// A patch costs about as much as 16 elements of a dense replay, or 256 terms of a weighted sum.
 bool TrueValues::prefers_dense(ShadowTaint& taint, const at::Tensor& doubtful, int64_t count) {
   constexpr int64_t kShallow = 256;
-  if (taint.complete || (doubtful.is_cpu() && count * kDenseShare < doubtful.numel())) return false;
+  constexpr int64_t kLargePart = int64_t{1} << 16;
+  const bool sparse = doubtful.is_cpu() && count * kDenseShare < doubtful.numel();
+  if (taint.complete || !taint.deferred || (sparse && taint.deferred->step->op->maps_elements()))
+    return false;
   const DenseReplayer* const replayer = replayer_of(taint);
   if (replayer == nullptr) return false;
   const Split& split = replayer->split();
+  // For one patch, all of its part is run.
+  if (sparse) return !split.product && split.output.inner_size() >= kLargePart && !taint.deferred->waiting;
   return !doubtful.is_cpu() || !split.product || std::max(non_finite(taint.stats), count) >= kDenseFrom ||
          taint.deferred->pulls >= kMostPulls ||
          split.inputs[split.product->left].inner_size() < kShallow;
