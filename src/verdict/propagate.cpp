@@ -259,8 +259,11 @@ void Propagation::follow_shadow(Signs signs) {
         std::max(deferred.signs.floor, error_floor(*given.provenance->diagnosis.format));
     const bool reduces = step_.inputs.size() == 1 && output_.numel <= operand.input->numel &&
                          !step_.op->maps_elements();
-    if (reduces || step_.handling(*operand.input).any(Handling::copies))
+    if (reduces || step_.handling(*operand.input).any(Handling::copies) ||
+        (step_.backward && step_.op->is(kAdds)))
       taint->scale = std::max(taint->scale, given.scale);
+    if (reduces && step_.backward)
+      taint->scale = std::max(taint->scale, rounding_of_terms(*operand.input) / kTolerance);
     if (given.clipped_for != nullptr && signs.format != nullptr &&
         signs.format->max != given.clipped_for->max)
       taint->clipped_for = given.clipped_for;
@@ -302,6 +305,15 @@ void Propagation::follow_shadow(Signs signs) {
   if (taint->complete || step_.recorded || (taint->surveyed && taint->depth >= kMostReworked))
     taint->deferred.reset();
   flow_.shadow = taint;
+}
+
+/// What rounding has done to the largest term of a sum in which terms cancel, and else 0. A gradient
+/// that is zero in theory, as that of attention's key bias is, consists of nothing else.
+double Propagation::rounding_of_terms(const Value& terms) const {
+  if (!terms.floating() || terms.numel <= output_.numel) return 0;
+  const Range sum = ObservedCall(context_.observed, output_).result();
+  const double term = sum.peak() * static_cast<double>(output_.numel) / terms.numel;
+  return sum.cancels && std::isfinite(term) ? term * limits(terms.dtype).epsilon / 2 : 0;
 }
 
 /// An old Inf or NaN explains a new one only in a part that reads it, and only if it spoils all of
