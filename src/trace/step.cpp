@@ -1,6 +1,7 @@
 #include "trace/step.h"
 
 #include "scan/tensor.h"
+#include "trace/keep.h"
 
 namespace halfwatch::detail {
 
@@ -37,7 +38,8 @@ Value::Value(at::Tensor readable, std::shared_ptr<Storage> storage, size_t posit
       tensor(std::move(readable)),
       storage(std::move(storage)),
       device(tensor.device()),
-      resizable(storage_of(tensor)->resizable()) {
+      // A deleter may do nothing. That of a parameter is trusted, as loaders map their files.
+      owned(storage_of(tensor)->resizable() || (!is_lent(tensor) && tensor.requires_grad())) {
   for (const int64_t size : tensor.sizes()) shape.push_back(size);
   for (const int64_t stride : tensor.strides()) strides.push_back(stride);
 }

@@ -35,7 +35,7 @@ struct Value : Operand {
   std::shared_ptr<Storage> storage;
   Ticket ticket;
   c10::Device device;
-  bool resizable;         // its memory is LibTorch's own
+  bool owned;             // its memory is valid for as long as its storage lives
   bool arriving = false;  // it is on the host, and a GPU may not have sent it yet
 
   // In a kept step.

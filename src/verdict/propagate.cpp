@@ -16,7 +16,7 @@ using Form = StatsTaint::Form;
 /// last as long as their storages.
 bool holds_its_memory(const Step& step) {
   return std::ranges::all_of(step.inputs, [](const Value& input) {
-    return input.saved.defined() || input.storage->weight != nullptr || input.resizable;
+    return input.saved.defined() || input.storage->weight != nullptr || input.owned;
   });
 }
 
@@ -270,6 +270,7 @@ void Propagation::follow_shadow(Signs signs) {
     if (given.clipped_for == nullptr) taint->clipped_for = nullptr;
   }
   deferred.signs.peak = std::max(signs.peak, taint->scale);
+  bool spent = false;  // whether its replay has nothing more to give
   try {
     if (signs.non_finite) locate_non_finite(*taint);
     // Without shortcuts, a bound serves only where there are no true values to be had.
@@ -289,6 +290,7 @@ void Propagation::follow_shadow(Signs signs) {
     } else if (replays_all || deferred.signs.need_replay() || !settle_by_bound(*taint) ||
                (now_or_never && taint->bound.error > 0)) {
       settle_by_replay(*taint, /*for_good=*/now_or_never);
+      spent = now_or_never && taint->marks && taint->marks->exact();
     }
   } catch (const NoReplay& failure) {
     // A bound that is too loose for some rows may be enough for the ops that follow.
@@ -302,7 +304,7 @@ void Propagation::follow_shadow(Signs signs) {
   }
   settle_sources(*taint);
   if (taint->bound.error == 0) return;
-  if (taint->complete || step_.recorded || (taint->surveyed && taint->depth >= kMostReworked))
+  if (spent || taint->complete || step_.recorded || (taint->surveyed && taint->depth >= kMostReworked))
     taint->deferred.reset();
   flow_.shadow = taint;
 }
@@ -464,15 +466,17 @@ Provenance Propagation::open_own(const Signs& signs, ShadowTaint::Own which,
 
 /// Returns whether that was enough. The taint then has a measured bound, and patches only for the
 /// elements that seemed worst.
-bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts>& suspects) {
+bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts>& suspects, bool for_good) {
   auto& deferred = *taint.deferred;
   int64_t bytes = 0;
   for (const Value& input : step_.inputs) bytes += input.numel * c10::elementSize(input.dtype);
   // If the operands are too large to keep, there will be no second replay.
-  std::optional<Survey> found =
-      survey(taint, suspects,
-             bytes > context_.budget.patches.room() && (step_.backward || step_.differentiated));
-  if (!found) return false;
+  const bool too_large =
+      bytes > context_.budget.patches.room() && (step_.backward || step_.differentiated);
+  std::optional<Survey> found = survey(taint, suspects, /*with_marks=*/for_good || too_large);
+  if (!found ||
+      (for_good && !(found->marks && found->marks->exact() && std::isfinite(found->bound.error))))
+    return false;
   const auto open = [&](ShadowTaint::Own which, const Source& source) {
     return open_own(deferred.signs, which, &source);
   };
@@ -508,25 +512,26 @@ bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts
   return true;
 }
 
-/// `for_good` if it cannot be put off, so that it must leave patches.
+/// `for_good` if it cannot be put off, so that it must leave patches or marks.
 void Propagation::settle_by_replay(ShadowTaint& taint, bool for_good) {
   const Signs& signs = taint.deferred->signs;
   if (step_.backward) work_out_sparse_operands(taint);
   work_out_overdue(taint);
   std::optional<Parts> suspects;
-  bool dense = !for_good && is_dense(taint, suspects);
+  bool dense = is_dense(taint, suspects);
   // Of a forward matmul, a survey reads only the rows that need it.
   if (dense && !step_.op->uses_blas() && work_out_sparse_operands(taint))
     dense = is_dense(taint, suspects = std::nullopt);
   try {
-    if (!dense || !settle_by_survey(taint, suspects)) {
+    if (!dense || !settle_by_survey(taint, suspects, for_good)) {
       taint.replay_all([&](ShadowTaint::Own which,
                            const Source& found) { return open_own(signs, which, &found); },
                        std::move(suspects));
     }
   } catch (const NoReplay& failure) {
     // A survey can do without true values where their bound is enough.
-    if (dense || failure.why == Obstacle::interrupted || !settle_by_survey(taint, {})) throw;
+    if ((dense && !for_good) || failure.why == Obstacle::interrupted || !settle_by_survey(taint, {}, false))
+      throw;
   }
   const Stats& singular = taint.singular;
   const bool masks =

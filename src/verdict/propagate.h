@@ -31,7 +31,7 @@ class Propagation {
   [[nodiscard]] bool can_defer_unbounded(const ShadowTaint& taint) const;
   bool settle_by_bound(ShadowTaint& taint);
   void adopt_bound(ShadowTaint& taint, std::optional<Bound> measured = {});
-  bool settle_by_survey(ShadowTaint& taint, const std::optional<Parts>& suspects);
+  bool settle_by_survey(ShadowTaint& taint, const std::optional<Parts>& suspects, bool for_good);
   void settle_by_replay(ShadowTaint& taint, bool for_good);
   [[nodiscard]] Provenance open_own(const Signs& signs, ShadowTaint::Own which,
                                     const Source* found) const;

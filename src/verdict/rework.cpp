@@ -41,13 +41,14 @@ void work_out(ShadowTaint& taint, IfDense if_dense, int64_t one_in = kDenseShare
 }
 
 void work_out_overdue(ShadowTaint& taint, std::unordered_set<const ShadowTaint*>& seen) {
-  if (taint.complete || !taint.deferred || !seen.insert(&taint).second) return;
+  if (taint.complete || taint.marks || !taint.deferred || !seen.insert(&taint).second) return;
   for (const auto& operand : taint.deferred->operands) {
     if (operand) work_out_overdue(*operand, seen);
   }
   if (!is_overdue(taint)) return;
+  const IfDense if_dense = taint.is_costly_gradient() ? IfDense::mark : IfDense::measure;
   taint.deferred->overdue_once = true;
-  work_out(taint, IfDense::measure);
+  work_out(taint, if_dense);
   if (taint.complete) taint.deferred.reset();
 }
 
@@ -85,10 +86,10 @@ void work_out_for_good(ShadowTaint& taint) {
 }
 
 bool is_overdue(const ShadowTaint& taint) {
-  if (!taint.is_loose()) return false;
   const ShadowTaint::DeferredReplay& how = *taint.deferred;
-  return how.reworked >= how.step->outputs[how.output].numel &&
-         how.found_off * kDenseShare <= how.reworked;
+  const int64_t elements = how.step->outputs[how.output].numel;
+  if (taint.is_costly_gradient() && how.reworked >= 2 * elements) return true;
+  return taint.is_loose() && how.reworked >= elements && how.found_off * kDenseShare <= how.reworked;
 }
 
 void work_out_overdue(ShadowTaint& taint) {

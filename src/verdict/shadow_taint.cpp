@@ -56,6 +56,11 @@ bool ShadowTaint::is_loose() const {
          bound.error > kGrown * flush_limit(*provenance->diagnosis.format);
 }
 
+bool ShadowTaint::is_costly_gradient() const {
+  return !complete && !marks && deferred && deferred->step->backward && !deferred->overdue_once &&
+         (depth > 0 || !deferred->step->op->maps_elements());
+}
+
 Magnitudes ShadowTaint::where() const {
   return stand_in != 0 || std::isinf(bound.error) ? Magnitudes::from(stand_in != 0 ? HUGE_VAL : 0)
                                                   : Magnitudes::up_to(bound.small);
@@ -484,7 +489,8 @@ bool ShadowTaint::correct(std::span<const int64_t> offsets, std::span<double> va
     for (double& value : values) value = std::isinf(value) ? std::copysign(stand_in, value) : value;
     return true;
   }
-  if ((!deferred || surveyed) && marks && marks->exact())
+  // Where a flush arose, a replay costs little and tries fixes on it.
+  if (marks && marks->exact() && (!deferred || surveyed || !deferred->candidates.empty()))
     return marks->correct(offsets, values);
   if (!complete) pull(offsets, values);
   return patches_.correct(offsets, values);

@@ -131,6 +131,8 @@ class ShadowTaint : public Taint {
   bool correct(std::span<const int64_t> offsets, std::span<double> values);
   /// Whether its bound has grown from its operands', and no replay has measured it.
   [[nodiscard]] bool is_loose() const;
+  /// Whether its true values are a gradient's that take more than one element-wise op to work out.
+  [[nodiscard]] bool is_costly_gradient() const;
   /// At most so many elements are off.
   [[nodiscard]] double count() const { return complete ? patches_.size() : HUGE_VAL; }
   /// Only elements of these magnitudes can be off.

@@ -157,7 +157,9 @@ class Surveyor {
     const at::Tensor most = errors.add(own_.error).where(shows, on_small);
     // If many rows are off, there will be no patches, and a bound that leaves some room will do.
     at::Tensor open = most.gt(0);
-    if (!needs_marks_ && elements(open) > few_) {
+    const bool keeps_marks = needs_marks_ || (survey_.marks && how_.step->backward &&
+                                              2 * elements(shows) > output_.numel && output_.numel <= kManyOff);
+    if (!keeps_marks && elements(open) > few_) {
       open = most.gt(harmless_ / 2);
       if (elements(shows) <= kManyOff) open.logical_or_(shows);
       // In a backward pass, a bound on zeros that are exact would grow with every layer.
@@ -420,7 +422,8 @@ std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& sus
     return !cut.shared &&
            cut.inner_size() >= kDeepSum * (split.product ? 1 : split.output.inner_size());
   });
-  if ((with_marks || deep) && replayer->in_memory_order()) {
+  const bool read_often = taint.is_costly_gradient() && output.numel <= kManyOff;
+  if ((with_marks || deep || read_often) && replayer->in_memory_order()) {
     found.marks.emplace(output.numel, taint.budget().patches.room() * 2 / 3, output.device);
   }
   try {

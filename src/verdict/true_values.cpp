@@ -174,8 +174,8 @@ Estimate TrueValues::work_out(ShadowTaint& taint, const Block& block, const at::
   if (!c10::isFloatingType(taint.dtype)) return *dense;
   Estimate values = merged(taint, actual, doubtful, *dense);
   if (lacks_a_trial(taint)) try_the_worst(taint, block, actual, values.values);
+  if (taint.is_loose() || taint.is_costly_gradient()) taint.deferred->reworked += actual.numel();
   if (taint.is_loose()) {
-    taint.deferred->reworked += actual.numel();
     taint.deferred->found_off += values.values.clone().ne_(actual).sum().item<int64_t>();
   }
   return values;

@@ -105,7 +105,7 @@ void analyze_keepers(Pipeline& watch, const Storage& storage, const Write& write
 
 void copy_lent_memory(Pipeline& watch, Step& step) {
   const auto copy = [&](Value& value) {
-    if (value.resizable || !value.tensor.defined() || !is_lent(value.tensor) || value.arriving ||
+    if (value.owned || !value.tensor.defined() || !is_lent(value.tensor) || value.arriving ||
         value.storage->weight != nullptr || value.saved.defined() ||
         value.numel * value.tensor.element_size() > kLargeCopy || !intact(step, value).defined()) {
       return;
