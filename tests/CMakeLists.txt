@@ -1,5 +1,6 @@
 add_library(suite OBJECT
-  cpp/attention_test.cpp cpp/capture_test.cpp cpp/gate_test.cpp cpp/hook_test.cpp cpp/late_test.cpp cpp/matchers_test.cpp
+  cpp/attention_test.cpp cpp/capture_test.cpp cpp/dense_test.cpp cpp/gate_test.cpp cpp/hook_test.cpp
+  cpp/late_test.cpp cpp/matchers_test.cpp
   cpp/naming_test.cpp cpp/options_test.cpp cpp/probe_test.cpp cpp/remedy_test.cpp cpp/report_test.cpp
   cpp/rules_test.cpp cpp/scan_test.cpp cpp/script_test.cpp cpp/threads_test.cpp cpp/thrown_test.cpp cpp/verdict_test.cpp)
 target_link_libraries(suite PUBLIC halfwatch_internal example_encoder GTest::gmock_main)

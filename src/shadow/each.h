@@ -20,7 +20,7 @@ using Flags = decltype(Doubles() < Doubles());
 
 /// Two elements, with as much of a tensor's interface as formulas use.
 struct Pair {
-  Pair(Doubles both) : both(both) {}        // NOLINT(*-explicit-*)
+  Pair(Doubles both) : both(both) {}       // NOLINT(*-explicit-*)
   Pair(double each) : both{each, each} {}  // NOLINT(*-explicit-*)
 
   static Pair from(const char* memory) {
@@ -67,7 +67,8 @@ void apply(const Formula formula, char* const* data, const int64_t* strides, int
     }
     for (; i < count; i += 2) {
       const int64_t j = std::min(i + 1, count - 1);
-      const Pair result = formula(Pair(Doubles{*element(1 + kInput, i), *element(1 + kInput, j)})...);
+      const Pair result =
+          formula(Pair(Doubles{*element(1 + kInput, i), *element(1 + kInput, j)})...);
       *element(0, i) = result.both[0];
       *element(0, j) = result.both[1];
     }
@@ -77,7 +78,9 @@ void apply(const Formula formula, char* const* data, const int64_t* strides, int
 }  // namespace lanes
 
 /// The lesser of two values in a formula, or the first if either is NaN.
-inline auto at_most(const auto& value, const auto& most) { return where(value > most, most, value); }
+inline auto at_most(const auto& value, const auto& most) {
+  return where(value > most, most, value);
+}
 
 /// The tensors broadcast. One branch of each `where` must come from them.
 template <class Formula, std::same_as<at::Tensor>... Tensors>

@@ -14,8 +14,8 @@ struct Matrix {
 };
 
 struct FewRows {
-  Matrix<double> sums;  // rows by columns
-  Matrix<const double> left;  // rows by depth
+  Matrix<double> sums;         // rows by columns
+  Matrix<const double> left;   // rows by depth
   Matrix<const float> weight;  // depth by columns, or columns by depth if it is `transposed`
   bool transposed;
   int64_t rows;

@@ -18,7 +18,8 @@ namespace {
 constexpr double kScale = 0x1p100;
 
 at::Tensor packed_bits(const at::Tensor& flags) {
-  const at::Tensor padded = at::zeros({(flags.numel() + 7) / 8 * 8}, flags.options().dtype(at::kBool));
+  const at::Tensor padded =
+      at::zeros({(flags.numel() + 7) / 8 * 8}, flags.options().dtype(at::kBool));
   padded.narrow(0, 0, flags.numel()).copy_(flags);
   return padded.view(at::kLong).mul_(kPacksBytes).bitwise_right_shift_(56).to(at::kByte);
 }

@@ -21,7 +21,8 @@ class Marks {
       : elements_(elements), room_(room), device_(device) {}
 
   /// The codes of elements, which are sound where `off` is 0.
-  static at::Tensor encode(const at::Tensor& off, const at::Tensor& truth, const at::Tensor& actual);
+  static at::Tensor encode(const at::Tensor& off, const at::Tensor& truth,
+                           const at::Tensor& actual);
 
   /// For the elements from `begin` on, which come after all that were added. Each true value may be
   /// off by `slack`. Booleans in place of codes say only which elements are off.

@@ -304,13 +304,14 @@ void Propagation::follow_shadow(Signs signs) {
   }
   settle_sources(*taint);
   if (taint->bound.error == 0) return;
-  if (spent || taint->complete || step_.recorded || (taint->surveyed && taint->depth >= kMostReworked))
+  if (spent || taint->complete || step_.recorded ||
+      (taint->surveyed && taint->depth >= kMostReworked))
     taint->deferred.reset();
   flow_.shadow = taint;
 }
 
-/// What rounding has done to the largest term of a sum in which terms cancel, and else 0. A gradient
-/// that is zero in theory, as that of attention's key bias is, consists of nothing else.
+/// What rounding has done to the largest term of a sum in which terms cancel, and else 0. A
+/// gradient that is zero in theory, as that of attention's key bias is, consists of nothing else.
 double Propagation::rounding_of_terms(const Value& terms) const {
   if (!terms.floating() || terms.numel <= output_.numel) return 0;
   const Range sum = ObservedCall(context_.observed, output_).result();
@@ -466,7 +467,8 @@ Provenance Propagation::open_own(const Signs& signs, ShadowTaint::Own which,
 
 /// Returns whether that was enough. The taint then has a measured bound, and patches only for the
 /// elements that seemed worst.
-bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts>& suspects, bool for_good) {
+bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts>& suspects,
+                                   bool for_good) {
   auto& deferred = *taint.deferred;
   int64_t bytes = 0;
   for (const Value& input : step_.inputs) bytes += input.numel * c10::elementSize(input.dtype);
@@ -530,7 +532,8 @@ void Propagation::settle_by_replay(ShadowTaint& taint, bool for_good) {
     }
   } catch (const NoReplay& failure) {
     // A survey can do without true values where their bound is enough.
-    if ((dense && !for_good) || failure.why == Obstacle::interrupted || !settle_by_survey(taint, {}, false))
+    if ((dense && !for_good) || failure.why == Obstacle::interrupted ||
+        !settle_by_survey(taint, {}, false))
       throw;
   }
   const Stats& singular = taint.singular;

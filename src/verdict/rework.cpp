@@ -30,8 +30,7 @@ void work_out(ShadowTaint& taint, IfDense if_dense, int64_t one_in = kDenseShare
   try {
     std::optional<Survey> found = survey(taint, suspects, if_dense == IfDense::mark);
     if (!found) return;
-    if (found->all && found->most == Harm::none && !wrong)
-      return taint.adopt(*found->all, nullptr);
+    if (found->all && found->most == Harm::none && !wrong) return taint.adopt(*found->all, nullptr);
     taint.bound = {std::min(taint.bound.error, found->bound.error),
                    std::min(taint.bound.small, found->bound.small)};
     if (found->marks) taint.mark(std::move(*found->marks));
@@ -81,7 +80,8 @@ void work_out_for_good(ShadowTaint& taint) {
   if (!taint.deferred) return;
   const Step& step = *taint.deferred->step;
   // Only a backward pass makes more of a fresh flush than its bound can settle.
-  const bool marks = step.backward || step.differentiated || taint.is_loose() || taint.harm > Harm::none;
+  const bool marks =
+      step.backward || step.differentiated || taint.is_loose() || taint.harm > Harm::none;
   work_out(taint, marks ? IfDense::mark : IfDense::leave);
 }
 
@@ -89,7 +89,8 @@ bool is_overdue(const ShadowTaint& taint) {
   const ShadowTaint::DeferredReplay& how = *taint.deferred;
   const int64_t elements = how.step->outputs[how.output].numel;
   if (taint.is_costly_gradient() && how.reworked >= 2 * elements) return true;
-  return taint.is_loose() && how.reworked >= elements && how.found_off * kDenseShare <= how.reworked;
+  return taint.is_loose() && how.reworked >= elements &&
+         how.found_off * kDenseShare <= how.reworked;
 }
 
 void work_out_overdue(ShadowTaint& taint) {

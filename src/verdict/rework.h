@@ -10,9 +10,9 @@ namespace halfwatch::detail {
 /// Works out its patches if they are few, and else its marks, if its bound may not do.
 void work_out_for_good(ShadowTaint& taint);
 
-/// Works out the patches of the element-wise ops and long sums that led to its operands, where those are few. Each
-/// then tells the next exactly which elements to look at, as a bound on a sum does not. Returns
-/// whether it has worked out any.
+/// Works out the patches of the element-wise ops and long sums that led to its operands, where
+/// those are few. Each then tells the next exactly which elements to look at, as a bound on a sum
+/// does not. Returns whether it has worked out any.
 bool work_out_sparse_operands(ShadowTaint& taint);
 
 /// Whether replays have asked for as many of its true values as it has, and found few that are off.

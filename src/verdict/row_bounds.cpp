@@ -49,8 +49,9 @@ class RowBounds {
     at::Tensor errors = combine(left);
     if (columns_.measured || !many || errors.le(enough).all().item<bool>()) return errors;
     const Slices weight = measure(right, rows, product_.transposed ? 1 : 0);
-    columns_ = {has_peak() ? columns_.peak : weight.peak.max().item<double>(), weight.sum.max().item<double>(),
-                weight.error.max().item<double>(), /*measured=*/true};
+    columns_ = {has_peak() ? columns_.peak : weight.peak.max().item<double>(),
+                weight.sum.max().item<double>(), weight.error.max().item<double>(),
+                /*measured=*/true};
     return combine(left);
   }
 
@@ -92,7 +93,8 @@ class RowBounds {
         some(slices.error).add_(replayer_.errors_in(input, rows, first, count).sum(dim));
       if (!needs_sizes && (by_truth || bound.error == 0)) continue;
       const at::Tensor given = all.narrowed(0, first, count).read(replayer_.tensor_of(value));
-      const at::Tensor sizes = given.itemsize() < sizeof(float) ? given.to(at::kFloat).abs_() : given.abs();
+      const at::Tensor sizes =
+          given.itemsize() < sizeof(float) ? given.to(at::kFloat).abs_() : given.abs();
       if (needs_sizes) {
         if (input == product_.left || !has_peak()) some(slices.peak).clamp_min_(sizes.amax(dim));
         some(slices.sum).add_(sizes.sum(dim), kRounding);
@@ -154,7 +156,8 @@ void tighten(const at::Tensor& errors, const at::Tensor& enough, RowErrors from,
       std::max(kFewRows, from == RowErrors::bound ? split.output.inner_size() / 4 : 0);
   const bool many = std::ssize(rows) > few * split.parts / split.group;
   // Rows that follow one another are read as a view, and others are gathered.
-  if (!rows.empty() && rows.back() - rows.front() < 2 * std::ssize(rows) && split.inputs[split.product.value().left].inner_size() < kShort) {
+  if (!rows.empty() && rows.back() - rows.front() < 2 * std::ssize(rows) &&
+      split.inputs[split.product.value().left].inner_size() < kShort) {
     rows.resize(rows.back() - rows.front() + 1);
     std::iota(rows.begin(), rows.end(), rows.front());
   }

@@ -325,7 +325,8 @@ void ShadowTaint::trace_sources(Replayer& replayer) {
     const bool of_gradient = step.backward && from->kind() == Kind::underflow;
     const bool matters =
         source.harm > Harm::none || (of_gradient ? own && !by_chance : !from->minor);
-    // Each part of a weighted sum reads a block of the weight, so a harmless one has only its worst.
+    // Each part of a weighted sum reads a block of the weight, so a harmless one has only its
+    // worst.
     const bool only_worst = deferred->signs.mixes && of_gradient && source.harm == Harm::none;
     if (!source.trial && matters && !from->closed() && !step.recorded)
       source.trial = try_fixes(replayer, step, output, source.sample,
@@ -452,7 +453,13 @@ void ShadowTaint::pull(std::span<const int64_t> offsets, std::span<const double>
   Replayer parts_of = replayer();
   if (!deferred->waiting && parts_of.runs_whole()) replay_all();
   if (complete) return;
+  const int64_t count =
+      deferred->step->outputs[deferred->output].numel;  // the storage may have grown
   if (!deferred->waiting || budget_.patches.room() < 0) {
+    // A reader that crosses all of its parts would have them worked out again for each tile.
+    if (!deferred->step->op->maps_elements() &&
+        deferred->reworked > kMostPulls * kDenseShare * count)
+      throw NoReplay(Obstacle::over_budget, deferred->step->op);
     patches_ = {};
     // To find the suspects, a GPU's tensors would be copied to the host for the sake of a few
     // parts.
@@ -461,8 +468,6 @@ void ShadowTaint::pull(std::span<const int64_t> offsets, std::span<const double>
     deferred->waiting = any_part ? Parts(parts_of.parts(), /*all=*/true) : suspect_parts(parts_of);
   }
   const Layout layout = parts_of.output_layout();
-  const int64_t count =
-      deferred->step->outputs[deferred->output].numel;  // the storage may have grown
   std::vector<int64_t> wanted;
   for (size_t i = 0; i < offsets.size(); ++i) {
     const int64_t part =

@@ -95,6 +95,11 @@ class Surveyor {
       for (int64_t part = 0; part < split.parts; part += replayer_.tile_at(part))
         visit({part, replayer_.tile_at(part)});
     }
+    for (int64_t begin = 0; survey_.marks && unordered_.defined() && begin < output_.numel;
+         begin += replayer_.tile()) {
+      const at::Tensor codes = unordered_.slice(0, begin, begin + replayer_.tile());
+      if (!survey_.marks->add(begin, codes, unordered_slack_)) survey_.marks.reset();
+    }
     for (const auto& [size, offset] : worst_) {
       if (size >= 0) survey_.worst.push_back(offset);
     }
@@ -107,7 +112,7 @@ class Surveyor {
     const Selection& parts;
     at::Tensor actual;
     Estimate truth;
-    at::Tensor wide{};       // for the operands that the op had, once it is asked for
+    at::Tensor wide{};   // for the operands that the op had, once it is asked for
     at::Tensor peaks{};  // of each element's row, likewise
     at::Tensor error{};  // finite; in the end 0 for each element that is sound
   };
@@ -157,8 +162,9 @@ class Surveyor {
     const at::Tensor most = errors.add(own_.error).where(shows, on_small);
     // If many rows are off, there will be no patches, and a bound that leaves some room will do.
     at::Tensor open = most.gt(0);
-    const bool keeps_marks = needs_marks_ || (survey_.marks && how_.step->backward &&
-                                              2 * elements(shows) > output_.numel && output_.numel <= kManyOff);
+    const bool keeps_marks =
+        needs_marks_ || (survey_.marks && how_.step->backward &&
+                         2 * elements(shows) > output_.numel && output_.numel <= kManyOff);
     if (!keeps_marks && elements(open) > few_) {
       open = most.gt(harmless_ / 2);
       if (elements(shows) <= kManyOff) open.logical_or_(shows);
@@ -193,11 +199,10 @@ class Surveyor {
       return note_worst(worst_[1], parts, truth.values.abs().add_(1)) && worst_[1].first < kEndless;
     }
     const at::Tensor slack = truth.slack.defined() ? truth.slack : tile.actual.new_zeros({});
-    tile.error = each(
-        [](auto actual, auto truth, auto slack) {
-          return unless_negligible(abs(truth - actual) + slack, truth);
-        },
-        tile.actual, truth.values, slack);
+    tile.error =
+        each([](auto actual, auto truth,
+                auto slack) { return unless_negligible(abs(truth - actual) + slack, truth); },
+             tile.actual, truth.values, slack);
     double most = largest(tile.error);
     const bool finite = std::isfinite(most);
     if (!finite && !make_finite(tile)) return false;
@@ -208,7 +213,8 @@ class Surveyor {
                                        : Bound{HUGE_VAL, HUGE_VAL});
     // An error that may come to matter is not to be made larger by the op's own rounding.
     if (finite && !how_.candidates.empty() && rounds_inside_ && most > kNegligible * harmless_) {
-      const auto brought = [own = own_](auto error, auto actual, auto wide, auto truth, auto slack) {
+      const auto brought = [own = own_](auto error, auto actual, auto wide, auto truth,
+                                        auto slack) {
         const auto off_by = abs(wide - truth) + slack;
         const auto with_own = where(abs(actual) <= own.small, off_by + own.error, off_by);
         return unless_negligible(where(with_own != with_own, kEndless, at_most(error, with_own)),
@@ -218,9 +224,9 @@ class Surveyor {
       most = drop_unlikely(tile, {HUGE_VAL, HUGE_VAL});
     }
     if (most == 0) return true;
-    const double small = largest(
-        each([](auto error, auto actual) { return where(error > 0.0, abs(actual), 0.0); },
-             tile.error, tile.actual));
+    const double small =
+        largest(each([](auto error, auto actual) { return where(error > 0.0, abs(actual), 0.0); },
+                     tile.error, tile.actual));
     survey_.bound = {std::max(survey_.bound.error, most < kEndless ? most : HUGE_VAL),
                      std::max(survey_.bound.small, small < kEndless ? small : HUGE_VAL)};
     note_places(tile);
@@ -263,13 +269,14 @@ class Surveyor {
     return true;
   }
 
-  /// Drops what is beyond a bound that is known to hold, and what its row drowns: in a weighted sum,
-  /// a small element is no more exact than the others. Returns the largest error that is left.
+  /// Drops what is beyond a bound that is known to hold, and what its row drowns: in a weighted
+  /// sum, a small element is no more exact than the others. Returns the largest error that is left.
   double drop_unlikely(Tile& tile, Bound bound) {
     const auto left = [bound, own = own_.small](auto given, auto actual, auto peak) {
       const auto error = at_most(given, bound.error);
       const auto size = abs(actual);
-      return where((size > bound.small) | ((size > own) & (error <= peak * kNegligible)), 0.0, error);
+      return where((size > bound.small) | ((size > own) & (error <= peak * kNegligible)), 0.0,
+                   error);
     };
     if (signs_.mixes || std::isfinite(std::min(bound.error, bound.small))) {
       tile.error = each(left, tile.error, tile.actual,
@@ -302,11 +309,17 @@ class Surveyor {
     append(all->row_peaks, row_peaks(tile).expand_as(tile.actual).take(places));
   }
 
-  [[nodiscard]] bool note_marks(const Tile& tile) const {
+  [[nodiscard]] bool note_marks(const Tile& tile) {
     const Estimate& truth = tile.truth;
     const at::Tensor codes = Marks::encode(tile.error, truth.values, tile.actual);
     const double slack = truth.slack.defined() ? largest(tile.error.sign().mul_(truth.slack)) : 0;
     const Selection& parts = tile.parts;
+    if (!replayer_.in_memory_order()) {
+      if (!unordered_.defined()) unordered_ = codes.new_zeros({output_.numel});
+      Block(replayer_.split().output, output_.strides, 0, parts).write(unordered_, 0, codes);
+      unordered_slack_ = std::max(unordered_slack_, slack);
+      return true;
+    }
     if (parts.listed.empty())
       return survey_.marks->add(parts.first * codes.size(1), codes.flatten(), slack);
     for (int64_t i = 0; i < parts.count; ++i) {
@@ -326,8 +339,9 @@ class Surveyor {
     }
     const at::Tensor wrong = each(
         [harmless = harmless_](auto error, auto size, auto peak) {
-          return where((error > harmless) & (error > size * kTolerance) & (error > peak * kTolerance),
-                       error, 0.0);
+          return where(
+              (error > harmless) & (error > size * kTolerance) & (error > peak * kTolerance), error,
+              0.0);
         },
         tile.error, true_size, row_peaks(tile));
     if (!note_worst(worst_[0], tile.parts, wrong)) return;
@@ -358,6 +372,9 @@ class Surveyor {
   double harmless_ = 0;  // no smaller error makes an element wrong
   bool decided_ = true;
   std::optional<RowSizes> rows_;
+  // The codes for the marks, where the parts do not come in the order of memory.
+  at::Tensor unordered_;
+  double unordered_slack_ = 0;
   // The size and offset of the worst finite element, and of the worst other one.
   std::array<std::pair<double, int64_t>, 2> worst_{{{-1, 0}, {-1, 0}}};
 };
@@ -397,8 +414,9 @@ bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects, int64_t one_in
     return is_lazy(operand) && std::isinf(operand->bound.error) && !operand->marks;
   };
   const bool on_host = output.device.is_cpu();
-  if ((step.op->maps_elements() || !on_host) && (seems_dense(taint.stats, how.signs.flushes, one_in) ||
-                                                 std::ranges::any_of(how.operands, is_unbounded)))
+  if ((step.op->maps_elements() || !on_host) &&
+      (seems_dense(taint.stats, how.signs.flushes, one_in) ||
+       std::ranges::any_of(how.operands, is_unbounded)))
     return true;
   // To find the suspects, the tensors would be copied to the host.
   if (!on_host) return std::ranges::any_of(how.operands, is_lazy);
@@ -423,7 +441,8 @@ std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& sus
            cut.inner_size() >= kDeepSum * (split.product ? 1 : split.output.inner_size());
   });
   const bool read_often = taint.is_costly_gradient() && output.numel <= kManyOff;
-  if ((with_marks || deep || read_often) && replayer->in_memory_order()) {
+  if ((with_marks || deep || read_often) &&
+      (replayer->in_memory_order() || output.numel * 2 <= taint.budget().bytes / 2)) {
     found.marks.emplace(output.numel, taint.budget().patches.room() * 2 / 3, output.device);
   }
   try {

@@ -20,12 +20,13 @@ struct Survey {
 /// less than to replay a few at a time for later ops. A backward pass asks for many.
 bool is_best_surveyed_now(const ShadowTaint::DeferredReplay& how);
 
-/// Whether a survey would be faster than patches, as it is from a suspect `one_in` so many elements.
-/// If it has to find the `suspects` to tell, it leaves them there.
+/// Whether a survey would be faster than patches, as it is from a suspect `one_in` so many
+/// elements. If it has to find the `suspects` to tell, it leaves them there.
 bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects, int64_t one_in = kDenseShare);
 
 /// Absent if the op does not lend itself to one. Without `with_marks`, it still leaves them where
-/// they cost little beside the replay that they spare its readers. Throws NoReplay, and needs a NoHookGuard.
+/// they cost little beside the replay that they spare its readers. Throws NoReplay, and needs a
+/// NoHookGuard.
 std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& suspects,
                              bool with_marks);
 

@@ -22,7 +22,8 @@ void clear_overwritten(const ShadowTaint& taint, Sources held, const Step* step,
 /// What a replay is still needed for, it can do only while the program keeps its operands.
 void release(ShadowTaint& taint) {
   work_out_for_good(taint);
-  if (taint.complete || (taint.marks && (taint.harm == Harm::none || taint.marks->exact()))) return taint.deferred.reset();
+  if (taint.complete || (taint.marks && (taint.harm == Harm::none || taint.marks->exact())))
+    return taint.deferred.reset();
   let_go(*taint.deferred->kept);
 }
 

@@ -127,8 +127,10 @@ bool TrueValues::prefers_dense(ShadowTaint& taint, const at::Tensor& doubtful, i
   if (replayer == nullptr) return false;
   const Split& split = replayer->split();
   // For one patch, all of its part is run.
-  if (sparse) return !split.product && split.output.inner_size() >= kLargePart && !taint.deferred->waiting;
-  return !doubtful.is_cpu() || !split.product || std::max(non_finite(taint.stats), count) >= kDenseFrom ||
+  if (sparse)
+    return !split.product && split.output.inner_size() >= kLargePart && !taint.deferred->waiting;
+  return !doubtful.is_cpu() || !split.product ||
+         std::max(non_finite(taint.stats), count) >= kDenseFrom ||
          taint.deferred->pulls >= kMostPulls ||
          split.inputs[split.product->left].inner_size() < kShallow;
 }

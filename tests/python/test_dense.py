@@ -274,6 +274,65 @@ def test_a_sum_of_outer_products_is_settled_though_they_are_too_large_to_keep(dt
     expect(run, replay_bytes=4 * MIB)
 
 
+@pytest.mark.parametrize("dim", [1, 2])
+def test_values_whose_operands_are_lost_keep_their_own_errors(dim):
+    x = torch.randn(16, 32, 2048, dtype=torch.double)
+    x[..., ::3] *= 1e-8
+    x[12] *= 1e-12
+    x.requires_grad_()
+    gain = torch.ones(16, 1, 1)
+
+    def run():
+        return torch.cat((x * 1).half().chunk(2, -1), dim).float() * gain + 1
+
+    gain[12] = 1e9
+    expect(run, replay_bytes=7 * MIB)
+    gain[12] = 1e12
+    expect(run, "underflow", "to", replay_bytes=7 * MIB)
+
+
+def test_a_lost_gradient_of_attention_is_found_though_it_is_too_large_for_patches():
+    rows, scores, values = torch.rand(600, 8), noise(4, 600, 600, std=0.1), torch.randn(600, 8)
+
+    def run(scale):
+        x = scores.clone().requires_grad_()
+        weights = (x * 0.5).softmax(-1)
+        incoming = ((rows * scale).half().float() * 1 * 1 * 1 @ values.T).half()
+        (gradient,) = torch.autograd.grad(weights, x, incoming.expand_as(x))
+        return gradient.float() @ values * 1e3
+
+    expect(lambda: run(1e-3), replay_bytes=24 * MIB)
+    expect(lambda: run(1e-5), "underflow", "_softmax_backward_data", replay_bytes=24 * MIB)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_gradient_that_is_zero_in_theory_is_judged_against_its_terms(mode, steps):
+    terms = torch.randn(64, 96) * torch.logspace(-2, -6, 96)
+    terms -= terms.mean(0)
+
+    def run(scale):
+        bias = torch.zeros(96, requires_grad=True)
+        for _ in range(steps):
+            (torch.zeros(64, 96, dtype=torch.half) + bias.half()).float().backward(terms * scale)
+        return bias.grad
+
+    expect(lambda: run(0.2))
+    terms.abs_()
+    expect(lambda: run(1e-6), "underflow", "to")
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_weights_that_are_mapped_from_a_file_are_replayed_like_others(mode, tmp_path, trained):
+    (torch.rand(2048, 64) * 100).numpy().tofile(tmp_path / "weights")
+    weight = torch.from_file(str(tmp_path / "weights"), size=2048 * 64).view(2048, 64)
+    x = torch.randn(256, 2048)
+    x[:, ::7] *= 1e-7
+    weight.requires_grad_(trained)
+    expect(lambda: x.half().float() @ weight * 1e3)
+    x[77] = 2e-8
+    expect(lambda: x.half().float() @ weight * 1e3, "underflow", "to")
+
+
 @pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
 def test_a_norm_bounds_lost_flushes_only_by_its_epsilon(norm):
     x = torch.randn(512, 2048)

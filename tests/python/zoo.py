@@ -373,6 +373,16 @@ def one(m, x, dt, verbose):
     return dict(row, verdict=v)
 
 
+def loses_a_gradient(m, out, ref):
+    """Whether most of one parameter's is gone, which the others would hide. It must be large enough
+    to be more than fp32's rounding."""
+    sizes = [p.numel() for p in m.parameters() if p.grad is not None]
+    return any(
+        truth.abs().max() > 4 * torch.finfo(torch.half).tiny and got.norm() < truth.norm() / 4
+        for got, truth in zip(out.split(sizes), ref.split(sizes), strict=True)
+    )
+
+
 def extra(m, x, variant, dt):
     """autocast: fp32 weights under autocast. train: the same with a backward pass at a loss scale
     of 1,024, scored on the gradients. forecast: from fp32 for fp16, scored against the real fp16
@@ -410,6 +420,8 @@ def extra(m, x, variant, dt):
         ref = step(m, False)
         out, rep = halfwatch.run(lambda: step(m, True), m)
         err = error(out, ref, mask)
+        if variant == "train" and err is not None and loses_a_gradient(m, out, ref):
+            err = max(err, 1.0)
     f = rep.first
     v = (
         "NaN in fp32 too"
