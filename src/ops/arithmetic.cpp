@@ -109,7 +109,6 @@ class Power final : public Kernel {
 void add_arithmetic_family(OpTable& table) {
   constexpr uint64_t kSum = kAdds | kExact | kPointwise;
   constexpr uint64_t kFactors = kProduct | kPointwise;
-  constexpr unsigned kOfGradient = Handling::shows | Handling::absorbs | Handling::takes_mask;
   table.add("add", kSum, Kernel(kShifts, add));
   table.add("sub subtract", kSum, Kernel(kShifts, subtract));
   table.add("rsub", kSum, Kernel(kShifts, rsub));
@@ -137,9 +136,9 @@ void add_arithmetic_family(OpTable& table) {
   table.add("native_dropout_backward", kPointwise | kExact,
             Kernel(kKeepsInf, [](const OpCall& x) { return product_of(multiply(x), x.at(2)); }));
   table.add("gelu_backward silu_backward tanh_backward sigmoid_backward", kPointwise,
-            Kernel(kOfGradient, scaled_gradient));
+            Kernel(Handling::of_gradient, scaled_gradient));
   table.add("threshold_backward hardtanh_backward", kPointwise | kExact,
-            Kernel(kOfGradient, gated_gradient));
+            Kernel(Handling::of_gradient, gated_gradient));
 }
 
 }  // namespace halfwatch::detail

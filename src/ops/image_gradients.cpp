@@ -76,16 +76,15 @@ class BatchNormBackward final : public Kernel {
 }  // namespace
 
 void add_image_gradient_family(OpTable& table) {
-  constexpr unsigned kOfGradient = Handling::shows | Handling::absorbs | Handling::takes_mask;
-  table.add("native_batch_norm_backward", 0, BatchNormBackward(kOfGradient));
-  table.add("native_group_norm_backward", 0, GroupNormBackward(kOfGradient));
+  table.add("native_batch_norm_backward", 0, BatchNormBackward(Handling::of_gradient));
+  table.add("native_group_norm_backward", 0, GroupNormBackward(Handling::of_gradient));
   table.add(
       "avg_pool2d_backward _adaptive_avg_pool2d_backward upsample_nearest2d_backward "
       "upsample_bilinear2d_backward upsample_bicubic2d_backward",
-      0, BySample(kOfGradient));
-  table.add("max_pool2d_with_indices_backward", kExact, BySample(kOfGradient, [](const OpCall& x) {
-              return scattered_sum(x, point(0), x.at(0));
-            }));
+      0, BySample(Handling::of_gradient));
+  table.add("max_pool2d_with_indices_backward", kExact,
+            BySample(Handling::of_gradient,
+                     [](const OpCall& x) { return scattered_sum(x, point(0), x.at(0)); }));
 }
 
 }  // namespace halfwatch::detail

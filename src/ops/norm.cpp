@@ -128,12 +128,11 @@ void add_norm_family(OpTable& table) {
   table.add("batch_norm native_batch_norm _batch_norm_impl_index cudnn_batch_norm instance_norm",
             kKeepsAverages);
 
-  constexpr unsigned kOfGradient = Handling::shows | Handling::absorbs | Handling::takes_mask;
-  table.add("native_layer_norm_backward", 0, LayerNormBackward(kOfGradient));
+  table.add("native_layer_norm_backward", 0, LayerNormBackward(Handling::of_gradient));
   table.add(
       "cudnn_batch_norm_backward _fused_rms_norm_backward nll_loss_backward nll_loss2d_backward "
       "mse_loss_backward unfold_backward",
-      0, Kernel(kOfGradient));
+      0, Kernel(Handling::of_gradient));
   table.add("leaky_relu_backward elu_backward hardswish_backward hardsigmoid_backward", kPointwise,
             Kernel(Handling::absorbs | Handling::takes_mask));
   table.add(

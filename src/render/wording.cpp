@@ -52,6 +52,9 @@ std::string reason_for(const Finding& finding, const Diagnosis& d) {
       if (d.subnormal && d.value < format.min_normal)
         return fmt::format("results up to {} are subnormal in {}, and are rounded to steps of {}",
                            number(d.value), format.name, number(format.min_subnormal));
+      if (std::isnan(d.value) && d.subnormal)
+        return fmt::format("results are subnormal in {}, and are rounded to steps of {}{}",
+                           format.name, number(format.min_subnormal), kFromRecords);
       if (std::isnan(d.value))
         return fmt::format("results below {}, became zero{}", smallest, kFromRecords);
       if (d.value > format.min_normal || (d.value > format.min_subnormal && format.max < 1e30))

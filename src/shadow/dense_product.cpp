@@ -36,8 +36,8 @@ at::Tensor places_of_terms(const Estimate& rows) {
 void add_product(const at::Tensor& sums, const at::Tensor& left, const at::Tensor& weight) {
   constexpr int64_t kFewRows = 32;
   constexpr int64_t kColumns = 32;  // for a thread at a time
-  if (!weight.is_cpu() || weight.itemsize() > sizeof(float) || left.size(0) > kFewRows ||
-      weight.size(1) < kColumns) {
+  const bool fits_fp32 = weight.is_floating_point() && weight.itemsize() <= sizeof(float);
+  if (!weight.is_cpu() || !fits_fp32 || left.size(0) > kFewRows || weight.size(1) < kColumns) {
     sums.addmm_(left, in_fp64(weight));
     return;
   }

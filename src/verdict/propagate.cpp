@@ -263,7 +263,7 @@ void Propagation::follow_shadow(Signs signs) {
         (step_.backward && step_.op->is(kAdds)))
       taint->scale = std::max(taint->scale, given.scale);
     if (reduces && step_.backward)
-      taint->scale = std::max(taint->scale, rounding_of_terms(*operand.input) / kTolerance);
+      taint->scale = std::max(taint->scale, largest_cancelled(*operand.input));
     if (given.clipped_for != nullptr && signs.format != nullptr &&
         signs.format->max != given.clipped_for->max)
       taint->clipped_for = given.clipped_for;
@@ -310,13 +310,13 @@ void Propagation::follow_shadow(Signs signs) {
   flow_.shadow = taint;
 }
 
-/// What rounding has done to the largest term of a sum in which terms cancel, and else 0. A
-/// gradient that is zero in theory, as that of attention's key bias is, consists of nothing else.
-double Propagation::rounding_of_terms(const Value& terms) const {
+/// The largest term of a sum in which terms cancel, and else 0. A gradient that is zero in theory,
+/// as that of attention's key bias is, has no size of its own to be judged against.
+double Propagation::largest_cancelled(const Value& terms) const {
   if (!terms.floating() || terms.numel <= output_.numel) return 0;
   const Range sum = ObservedCall(context_.observed, output_).result();
   const double term = sum.peak() * static_cast<double>(output_.numel) / terms.numel;
-  return sum.cancels && std::isfinite(term) ? term * limits(terms.dtype).epsilon / 2 : 0;
+  return sum.cancels && std::isfinite(term) ? term : 0;
 }
 
 /// An old Inf or NaN explains a new one only in a part that reads it, and only if it spoils all of
@@ -455,8 +455,12 @@ Provenance Propagation::open_own(const Signs& signs, ShadowTaint::Own which,
   }
   if (scalar != 0)
     return context_.open(&output_, {.cause = Cause::flushed_scalar, .value = scalar});
-  if (which == ShadowTaint::kFlushed && (found == nullptr || !all_zero(stats_) || signs.scale > 0))
-    return context_.origins.describe(step_, &output_, {.cause = Cause::flush}, /*minor=*/true);
+  if (which == ShadowTaint::kFlushed &&
+      (found == nullptr || !all_zero(stats_) || signs.scale > 0)) {
+    Diagnosis flush{.cause = Cause::flush};
+    flush.subnormal = stats_.zeros == 0;
+    return context_.origins.describe(step_, &output_, flush, /*minor=*/true);
+  }
   const Cause cause = which == ShadowTaint::kFlushed           ? Cause::flush
                       : found->collapsed && !found->non_finite ? Cause::collapse
                                                                : Cause::overflow;
@@ -493,24 +497,26 @@ bool Propagation::settle_by_survey(ShadowTaint& taint, const std::optional<Parts
            : taint.replay_at(found->all->offsets, /*all=*/true, open);
     return true;
   }
-  if (found->marks && taint.measured) taint.mark(std::move(*found->marks));
+  if (!taint.measured) found->marks.reset();
   if (found->most == Harm::none) {
     if (found->bound.error == 0) deferred.signs.flushes = false;
     adopt_bound(taint, found->bound);
+    leave_marks(taint, *found);
     return true;
   }
   // Its replay would now be dropped, so its true values last only as patches or as marks.
   if (taint.depth >= kMostReworked) {
     if (output_.numel * Patches::kBytes <= context_.budget.patches.room() / 2) return false;
-    if (!taint.marks && taint.measured) {
-      std::optional<Survey> again = survey(taint, suspects, /*with_marks=*/true);
-      if (again && again->marks) taint.mark(std::move(*again->marks));
+    if (!found->marks && taint.measured) {
+      if (std::optional<Survey> again = survey(taint, suspects, /*with_marks=*/true))
+        found->marks = std::move(again->marks);
     }
   }
   taint.replay_at(found->worst, /*all=*/false, open);
   if (taint.harm < found->most) return false;
   taint.bound = found->bound;
   taint.surveyed = true;
+  leave_marks(taint, *found);
   return true;
 }
 

@@ -26,7 +26,7 @@ class Propagation {
   void open_clipped(TaintedOperand& operand) const;
 
   void follow_shadow(Signs signs);
-  [[nodiscard]] double rounding_of_terms(const Value& terms) const;
+  [[nodiscard]] double largest_cancelled(const Value& terms) const;
   void locate_non_finite(ShadowTaint& taint) const;
   [[nodiscard]] bool can_defer_unbounded(const ShadowTaint& taint) const;
   bool settle_by_bound(ShadowTaint& taint);

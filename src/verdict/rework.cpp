@@ -33,7 +33,7 @@ void work_out(ShadowTaint& taint, IfDense if_dense, int64_t one_in = kDenseShare
     if (found->all && found->most == Harm::none && !wrong) return taint.adopt(*found->all, nullptr);
     taint.bound = {std::min(taint.bound.error, found->bound.error),
                    std::min(taint.bound.small, found->bound.small)};
-    if (found->marks) taint.mark(std::move(*found->marks));
+    leave_marks(taint, *found);
   } catch (const NoReplay&) {
     return;  // the bound still holds
   }
@@ -86,6 +86,7 @@ void work_out_for_good(ShadowTaint& taint) {
 }
 
 bool is_overdue(const ShadowTaint& taint) {
+  if (!taint.deferred) return false;
   const ShadowTaint::DeferredReplay& how = *taint.deferred;
   const int64_t elements = how.step->outputs[how.output].numel;
   if (taint.is_costly_gradient() && how.reworked >= 2 * elements) return true;

@@ -227,6 +227,11 @@ class Surveyor {
     const double small =
         largest(each([](auto error, auto actual) { return where(error > 0.0, abs(actual), 0.0); },
                      tile.error, tile.actual));
+    if (survey_.marks && most > survey_.bound.error) {
+      const at::Tensor place = tile.error.argmax();
+      survey_.furthest = {offsets(parts).take(place).item<int64_t>(),
+                          tile.actual.take(place).item<double>()};
+    }
     survey_.bound = {std::max(survey_.bound.error, most < kEndless ? most : HUGE_VAL),
                      std::max(survey_.bound.small, small < kEndless ? small : HUGE_VAL)};
     note_places(tile);
@@ -441,7 +446,7 @@ std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& sus
            cut.inner_size() >= kDeepSum * (split.product ? 1 : split.output.inner_size());
   });
   const bool read_often = taint.is_costly_gradient() && output.numel <= kManyOff;
-  if ((with_marks || deep || read_often) &&
+  if ((with_marks || deep || read_often) && output.floating() &&
       (replayer->in_memory_order() || output.numel * 2 <= taint.budget().bytes / 2)) {
     found.marks.emplace(output.numel, taint.budget().patches.room() * 2 / 3, output.device);
   }
@@ -451,6 +456,18 @@ std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& sus
     return std::nullopt;
   }
   return found;
+}
+
+void leave_marks(ShadowTaint& taint, Survey& found) {
+  if (!found.marks) return;
+  try {
+    if (found.furthest && taint.harm == Harm::none && !taint.replayer().runs_whole()) {
+      auto [offset, value] = *found.furthest;
+      taint.correct({&offset, 1}, {&value, 1});
+    }
+  } catch (const NoReplay&) {  // NOLINT(*-empty-catch): the bounds' choice of an origin stands
+  }
+  if (!taint.complete) taint.mark(std::move(*found.marks));
 }
 
 }  // namespace halfwatch::detail

@@ -14,6 +14,8 @@ struct Survey {
   /// Of all the elements that may be off, if they are few and have true values.
   std::optional<Replayed> all{std::in_place};
   std::optional<Marks> marks;
+  /// With those, the offset and value of the element that is furthest off.
+  std::optional<std::pair<int64_t, double>> furthest;
 };
 
 /// For a matmul whose operands' bounds have been `carried`: whether to look at its rows now costs
@@ -29,5 +31,9 @@ bool is_dense(ShadowTaint& taint, std::optional<Parts>& suspects, int64_t one_in
 /// NoHookGuard.
 std::optional<Survey> survey(ShadowTaint& taint, const std::optional<Parts>& suspects,
                              bool with_marks);
+
+/// Gives the taint the survey's marks, if it has any. No later replay will look behind them, so
+/// that of the element which is furthest off first settles who is to blame, and tries fixes.
+void leave_marks(ShadowTaint& taint, Survey& found);
 
 }  // namespace halfwatch::detail
