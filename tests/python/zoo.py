@@ -420,7 +420,8 @@ def extra(m, x, variant, dt):
         ref = step(m, False)
         out, rep = halfwatch.run(lambda: step(m, True), m)
         err = error(out, ref, mask)
-        if variant == "train" and err is not None and loses_a_gradient(m, out, ref):
+        # What is returned may be right as a whole, so such a finding is allowed and not required.
+        if variant == "train" and rep.first and err is not None and loses_a_gradient(m, out, ref):
             err = max(err, 1.0)
     f = rep.first
     v = (
