@@ -160,7 +160,8 @@ at::Tensor DenseReplayer::errors_in(size_t input, const Selection& parts, int64_
   const Share share = share_of(input, parts).narrowed(0, first, count);
   const at::Tensor actual = read(share, /*corrected=*/false).values;
   const Estimate truth = truth_of(share, actual);
-  const at::Tensor errors = each([](auto a, auto b) { return abs(a - b); }, truth.values, actual);
+  const at::Tensor errors =
+      each([](const auto& a, const auto& b) { return abs(a - b); }, truth.values, actual);
   return truth.slack.defined() ? errors.add_(truth.slack) : errors;
 }
 

@@ -76,7 +76,7 @@ class Ranks {
 }  // namespace
 
 at::Tensor Marks::encode(const at::Tensor& off, const at::Tensor& truth, const at::Tensor& actual) {
-  const auto code = [](auto off, auto truth, auto actual) {
+  const auto code = [](const auto& off, const auto& truth, const auto& actual) {
     constexpr double kLeast = std::numeric_limits<float>::min();
     const auto error = (truth - actual) * kScale;
     const auto known = where(abs(error) < kLeast, kLeast, error);

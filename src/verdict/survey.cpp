@@ -199,10 +199,11 @@ class Surveyor {
       return note_worst(worst_[1], parts, truth.values.abs().add_(1)) && worst_[1].first < kEndless;
     }
     const at::Tensor slack = truth.slack.defined() ? truth.slack : tile.actual.new_zeros({});
-    tile.error =
-        each([](auto actual, auto truth,
-                auto slack) { return unless_negligible(abs(truth - actual) + slack, truth); },
-             tile.actual, truth.values, slack);
+    tile.error = each(
+        [](const auto& actual, const auto& truth, const auto& slack) {
+          return unless_negligible(abs(truth - actual) + slack, truth);
+        },
+        tile.actual, truth.values, slack);
     double most = largest(tile.error);
     const bool finite = std::isfinite(most);
     if (!finite && !make_finite(tile)) return false;
@@ -213,8 +214,8 @@ class Surveyor {
                                        : Bound{HUGE_VAL, HUGE_VAL});
     // An error that may come to matter is not to be made larger by the op's own rounding.
     if (finite && !how_.candidates.empty() && rounds_inside_ && most > kNegligible * harmless_) {
-      const auto brought = [own = own_](auto error, auto actual, auto wide, auto truth,
-                                        auto slack) {
+      const auto brought = [own = own_](const auto& error, const auto& actual, const auto& wide,
+                                        const auto& truth, const auto& slack) {
         const auto off_by = abs(wide - truth) + slack;
         const auto with_own = where(abs(actual) <= own.small, off_by + own.error, off_by);
         return unless_negligible(where(with_own != with_own, kEndless, at_most(error, with_own)),
@@ -224,9 +225,9 @@ class Surveyor {
       most = drop_unlikely(tile, {HUGE_VAL, HUGE_VAL});
     }
     if (most == 0) return true;
-    const double small =
-        largest(each([](auto error, auto actual) { return where(error > 0.0, abs(actual), 0.0); },
-                     tile.error, tile.actual));
+    const double small = largest(each(
+        [](const auto& error, const auto& actual) { return where(error > 0.0, abs(actual), 0.0); },
+        tile.error, tile.actual));
     if (survey_.marks && most > survey_.bound.error) {
       const at::Tensor place = tile.error.argmax();
       survey_.furthest = {offsets(parts).take(place).item<int64_t>(),
@@ -277,7 +278,8 @@ class Surveyor {
   /// Drops what is beyond a bound that is known to hold, and what its row drowns: in a weighted
   /// sum, a small element is no more exact than the others. Returns the largest error that is left.
   double drop_unlikely(Tile& tile, Bound bound) {
-    const auto left = [bound, own = own_.small](auto given, auto actual, auto peak) {
+    const auto left = [bound, own = own_.small](const auto& given, const auto& actual,
+                                                const auto& peak) {
       const auto error = at_most(given, bound.error);
       const auto size = abs(actual);
       return where((size > bound.small) | ((size > own) & (error <= peak * kNegligible)), 0.0,
@@ -343,7 +345,7 @@ class Surveyor {
       if (largest(tile.error.mul_(shows.eq_(0))) <= harmless_) return;
     }
     const at::Tensor wrong = each(
-        [harmless = harmless_](auto error, auto size, auto peak) {
+        [harmless = harmless_](const auto& error, const auto& size, const auto& peak) {
           return where(
               (error > harmless) & (error > size * kTolerance) & (error > peak * kTolerance), error,
               0.0);

@@ -45,19 +45,24 @@ at::Tensor by_patches(ShadowTaint& taint, const Block& block, const at::Tensor& 
 /// An element that is within rounding of what the op gives for true operands stays as it is.
 Estimate merged(const ShadowTaint& taint, const at::Tensor& actual, const at::Tensor& doubtful,
                 const Estimate& given) {
-  const auto is_sound = [](auto actual, auto doubtful, auto truth, auto slack) {
+  const auto is_sound = [](const auto& actual, const auto& doubtful, const auto& truth,
+                           const auto& slack) {
     return (abs(truth - actual) + slack - abs(truth) * kNegligible <= 0.0) | (doubtful <= 0.0);
   };
   if (!given.slack.defined()) {
-    return {each([&](auto held, auto doubt,
-                     auto truth) { return where(is_sound(held, doubt, truth, 0.0), held, truth); },
-                 actual, doubtful, given.values)};
+    return {each(
+        [&](const auto& held, const auto& doubt, const auto& truth) {
+          return where(is_sound(held, doubt, truth, 0.0), held, truth);
+        },
+        actual, doubtful, given.values)};
   }
   const double bound = taint.bound.error;
-  const auto value = [=](auto held, auto doubt, auto truth, auto slack) {
+  const auto value = [=](const auto& held, const auto& doubt, const auto& truth,
+                         const auto& slack) {
     return where(is_sound(held, doubt, truth, slack) | (slack > bound), held, truth);
   };
-  const auto slack_left = [=](auto held, auto doubt, auto truth, auto slack) {
+  const auto slack_left = [=](const auto& held, const auto& doubt, const auto& truth,
+                              const auto& slack) {
     return where(is_sound(held, doubt, truth, slack), 0.0, at_most(slack, bound));
   };
   return {each(value, actual, doubtful, given.values, given.slack),

@@ -35,7 +35,7 @@ TEST(FewRows, AddsAProductOfAnyShapeToTheColumnsAskedFor) {
 }
 
 TEST(Each, GivesOnTheHostWhatTheFormulaGivesForTensors) {
-  const auto formula = [](auto a, auto b) {
+  const auto formula = [](const auto& a, const auto& b) {
     return where((abs(a - b) * 0.5 <= b) | ((a != b) & (a < 0.0)), at_most(a, 1.0), b + 2.0);
   };
   at::manual_seed(0);
