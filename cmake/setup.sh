@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 : "${VENV:=.venv}" "${TORCH:=}" "${LIBTORCH:=}"
-requirement=torch==${TORCH:-2.14.1}
+requirement=torch==${TORCH:-2.16.0}
 
 declare -A packages=(
   [python]="transformers==5.27.1 numpy pillow scikit-build-core"

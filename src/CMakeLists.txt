@@ -21,7 +21,7 @@ add_library(halfwatch_plain OBJECT
   shadow/few_rows.cpp shadow/patches.cpp
   verdict/elements.cpp
   render/document.cpp render/fixes.cpp render/html.cpp render/json.cpp render/text.cpp render/wording.cpp
-  watch/packages.cpp)
+  watch/imports.cpp watch/packages.cpp)
 target_link_libraries(halfwatch_plain PRIVATE halfwatch_backtrace)
 # Each includes itself.
 set_source_files_properties(scan/simd.cpp shadow/few_rows.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -29,16 +29,18 @@ set_source_files_properties(scan/simd.cpp shadow/few_rows.cpp PROPERTIES SKIP_UN
 set_source_files_properties(shadow/few_rows.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # The command and the binding use these too.
 add_library(halfwatch_files OBJECT
-  core/cause.cpp core/files.cpp core/formula.cpp core/json_reader.cpp render/words.cpp)
+  core/cause.cpp core/files.cpp core/formula.cpp core/json_reader.cpp core/launch.cpp render/words.cpp)
 target_include_directories(halfwatch_files INTERFACE .)
 
 add_library(halfwatch_core OBJECT
+  torch_private/autograd.cpp torch_private/distributed.cpp torch_private/script_frames.cpp
+  torch_private/tensors.cpp torch_private/thread_state.cpp
   ops/arithmetic.cpp ops/attention.cpp ops/compare.cpp ops/contract.cpp ops/fused.cpp ops/model.cpp
   ops/move.cpp ops/image_gradients.cpp ops/norm.cpp ops/op.cpp ops/range.cpp ops/reduce.cpp ops/scaled.cpp ops/split.cpp
   ops/table.cpp ops/unary.cpp
   scan/cpu.cpp scan/parallel.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/filters.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp
-  naming/inferred_names.cpp naming/module_index.cpp naming/script_frames.cpp
+  naming/inferred_names.cpp naming/module_index.cpp
   naming/script_names.cpp naming/script_stack.cpp
   trace/keep.cpp trace/record.cpp trace/sketch.cpp trace/step.cpp trace/storage.cpp
   shadow/block.cpp shadow/dense.cpp shadow/dense_product.cpp shadow/dense_replayer.cpp
@@ -49,10 +51,11 @@ add_library(halfwatch_core OBJECT
   verdict/operands.cpp verdict/origins.cpp verdict/propagate.cpp verdict/shadow_taint.cpp
   verdict/rework.cpp verdict/row_bounds.cpp verdict/stats_taint.cpp verdict/survey.cpp verdict/taint_table.cpp
   verdict/thrown.cpp verdict/true_values.cpp
-  watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/fast_path.cpp watch/intake.cpp watch/monitor.cpp
+  watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/fast_path.cpp watch/holders.cpp
+  watch/intake.cpp watch/monitor.cpp
   watch/pipeline.cpp watch/report_builder.cpp watch/scatter.cpp watch/session.cpp watch/writes.cpp
-  sources/common_ops.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp sources/hook.cpp
-  sources/kernel.cpp sources/probes.cpp)
+  sources/common_ops.cpp sources/forks.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp
+  sources/hook.cpp sources/kernel.cpp sources/probes.cpp sources/threads.cpp sources/views.cpp)
 # The demo's preset leaves out the folders that a watch does not need.
 if(NOT HALFWATCH_WATCH_ONLY)
   target_sources(halfwatch_core PRIVATE
@@ -93,7 +96,7 @@ if(HALFWATCH_BUILD_CLI OR HALFWATCH_BUILD_PYTHON)
   add_library(halfwatch_commands STATIC EXCLUDE_FROM_ALL
     inputs/arrays.cpp inputs/dtypes.cpp inputs/made_up.cpp inputs/npy.cpp inputs/pickle.cpp
     inputs/safetensors.cpp inputs/torch_archive.cpp
-    cli/checks.cpp cli/inputs.cpp)
+    cli/checks.cpp cli/children.cpp cli/inputs.cpp)
   halfwatch_unite(halfwatch_commands)
   target_link_libraries(halfwatch_commands PRIVATE halfwatch_internal libzip::zip)
   target_precompile_headers(halfwatch_commands REUSE_FROM halfwatch_core)

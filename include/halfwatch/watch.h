@@ -18,9 +18,10 @@ struct Frame;
 struct Access;
 }  // namespace detail
 
-/// Watches the tensor ops of the thread that makes it, and of the work that LibTorch hands from
-/// there to other threads, until it is finished or destroyed. Its members may be called from any
-/// thread. Watches nest, and each sees all the ops of its own lifetime.
+/// Watches the tensor ops of the thread that makes it, of the `std::thread`s that it starts, and of
+/// the work that LibTorch hands from there to other threads, until it is finished or destroyed. Its
+/// members may be called from any thread. Watches nest, and each sees all the ops of its own
+/// lifetime.
 class HALFWATCH_API Watch {
  public:
   /// Starts watching. `where` stands in for the line of an op that has no debug information.
@@ -42,8 +43,8 @@ class HALFWATCH_API Watch {
   /// Declares work that bypasses the dispatcher, so that the report is not ok.
   void unobserved(std::string_view name, std::string_view reason);
 
-  /// Ends the watch and judges what is still open. A second call returns the same report, also
-  /// after the first threw FindingError.
+  /// Ends the watch and judges what is still open. The tensors that the program still holds are
+  /// its results. A second call returns the same report, also after the first threw FindingError.
   Report finish();
 
  private:
@@ -94,7 +95,8 @@ struct Watched {
 namespace detail {
 
 /// Tells the watch that these tensors leave it: a fault in them counts, whatever else read them.
-HALFWATCH_API void mark_results(Watch& watch, const Tensors& results);
+HALFWATCH_API void mark_results(Watch& watch, const Tensors& results,
+                                bool non_finite_numbers = false);
 
 template <class Fn>
 auto output_of(Fn& fn) {
@@ -111,7 +113,7 @@ auto output_under(Watch& watch, Fn& fn) {
   auto output = output_of(fn);
   Tensors results;
   gather(output, results);
-  mark_results(watch, results);
+  mark_results(watch, results, has_non_finite_number(output));
   return output;
 }
 

@@ -1,7 +1,5 @@
 #include "host.h"
 
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 #include <halfwatch/detail/host.h>
 #include <torch/csrc/PyInterpreter.h>
@@ -9,6 +7,8 @@
 #include <torch/csrc/jit/api/module.h>
 
 #include <unordered_set>
+
+#include "torch_private/dispatch_modes.h"
 
 namespace py = pybind11;
 
@@ -34,29 +34,38 @@ bool generated(const py::object& frame) {
   return name != nullptr && PyUnicode_Check(name) && utf8(name).starts_with("torch._inductor.");
 }
 
+struct Folders {
+  std::vector<std::string> hidden;
+  std::vector<std::string> standard;  // hidden too, but for the packages that are installed there
+};
+
 /// The lines of the code that has been seen, since a GPU's ops each ask for theirs. Needs the GIL.
 class CodeLines {
  public:
-  explicit CodeLines(std::vector<std::string> library_folders)
-      : library_folders_(std::move(library_folders)) {}
+  explicit CodeLines(Folders folders) : folders_(std::move(folders)) {}
 
-  /// Null unless the frame is the user's.
-  std::shared_ptr<const std::string> of(const py::object& frame) {
+  struct Line {
+    std::shared_ptr<const std::string> text;  // null for a frame that is not shown
+    bool installed = false;
+  };
+
+  /// With `only_own`, no installed library's frame is shown either.
+  Line of(const py::object& frame, bool only_own) {
     constexpr size_t kMostCode = 4096;
     auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
     const py::object object = stolen(PyFrame_GetCode(raw));
     auto found = code_.find(object.ptr());
     if (found == code_.end()) {
       Code code{object, utf8(reinterpret_cast<PyCodeObject*>(object.ptr())->co_filename)};
-      code.users = !generated(frame) &&
-                   std::ranges::none_of(library_folders_, [&](const std::string& folder) {
-                     return code.file.starts_with(folder);
-                   });
+      const auto holds = [&](const std::string& folder) { return code.file.starts_with(folder); };
+      code.installed = code.file.find("-packages/") != std::string::npos;
+      code.shown = !generated(frame) && std::ranges::none_of(folders_.hidden, holds) &&
+                   (code.installed || std::ranges::none_of(folders_.standard, holds));
       if (code_.size() == kMostCode) std::exchange(code_, {}).clear();
       found = code_.emplace(object.ptr(), std::move(code)).first;
     }
     Code& code = found->second;
-    if (!code.users) return nullptr;
+    if (!code.shown || (only_own && code.installed)) return {};
 #if PY_VERSION_HEX >= 0x030b0000
     auto& line = code.lines[PyFrame_GetLasti(raw)];
 #else
@@ -66,72 +75,85 @@ class CodeLines {
       line = std::make_shared<std::string>(code.file + ":" +
                                            std::to_string(PyFrame_GetLineNumber(raw)));
     }
-    return line;
+    return {line, code.installed};
   }
 
  private:
   struct Code {
     py::object object;  // keeps its address from being used again
     std::string file;
-    bool users = false;
+    bool shown = false;
+    bool installed = false;
     ska::flat_hash_map<int, std::shared_ptr<const std::string>> lines{};  // by instruction
   };
 
-  std::vector<std::string> library_folders_;
+  Folders folders_;
   ska::flat_hash_map<PyObject*, Code> code_;
 };
 
-/// The attribute that holds the local tensor, if the type is one of torch.distributed's wrappers.
-/// They are known by name, since importing them would take a second.
-const char* local_attribute(const py::handle& type) {
-  const auto* raw = reinterpret_cast<PyTypeObject*>(type.ptr());
-  const std::string_view name = raw->tp_name;
-  const char* const attribute = name == "DTensor"                 ? "_local_tensor"
-                                : name == "AsyncCollectiveTensor" ? "elem"
-                                                                  : nullptr;
-  return attribute != nullptr && utf8(type.attr("__module__")).starts_with("torch.distributed.")
-             ? attribute
-             : nullptr;
+/// Those in its slots and in its dict.
+detail::Tensors tensor_attributes(const py::object& object) {
+  detail::Tensors found;
+  const auto add = [&](const py::handle& value) {
+    if (value && !value.is(object) && THPVariable_Check(value.ptr()))
+      found.push_back(THPVariable_Unpack(value.ptr()));
+  };
+  for (const py::handle type : py::reinterpret_borrow<py::tuple>(Py_TYPE(object.ptr())->tp_mro)) {
+    for (const py::handle member : type.attr("__dict__").attr("values")()) {
+      if (!Py_IS_TYPE(member.ptr(), &PyMemberDescr_Type)) continue;
+      add(stolen(PyMemberDescr_Type.tp_descr_get(member.ptr(), object.ptr(), type.ptr())));
+      PyErr_Clear();  // of a slot that is empty
+    }
+  }
+  const py::object attributes = stolen(PyObject_GenericGetDict(object.ptr(), nullptr));
+  if (!attributes) throw py::error_already_set();
+  for (const auto& [name, value] : py::dict(attributes)) add(value);
+  return found;
 }
 
 class Python final : public detail::Host {
  public:
-  Python(std::vector<std::string> library_folders, const py::object& local_ops)
-      : code_lines_(std::move(library_folders)),
-        local_ops_(std::make_shared<c10::impl::PyObject_TorchDispatchMode>(
-            local_ops.inc_ref().ptr(), getPyInterpreter())) {}
+  Python(Folders folders, const py::object& plain_ops)
+      : code_lines_(std::move(folders)), plain_ops_(plain_ops.inc_ref().ptr()) {}
 
   [[nodiscard]] Lines lines() const override {
     if (overridden_lines[0] || !on_python_thread()) return overridden_lines;
     const py::gil_scoped_acquire_simple gil;
     const py::error_scope pending_error;
+    const NoCollection no_collection;
     Lines lines;
+    size_t count = 0;
+    bool has_own = false;
     py::object frame = stolen(PyThreadState_GetFrame(PyThreadState_Get()));
-    for (auto* next = lines.begin(); frame && next != lines.end();) {
-      *next = code_lines_.of(frame);
-      if (*next) ++next;
+    while (frame && (count < lines.size() || !has_own)) {
+      if (auto [text, installed] = code_lines_.of(frame, /*only_own=*/count == lines.size());
+          text) {
+        count = std::min(count + 1, lines.size());
+        lines[count - 1] = std::move(text);
+        has_own |= !installed;
+      }
       frame = stolen(PyFrame_GetBack(reinterpret_cast<PyFrameObject*>(frame.ptr())));
     }
     return lines;
   }
 
-  [[nodiscard]] at::Tensor local_part(const at::Tensor& tensor) const override {
+  [[nodiscard]] detail::Tensors inner_tensors(const at::Tensor& wrapper) const override {
     if (Py_IsInitialized() == 0) return {};
     const py::gil_scoped_acquire gil;
-    const py::object object = stolen(THPVariable_Wrap(tensor));
+    const NoCollection no_collection;
+    const py::object object = stolen(THPVariable_Wrap(wrapper));
     if (!object) throw py::error_already_set();
-    const char* attribute = local_attribute(py::type::handle_of(object));
-    const py::object part =
-        attribute != nullptr ? py::getattr(object, attribute, py::none()) : object;
-    return attribute != nullptr && THPVariable_Check(part.ptr()) ? THPVariable_Unpack(part.ptr())
-                                                                 : at::Tensor();
+    return tensor_attributes(object);
   }
 
-  void show_local_ops(const std::function<void()>& op) const override {
-    using Modes = c10::impl::TorchDispatchModeTLS;
-    Modes::push_non_infra_mode_onto_stack(local_ops_);
-    const auto pop = c10::make_scope_exit([] { Modes::pop_stack(); });
-    op();
+  [[nodiscard]] bool called_by_the_program() const {
+    const py::object frame = stolen(PyThreadState_GetFrame(PyThreadState_Get()));
+    return frame && code_lines_.of(frame, /*only_own=*/false).text;
+  }
+
+  bool show_plain_ops(const std::function<void()>& op) const override {
+    return Py_IsInitialized() != 0 &&
+           detail::with_lowest_dispatch_mode(plain_ops_, getPyInterpreter(), op);
   }
 
   void unlocked(const std::function<void()>& wait) const override {
@@ -144,6 +166,7 @@ class Python final : public detail::Host {
   [[nodiscard]] bool interrupted() const override {
     if (!on_python_thread()) return false;
     const py::gil_scoped_acquire gil;
+    const NoCollection no_collection;
     if (PyOS_InterruptOccurred() == 0) return false;
     interrupt();
     return true;
@@ -191,11 +214,13 @@ class Python final : public detail::Host {
   }
 
   mutable CodeLines code_lines_;
-  std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> local_ops_;
+  PyObject* plain_ops_;
   py::object running_loop_ = py::module_::import("asyncio").attr("_get_running_loop");
   py::object set_wakeup_fd_ = py::module_::import("signal").attr("set_wakeup_fd");
   py::object variable_ = stolen(PyContextVar_New("halfwatch", nullptr));
 };
+
+const Python* the_python = nullptr;
 
 class Weights {
  public:
@@ -236,11 +261,13 @@ class Weights {
 
 }  // namespace
 
-void become_host(std::vector<std::string> library_folders, const py::object& local_ops) {
-  detail::set_host(new Python(std::move(library_folders), local_ops));
+void become_host(std::vector<std::string> hidden_folders, std::vector<std::string> standard_folders,
+                 const py::object& plain_ops) {
+  the_python = new Python({std::move(hidden_folders), std::move(standard_folders)}, plain_ops);
+  detail::set_host(the_python);
 }
 
-bool is_distributed(const py::type& type) { return local_attribute(type) != nullptr; }
+bool called_by_the_program() { return the_python->called_by_the_program(); }
 
 void override_lines(const std::vector<std::string>& lines) {
   for (size_t i = 0; i < overridden_lines.size(); ++i)

@@ -11,12 +11,28 @@
 
 namespace halfwatch::python {
 
-/// Frames in these folders are not the user's. `local_ops` is the dispatch mode for ops on
-/// distributed tensors.
-void become_host(std::vector<std::string> library_folders, const pybind11::object& local_ops);
+/// Keeps the garbage collector from running finalizers, which may end a watch whose lock is held.
+/// Needs the GIL.
+class NoCollection {
+ public:
+  NoCollection() = default;
+  NoCollection(const NoCollection&) = delete;
+  NoCollection& operator=(const NoCollection&) = delete;
+  ~NoCollection() {
+    if (was_on_) PyGC_Enable();
+  }
 
-/// Whether it is one of the subclasses that are watched through their local tensors.
-bool is_distributed(const pybind11::type& type);
+ private:
+  bool was_on_ = PyGC_Disable() != 0;
+};
+
+/// Frames in those folders are no lines of the user's. `plain_ops` is the dispatch mode that shows
+/// the hook what a wrapper subclass runs.
+void become_host(std::vector<std::string> hidden_folders, std::vector<std::string> standard_folders,
+                 const pybind11::object& plain_ops);
+
+/// Whether the running Python frame is not torch's own.
+bool called_by_the_program();
 
 /// For this thread, while it interprets a graph whose nodes know their own lines.
 void override_lines(const std::vector<std::string>& lines);

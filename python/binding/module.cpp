@@ -15,12 +15,14 @@
 #include "core/option_table.h"
 #include "documented.h"
 #include "host.h"
+#include "host_reads.h"
 #include "inputs/arrays.h"
 #include "inputs/dtypes.h"
 #include "names.h"
 #include "probe.h"
 #include "repair.h"
 #include "results.h"
+#include "signals.h"
 
 namespace py = pybind11;
 
@@ -71,6 +73,7 @@ void bind_options(py::module_& module) {
             std::make_shared<c10::SafePyObject>(model.inc_ref().ptr(), getPyInterpreter());
         const auto list = [held] {
           const py::gil_scoped_acquire gil;
+          const NoCollection no_collection;
           return weights_of(held->ptr(getPyInterpreter()));
         };
         return Modules(Tree{naming, std::move(scripted), list, std::move(script_class)});
@@ -91,26 +94,35 @@ void bind_options(py::module_& module) {
   module.attr("FLAGS") = flags;
 }
 
-/// For an `__exit__`. Python acts on a pending signal as it enters a function of its own, so after
-/// Ctrl-C in a block's last op, none of that function would run.
-py::object despite_signals(const py::object& exit) {
-  const py::cpp_function call([exit](const py::object& self, const py::args& raised) {
-    if (PyErr_CheckSignals() == 0) return exit(self, *raised);
-    const py::error_already_set pending;
-    exit(self, pending.type(), pending.value(), py::none());
-    throw py::error_already_set(pending);
-  });
-  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(call.ptr()));
-}
+/// A thread's share in the work of another's watches.
+struct TakenOver {
+  explicit TakenOver(const std::shared_ptr<detail::Frame>& handed)
+      : frame(detail::take_over(*handed)) {}
+  TakenOver(const TakenOver&) = delete;
+  TakenOver& operator=(const TakenOver&) = delete;
+  ~TakenOver() { detail::leave(frame); }
+
+  std::shared_ptr<detail::Frame> frame;
+};
+
+struct Handed {
+  std::shared_ptr<detail::Frame> frame;
+};
 
 void bind_watching(py::module_& module) {
   py::class_<Watch>(module, "Watch")
       .def(py::init<Options>())
       .def("record", py::overload_cast<std::string_view, const at::Tensor&>(&Watch::record))
-      .def("warn", detail::warn)
+      .def("hears_this_thread", detail::hears_this_thread)
+      .def("has_written", detail::has_written)
+      .def("forget", detail::forget)
+      .def("cut_short", detail::cut_short)
       .def("name_modules", &Watch::name_modules)
       .def("unobserved", &Watch::unobserved)
-      .def("mark_results", detail::mark_results)
+      .def("mark_results",
+           [](Watch& watch, const detail::Tensors& results) {
+             detail::mark_results(watch, results);
+           })
       .def("finish", &Watch::finish);
   bind_guard<Scope>(module, "Scope").def(py::init<std::string>());
   bind_guard<Attach>(module, "Attach").def(py::init<const Watch&>());
@@ -118,11 +130,19 @@ void bind_watching(py::module_& module) {
       .def(py::init<const Plan&, const Modules&>())
       .def("unmatched", [](Held<Apply>& held) { return held.guard.value().unmatched(); });
 
+  bind_guard<TakenOver>(module, "TakenOver");
+  py::class_<Handed>(module, "Handed")
+      .def("is_open", [](const Handed& handed) { return detail::is_open(*handed.frame); })
+      .def("is_new_here", [](const Handed& handed) { return detail::is_new_here(*handed.frame); })
+      .def("take_over",
+           [](const Handed& handed) { return std::make_unique<Held<TakenOver>>(handed.frame); });
+  module.def("hand_over", [] {
+    auto frame = detail::hand_over();
+    return frame ? std::optional(Handed{std::move(frame)}) : std::nullopt;
+  });
   module.def("declare_warning", detail::declare_warning);
   module.def("override_lines", override_lines);
   module.def("become_host", become_host);
-  module.def("despite_signals", despite_signals);
-  module.def("is_distributed", is_distributed);
   module.def("before_resize", detail::before_resize);
   module.def("hook_key", detail::hook_key);
   module.def("hook_active", detail::hook_active);
@@ -181,6 +201,8 @@ PYBIND11_MODULE(_C, module) {
   halfwatch::python::bind_results(module);
   halfwatch::python::bind_options(module);
   halfwatch::python::bind_watching(module);
+  halfwatch::python::bind_host_reads(module);
+  halfwatch::python::bind_signals(module);
   halfwatch::python::bind_names(module);
   halfwatch::python::bind_remedies(module);
   halfwatch::python::bind_repair(module);

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 #include <halfwatch/detail/host.h>
+#include <pybind11/stl.h>
 
 #include <array>
 
@@ -21,7 +22,7 @@ uintptr_t id_of(const py::handle& object) { return reinterpret_cast<uintptr_t>(o
 /// The paths that named_modules() gives. It keeps no module alive.
 class ModulePaths : public std::enable_shared_from_this<ModulePaths> {
  public:
-  using List = std::vector<std::shared_ptr<const ModulePaths>>;  // guarded by the GIL
+  using List = std::vector<std::shared_ptr<ModulePaths>>;  // guarded by the GIL
 
   struct Entry {
     std::shared_ptr<detail::Name> name;  // null for a root
@@ -44,15 +45,29 @@ class ModulePaths : public std::enable_shared_from_this<ModulePaths> {
 
   void forget(uintptr_t id) { entries_.erase(id); }
 
-  /// From now on they name this thread's calls, unless paths that were opened earlier do.
-  void open() {
-    opened_in_ = this_threads();
-    this_threads()->push_back(shared_from_this());
+  /// From now on they name this thread's calls, unless paths that were opened earlier do. False if
+  /// they do already.
+  bool open() {
+    List& list = *this_threads();
+    if (closed_ || std::ranges::count(list, shared_from_this()) > 0) return false;
+    std::erase_if(opened_in_, [](const auto& other) { return other.expired(); });
+    opened_in_.push_back(this_threads());
+    list.push_back(shared_from_this());
+    return true;
   }
 
-  /// In any order, and on any thread.
+  /// On this thread alone.
+  void leave() {
+    std::erase(*this_threads(), shared_from_this());
+    std::erase_if(opened_in_, [](const auto& list) { return list.lock() == this_threads(); });
+  }
+
+  /// On all threads, for good.
   void close() {
-    if (const auto list = opened_in_.lock()) std::erase(*list, shared_from_this());
+    closed_ = true;
+    for (const auto& opened : std::exchange(opened_in_, {})) {
+      if (const auto list = opened.lock()) std::erase(*list, shared_from_this());
+    }
   }
 
   static const std::shared_ptr<List>& this_threads() {
@@ -64,6 +79,9 @@ class ModulePaths : public std::enable_shared_from_this<ModulePaths> {
     const auto found = entries_.find(id_of(module));
     return found != entries_.end() ? &found->second : nullptr;
   }
+
+  bool discovers = false;  // any module that is called is to be added
+  bool called = false;     // one of the modules has been, where these were open
 
  private:
   struct Listing {
@@ -118,7 +136,8 @@ class ModulePaths : public std::enable_shared_from_this<ModulePaths> {
 
   ska::flat_hash_map<uintptr_t, Entry> entries_{256};
   uint64_t listings_ = 0;
-  std::weak_ptr<List> opened_in_;
+  std::vector<std::weak_ptr<List>> opened_in_;
+  bool closed_ = false;
 };
 
 /// Null if the call has raised.
@@ -142,11 +161,14 @@ PyObject* call_module(PyObject* /*self*/, PyObject* const* given, Py_ssize_t cou
   try {
     const ModulePaths::Entry* entry = nullptr;
     for (const auto& paths : *ModulePaths::this_threads()) {
-      if (entry == nullptr) entry = paths->find(module);
+      if (entry != nullptr && paths->called) continue;
+      const ModulePaths::Entry* const found = paths->find(module);
+      paths->called |= found != nullptr;
+      if (entry == nullptr) entry = found;
     }
     if (entry != nullptr && entry->name)
       return call_in(detail::enter_module(entry->name), fn, args, kwargs);
-    if (entry == nullptr) unknown(module);
+    if (entry == nullptr) unknown(module, args, kwargs);
     return PyObject_Call(fn.ptr(), args.ptr(), kwargs.ptr());
   } catch (py::error_already_set& error) {
     error.restore();
@@ -161,7 +183,11 @@ PyObject* call_module(PyObject* /*self*/, PyObject* const* given, Py_ssize_t cou
 void bind_names(py::module_& module) {
   py::class_<ModulePaths, std::shared_ptr<ModulePaths>>(module, "ModulePaths")
       .def(py::init<>())
+      .def_readwrite("discovers", &ModulePaths::discovers)
+      .def_readonly("called", &ModulePaths::called)
+      .def_static("opened", [] { return *ModulePaths::this_threads(); })
       .def("open", &ModulePaths::open)
+      .def("leave", &ModulePaths::leave)
       .def("close", &ModulePaths::close)
       .def("add", &ModulePaths::add)
       .def("forget", &ModulePaths::forget)

@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "cli/checks.h"
+#include "cli/children.h"
 #include "core/files.h"
 #include "documented.h"
 
@@ -166,6 +167,10 @@ void bind_report(py::module_& module) {
   module.def("against_baseline", &cli::against_baseline);
   module.def("replay", &replay, "capture"_a, docstring("replay"));
   module.def("write_file", &detail::write_file);
+  module.def("for_this_rank", [](const std::filesystem::path& output) {
+    return std::filesystem::path(cli::for_this_rank(output));
+  });
+  module.def("with_children", &cli::with_children);
   module.def("check_outputs", &cli::check_outputs);
   module.def("check_repair_outputs", &cli::check_repair_outputs);
   module.def("held_to", &cli::held_to);

@@ -1,6 +1,9 @@
 """Names the first op that overflows or collapses to zero in fp16, bf16 or fp8."""
 
-from . import _version, testing  # noqa: F401  (must run before the binding loads)
+from ._base import version as _version  # noqa: F401  (must run before the binding loads)
+
+# isort: split
+from . import testing
 from ._C import (
     Counts,
     Difference,
@@ -22,12 +25,13 @@ from ._C import (
     replay,
     stats,
 )
-from ._onnx import node_block_list
-from ._options import FindingError, Options
-from ._package import compile_package
-from ._remedy import Apply, apply, compare, find_plan, forecast, repeat
-from ._repair import repair
-from ._watch import Scope, Watch, run, watch
+from ._onnx.export import node_block_list
+from ._repair.repair import repair
+from ._watch import process as _process
+from ._watch.options import FindingError, Options
+from ._watch.package import compile_package
+from ._watch.remedy import Apply, apply, compare, find_plan, forecast, repeat
+from ._watch.watch import Scope, Watch, run, watch
 
 __all__ = [
     "Apply",
@@ -66,3 +70,5 @@ __all__ = [
     "testing",
     "watch",
 ]
+
+_process.join_the_parents_watches()

@@ -8,8 +8,9 @@ import torch
 from typing_extensions import Unpack
 
 from . import _C
-from ._options import Options
-from ._watch import Watch, add_diagnosis
+from ._watch.models import as_module, is_model
+from ._watch.options import Options
+from ._watch.watch import Watch, add_diagnosis
 
 __all__ = ["assert_no_overflow"]
 
@@ -23,7 +24,7 @@ def _require_ok(report: _C.Report) -> None:
 
 
 @contextlib.contextmanager
-def _block(model: torch.nn.Module | None, options: Options) -> Iterator[Watch]:
+def _block(model: object, options: Options) -> Iterator[Watch]:
     __tracebackhide__ = True
     watch = Watch(model, **options)
     try:
@@ -39,16 +40,20 @@ def _block(model: torch.nn.Module | None, options: Options) -> Iterator[Watch]:
 @overload
 def assert_no_overflow(
     fn: torch.nn.Module | None = None,
-    model: torch.nn.Module | None = None,
+    model: object = None,
     **options: Unpack[Options],
 ) -> contextlib.AbstractContextManager[Watch]: ...
 @overload
 def assert_no_overflow(
-    fn: Callable[[], T], model: torch.nn.Module | None = None, **options: Unpack[Options]
+    fn: Callable[[], T], model: object = None, **options: Unpack[Options]
 ) -> T: ...
+@overload
 def assert_no_overflow(
-    fn: Callable[[], Any] | None = None,
-    model: torch.nn.Module | None = None,
+    fn: object, model: None = None, **options: Unpack[Options]
+) -> contextlib.AbstractContextManager[Watch]: ...
+def assert_no_overflow(
+    fn: Any = None,
+    model: object = None,
     **options: Unpack[Options],
 ) -> Any:
     """Raises AssertionError with the report unless a watch is ok.
@@ -57,11 +62,11 @@ def assert_no_overflow(
     `with assert_no_overflow(model): ...` watches a block.
     """
     __tracebackhide__ = True
-    if fn is None or isinstance(fn, torch.nn.Module):
+    if is_model(fn):
         if fn is not None and model is not None:
             raise TypeError(
                 "to call a model, pass a function: assert_no_overflow(lambda: model(x))"
             )
-        return _block(model if fn is None else fn, options)
+        return _block(as_module(model if fn is None else fn), options)
     with _block(model, options) as watch:
         return watch._call(fn)

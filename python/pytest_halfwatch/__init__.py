@@ -16,7 +16,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     marker = item.get_closest_marker("halfwatch")
     if marker is None:
         return (yield)
-    from halfwatch._watch import DiscoveringWatch
+    from halfwatch._watch.watch import DiscoveringWatch
 
     watch = DiscoveringWatch(*marker.args, **marker.kwargs)
     with watch:

@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "core/data.h"
+#include "core/launch.h"
 
 namespace halfwatch::cli {
 namespace {
@@ -61,6 +62,16 @@ void check_outputs(const fs::path& json, const fs::path& html, const std::vector
   if ((json == "-" && html == "-") || (is_file(json) && is_file(html) && same_file(json, html)))
     throw Error(
         fmt::format("--json and --html both name {}; give each its own file", json.string()));
+}
+
+std::string for_this_rank(const std::string& output) {
+  fs::path path = output;
+  std::error_code absent;
+  const auto launch = detail::launch();
+  if (!is_file(path) || !launch || launch->ranks < 2 || fs::is_directory(path, absent) ||
+      fs::is_other(path, absent) || output.starts_with("/dev/"))
+    return output;
+  return path.replace_extension(fmt::format("rank{}{}", launch->rank, path.extension().string()));
 }
 
 void check_repair_outputs(const fs::path& model, const fs::path& json,

@@ -16,7 +16,10 @@ namespace halfwatch::cli {
 void check_outputs(const std::filesystem::path& json, const std::filesystem::path& html,
                    const std::vector<std::filesystem::path>& read);
 
-/// The same for a repaired model and its plan.
+/// A launcher gives all ranks one command line, so under one report.json becomes report.rank0.json.
+std::string for_this_rank(const std::string& output);
+
+/// Like check_outputs, for a repaired model and its plan.
 void check_repair_outputs(const std::filesystem::path& model, const std::filesystem::path& json,
                           const std::vector<std::filesystem::path>& read);
 

@@ -12,7 +12,7 @@
 #include <chrono>
 #include <thread>
 
-#include "core/data.h"
+#include "cli/children.h"
 #include "core/files.h"
 #include "exec/protocol.h"
 #include "exec/stored_options.h"
@@ -48,28 +48,8 @@ class Folder {
     fs::remove_all(path, ignored);
   }
 
-  /// By process.
-  [[nodiscard]] std::vector<fs::path> files(std::string_view suffix) const {
-    std::vector<fs::path> found;
-    for (const fs::path& file : fs::directory_iterator(path)) {
-      if (file.extension() == suffix) found.push_back(file);
-    }
-    std::ranges::sort(found);
-    return found;
-  }
-
-  /// The marks of the processes that have run ops and have not reported.
-  [[nodiscard]] std::vector<fs::path> owing() const {
-    std::vector<fs::path> marks = files(exec::kRunning);
-    std::erase_if(marks,
-                  [](fs::path mark) { return fs::exists(mark.replace_extension(exec::kReport)); });
-    return marks;
-  }
-
   fs::path path;
 };
-
-bool is_alive(const fs::path& mark) { return kill(std::stoi(mark.filename()), 0) == 0; }
 
 std::string text_of(const fs::path& mark) { return detail::read_file(mark, detail::kLargestJson); }
 
@@ -134,38 +114,10 @@ int run_to_its_end(std::vector<std::string> command) {
   return status;
 }
 
-/// The reports, with what the marks say about the other processes.
-Report put_together(const Folder& folder, const Options& options) {
-  const std::vector<fs::path> owing = folder.owing();
-  std::vector<Report> reports;
-  for (const fs::path& file : folder.files(exec::kReport)) reports.push_back(Report::load(file));
-  // A parent that only loads or launches may have run no floating-point op.
-  const auto idle = [](const Report& one) { return one.counts().ops == 0; };
-  if (!std::ranges::all_of(reports, idle)) std::erase_if(reports, idle);
-  if (reports.empty()) reports.push_back(Watch(options).finish());
-  const Report sum = reports.size() == 1 ? reports[0] : merge(reports);
-  detail::ReportData data = detail::ReportData::of(sum);
-  data.label = options.label;
-  for (const fs::path& mark : owing) {
-    data.unobserved.push_back({text_of(mark),
-                               is_alive(mark) ? "the process is still running"
-                                              : "the process crashed, was killed or called exec "
-                                                "before it could report",
-                               1});
-  }
-  for (const fs::path& mark : folder.files(exec::kRefused))
-    data.unobserved.push_back({"process", text_of(mark), 1});
-  for (const fs::path& mark : folder.files(exec::kWarning)) {
-    if (std::ranges::count(data.warnings, text_of(mark)) == 0)
-      data.warnings.push_back(text_of(mark));
-  }
-  return Report(std::make_shared<const detail::ReportData>(std::move(data)));
-}
-
 }  // namespace
 
 Execution execute(const std::vector<std::string>& command, Options options) {
-  Watch(options).finish();  // refuses bad options before the program starts
+  const Report idle = Watch(options).finish();  // refuses bad options before the program starts
   if (!options.capture_dir.empty()) options.capture_dir = fs::absolute(options.capture_dir);
   const Folder folder;
   detail::write_file(folder.path / exec::kOptionsFile, exec::store_options(options));
@@ -177,13 +129,13 @@ Execution execute(const std::vector<std::string>& command, Options options) {
   const int code = signal != 0 ? 128 + signal : WEXITSTATUS(status);
   if (code != 0 && signal != SIGINT && signal != SIGTERM) execution.failure = code;
   const auto deadline = std::chrono::steady_clock::now() + kLongestWaitForOthers;
-  while (signal != 0 && std::ranges::any_of(folder.owing(), is_alive) &&
+  while (signal != 0 && std::ranges::any_of(owing(folder.path), is_alive) &&
          std::chrono::steady_clock::now() < deadline)
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
 
-  const std::vector<fs::path> refused = folder.files(exec::kRefused);
-  if (!folder.files(exec::kLinked).empty()) {
-    execution.report = put_together(folder, options);
+  const std::vector<fs::path> refused = files_in(folder.path, exec::kRefused);
+  if (!files_in(folder.path, exec::kLinked).empty()) {
+    execution.report = with_children(idle, folder.path);
   } else if (!refused.empty()) {
     execution.why_unwatched = text_of(refused[0]);
   } else {

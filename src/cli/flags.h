@@ -1,6 +1,7 @@
 #pragma once
 
-// The flags that the compiled command and the Python one both have, beyond the library's options.
+// The flags of the Python command, beyond the library's options. The compiled one has its own from
+// here too.
 
 #include <array>
 
@@ -30,8 +31,17 @@ inline constexpr Flag kMarginBitsFlag{"--margin-bits", "BITS",
 inline constexpr Flag kToleranceFlag{
     "--tolerance", "SHARE", "The relative error that the written model may have (default 0.01)"};
 
-inline constexpr std::array kFlags{kInputFlag,  kJsonFlag,       kHtmlFlag,
-                                   kTableFlag,  kBaselineFlag,   kBaselineBitsFlag,
-                                   kOutputFlag, kMarginBitsFlag, kToleranceFlag};
+inline constexpr Flag kDtypeFlag{"--dtype", "DTYPE",
+                                 "Convert the model and its inputs: fp16, bf16, fp32"};
+inline constexpr Flag kCompiledFlag{"--compiled", "HOW",
+                                    "Watch a script's torch.compile by probes (default) or eager"};
+inline constexpr Flag kModuleFlag{"-m", "", "Run the program as a module, as python -m does"};
+inline constexpr Flag kCmakeDirFlag{"--cmake-dir", "",
+                                    "Print the folder for CMake's halfwatch_DIR"};
+
+inline constexpr std::array kFlags{
+    kInputFlag,        kJsonFlag,   kHtmlFlag,       kTableFlag,     kBaselineFlag,
+    kBaselineBitsFlag, kOutputFlag, kMarginBitsFlag, kToleranceFlag, kDtypeFlag,
+    kCompiledFlag,     kModuleFlag, kCmakeDirFlag};
 
 }  // namespace halfwatch::cli

@@ -6,10 +6,10 @@
 
 #include <filesystem>
 
-#include "core/no_hook.h"
 #include "inputs/arrays.h"
 #include "inputs/made_up.h"
 #include "inputs/torch_archive.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::cli {
 namespace {

@@ -16,8 +16,8 @@ namespace halfwatch::cli {
 namespace {
 
 constexpr const char* kFooter = R"(Examples:
-  halfwatch run model.pt --dtype fp16 --input ids.pt --html report.html
-  halfwatch repair model.pt -o fixed.pt --input 1x16:int64:0..999 --input 1x64:int64:0..999
+  halfwatch run model.pt2 --dtype fp16 --input ids.pt --html report.html
+  halfwatch repair model.pt2 -o fixed.pt2 --input short.pt --input long.pt
   halfwatch compile model.pt2 -o package.pt2 && halfwatch run package.pt2 --input ids.pt
   halfwatch exec --baseline good.json -- ./server --port 8000
 
@@ -69,14 +69,14 @@ void add_library_options(CLI::App& command, Options& options) {
 void add_call(CLI::App& command, ModelArguments& m, const char* dtype_help) {
   command.add_option("model", m.path, "A TorchScript file")->required()->type_name("FILE");
   add(command, kInputFlag, m.inputs, ",inputs");
-  command.add_option("--dtype", m.dtype, dtype_help);
+  add(command, kDtypeFlag, m.dtype)->description(dtype_help);
   command.add_option("--device", m.device, "cpu, cuda or cuda:N")->capture_default_str();
-  command.add_option("--method", m.method, "The method to call")->capture_default_str();
+  command.add_option("--method", m.method, "The method to call, or one of a package's models")
+      ->capture_default_str();
   command.add_option("--seed", m.seed, "For made-up inputs")->capture_default_str();
 }
 
-void add_model(CLI::App& command, Arguments& a,
-               const char* dtype_help = "Convert the model and its inputs: fp16, bf16, fp32") {
+void add_model(CLI::App& command, Arguments& a, const char* dtype_help = kDtypeFlag.help) {
   add_call(command, a.model, dtype_help);
   add_library_options(command, a.options);
 }
@@ -107,7 +107,7 @@ int main(int argc, char** argv) {
     return *app.add_subcommand(name, help)->callback([&action, function] { action = function; });
   };
   const auto add_tolerance = [&](CLI::App& to, const char* help) {
-    to.add_option("--tolerance", a.tolerance, help);
+    add(to, kToleranceFlag, a.tolerance)->description(help);
   };
   const auto add_files = [&](CLI::App& to, const char* name, int count) {
     to.add_option(name, a.files)->required()->expected(count)->type_name("FILE");
@@ -173,6 +173,10 @@ int main(int argc, char** argv) {
   }
   if (!saved_diff->empty())
     throw Error("diff takes no --json or --html: it prints its answer, and exits 1 if they differ");
+  if (run.parsed() || exec.parsed()) {
+    a.json = for_this_rank(a.json);
+    a.html = for_this_rank(a.html);
+  }
   check_outputs(a.json, a.html, files_read(a));
   if (repair.parsed()) check_repair_outputs(a.output, a.json, files_read(a));
   if (action != nullptr) return action(a);

@@ -23,7 +23,7 @@ using inputs::dtype_named;
 using inputs::records_of;
 using inputs::refuse;
 
-constexpr std::string_view kAdvice = "give a TorchScript model, from torch.jit.save";
+constexpr std::string_view kAdvice = "give a TorchScript file or a .pt2 file";
 
 bool is_package(const std::vector<std::string>& records) {
   return std::ranges::any_of(
@@ -118,7 +118,9 @@ Model load_model(const ModelArguments& arguments) {
   if (dtype && !c10::isFloatingType(*dtype))
     throw Error(fmt::format("--dtype: {} is not a floating-point dtype", arguments.dtype));
   device_named(arguments.device);
-  if (arguments.may_be_package && is_package(records_of(arguments.path, kAdvice)))
+  if (arguments.may_be_package &&
+      (std::filesystem::is_directory(arguments.path + "/data/aotinductor") ||
+       is_package(records_of(arguments.path, kAdvice))))
     return load_package(arguments);
   const Script script = load_script(arguments);
   if (dtype) convert_module(script.module, *dtype);

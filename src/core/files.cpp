@@ -1,5 +1,6 @@
 #include "core/files.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -8,6 +9,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <memory>
+#include <optional>
 
 namespace halfwatch::detail {
 namespace {
@@ -28,13 +30,35 @@ using File = std::unique_ptr<std::FILE, Close>;
   throw Error(fmt::format("{}: it is larger than the limit of {} MiB", path.string(), limit >> 20));
 }
 
-/// Returns errno, or 0.
-int write_all(const fs::path& path, const char* mode, std::string_view bytes, bool durable) {
-  const File file(std::fopen(path.c_str(), mode));
+/// Returns errno, or 0. A new file is made with those permissions, less the umask.
+int write_all(const fs::path& path, std::string_view bytes, std::optional<fs::perms> fresh) {
+  const int flags = O_WRONLY | O_CLOEXEC | (fresh ? O_CREAT | O_EXCL : O_TRUNC);
+  const int number = open(path.c_str(), flags, fresh.value_or(fs::perms::none));
+  if (number < 0) return errno;
+  const File file(fdopen(number, "wb"));
   const bool written = file &&
                        std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
-                       std::fflush(file.get()) == 0 && (!durable || fsync(fileno(file.get())) == 0);
+                       std::fflush(file.get()) == 0 && (!fresh || fsync(number) == 0);
   return written ? 0 : errno;
+}
+
+void replace_file(const fs::path& path, std::string_view bytes, fs::perms if_new) {
+  std::error_code absent;
+  const fs::file_status old = fs::status(path, absent);
+  if (fs::exists(old) && !fs::is_regular_file(old)) {  // a pipe or a device is not replaced
+    if (const int code = write_all(path, bytes, std::nullopt)) fail("write", path, code);
+    return;
+  }
+  static std::atomic<int> serial{0};
+  const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
+  const fs::path partial =
+      target.parent_path() / fmt::format(".halfwatch-{}-{}.partial", getpid(), serial++);
+  int code = write_all(partial, bytes, fs::exists(old) ? old.permissions() : if_new);
+  if (code == 0 && fs::exists(old)) fs::permissions(partial, old.permissions(), absent);
+  if (code == 0 && std::rename(partial.c_str(), target.c_str()) != 0) code = errno;
+  if (code == 0) return;
+  fs::remove(partial, absent);
+  fail("write", path, code);
 }
 
 }  // namespace
@@ -67,23 +91,11 @@ std::string read_file(const fs::path& path, int64_t limit) {
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {
-  std::error_code absent;
-  const fs::file_status old = fs::status(path, absent);
-  if (fs::exists(old) && !fs::is_regular_file(old)) {  // a pipe or a device is not replaced
-    if (const int code = write_all(path, "wbe", bytes, /*durable=*/false))
-      fail("write", path, code);
-    return;
-  }
-  static std::atomic<int> serial{0};
-  const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
-  const fs::path partial =
-      target.parent_path() / fmt::format(".halfwatch-{}-{}.partial", getpid(), serial++);
-  int code = write_all(partial, "wbxe", bytes, /*durable=*/true);
-  if (code == 0 && fs::exists(old)) fs::permissions(partial, old.permissions(), absent);
-  if (code == 0 && std::rename(partial.c_str(), target.c_str()) != 0) code = errno;
-  if (code == 0) return;
-  fs::remove(partial, absent);
-  fail("write", path, code);
+  replace_file(path, bytes, fs::perms{0666});
+}
+
+void write_private_file(const fs::path& path, std::string_view bytes) {
+  replace_file(path, bytes, fs::perms{0600});
 }
 
 void check_version(std::string_view what, int64_t version, int64_t newest) {

@@ -21,6 +21,9 @@ std::string read_file(const std::filesystem::path& path, int64_t limit);
 /// All or nothing: on failure it throws Error and leaves any old file as it was.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
+/// The same for a file that only its owner may read.
+void write_private_file(const std::filesystem::path& path, std::string_view bytes);
+
 /// Throws Error unless this release reads that version of a report, plan or capture.
 void check_version(std::string_view what, int64_t version, int64_t newest);
 

@@ -14,7 +14,7 @@ constexpr double power_of_two(int exponent) {
 
 [[gnu::always_inline]] constexpr double value_of(const Encoding& e, uint64_t magnitude) {
   if (e.bytes == sizeof(double)) return std::bit_cast<double>(magnitude);
-  if (e.sign == 0) return power_of_two(static_cast<int>(magnitude) - 1 - e.bias);
+  if (e.mantissa_bits == 0) return power_of_two(static_cast<int>(magnitude) - 1 - e.bias);
   const uint64_t one = uint64_t{1} << e.mantissa_bits;
   const auto exponent = static_cast<int>(magnitude >> e.mantissa_bits);
   const uint64_t significand = exponent == 0 ? 2 * magnitude : one + (magnitude & (one - 1));

@@ -26,8 +26,8 @@ HALFWATCH_HD inline uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a :
 
 HALFWATCH_HD inline void add_element(Tally& tally, const Encoding& e, uint64_t bits) {
   const bool negative = (bits & e.sign) != 0;
-  // Without a sign bit there is no zero either, so magnitudes count from 1.
-  const uint64_t magnitude = e.sign == 0 ? bits + 1 : bits & ~e.sign;
+  // Without a mantissa there is no zero, so magnitudes count from 1.
+  const uint64_t magnitude = e.mantissa_bits == 0 ? bits + 1 : bits & ~e.sign;
   if (magnitude > e.largest) {
     const bool inf = e.has_inf && magnitude == e.largest + 1;
     tally.nan += inf ? 0 : 1;

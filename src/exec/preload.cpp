@@ -14,8 +14,8 @@
 #include <cstring>
 #include <ctime>
 
-#include "core/torch_version.h"
 #include "exec/protocol.h"
+#include "torch_private/version.h"
 
 #define INTERPOSED extern "C" __attribute__((visibility("default")))
 
@@ -149,7 +149,7 @@ void* run_thread(void* data) {
   if (!decided) {
     const char* variable = getenv(kFolderVariable);  // NOLINT(concurrency-mt-unsafe)
     std::snprintf(folder.data(), folder.size(), "%s", variable != nullptr ? variable : "");
-    mark(kWarning, "a thread that a library started long before main was not watched");
+    mark(kRefused, "a thread that a library started long before main was not watched");
   }
   return thread.routine(thread.argument);
 }

@@ -58,6 +58,7 @@ class ProcessWatch final : public Listener {
         folder_(loader.folder),
         options_(load_options(read_file(folder_ / kOptionsFile, kLargestJson))) {
     nested = options_.nested;
+    follows_tensors = true;
   }
 
   void handle(Call& call, Proceed proceed) override {
@@ -102,6 +103,13 @@ class ProcessWatch final : public Listener {
     if (Session* session = session_) session->released(buffer);
   }
 
+  void viewed(const at::Tensor& operand, const at::Tensor& view) override {
+    Session* session = session_;
+    if (session == nullptr || !session->follows_tensors || !runs_the_program()) return;
+    const Busy busy(true);
+    session->viewed(operand, view);
+  }
+
   void unobserved(std::string_view name, std::string_view reason) override {
     const Busy busy(true);
     if (Session* session = session_ != nullptr ? session_.load() : start())
@@ -110,7 +118,8 @@ class ProcessWatch final : public Listener {
 
   void write_report(bool cut_short) noexcept {
     try {
-      session_.load()->finish(cut_short).save(stem_ + kReport);
+      session_.load()->stopped = cut_short;
+      session_.load()->finish().save(stem_ + kReport);
     } catch (const std::exception& error) {
       loader_.mark(kWarning, error.what());
     }
@@ -131,7 +140,7 @@ class ProcessWatch final : public Listener {
     Session* session = session_ != nullptr ? session_.load() : start();
     if (session == nullptr || !session->closed) return session;
     if (!ended_by_signal() && !late_.exchange(true))
-      loader_.mark(kWarning, "ops ran while the program was exiting, and were not watched");
+      loader_.mark(kRefused, "ops ran while the program was exiting, and were not watched");
     return nullptr;
   }
 

@@ -18,7 +18,7 @@ using Name = std::pair<std::string_view, at::ScalarType>;
 /// A dtype's first name is the one that reports use.
 #define HALFWATCH_NAME(format, name, scalar_type, ...) {name, at::ScalarType::scalar_type},
 constexpr auto kNames =
-    std::to_array<Name>({HALFWATCH_FORMATS(HALFWATCH_NAME)  // then other spellings
+    std::to_array<Name>({HALFWATCH_DTYPES(HALFWATCH_NAME)  // then other spellings
                          {"float16", at::kHalf},
                          {"half", at::kHalf},
                          {"bfloat16", at::kBFloat16},

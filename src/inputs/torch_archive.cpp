@@ -5,6 +5,7 @@
 #include <torch/csrc/jit/serialization/unpickler.h>
 
 #include <fstream>
+#include <sstream>
 
 #include "core/files.h"
 #include "core/name.h"
@@ -97,6 +98,12 @@ std::vector<std::string> records_of(const std::string& file, std::string_view ad
                      "it is truncated, or a zip archive that is not torch's; copy it again, or {}",
                      advice));
   }
+}
+
+IValue parse_saved(const std::string& bytes) {
+  std::istringstream stream(bytes);
+  caffe2::serialize::PyTorchStreamReader archive(&stream);
+  return unpickle(archive);
 }
 
 IValue read_saved(const std::string& file) {

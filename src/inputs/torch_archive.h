@@ -17,4 +17,7 @@ std::vector<std::string> records_of(const std::string& file, std::string_view ad
 /// What torch.save wrote, on the CPU, with a dict for each OrderedDict.
 c10::IValue read_saved(const std::string& file);
 
+/// The same for one that lies inside another file.
+c10::IValue parse_saved(const std::string& bytes);
+
 }  // namespace halfwatch::inputs

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <exception>
+#include <vector>
 
 #include "ops/op.h"
 
@@ -65,14 +66,21 @@ class Listener {
   virtual void deliver() {}
   /// Has the next deliver() throw what this one threw, where that could not be passed on.
   virtual void defer(const std::exception_ptr& /*reaction*/) {}
-  /// In the child, where a thread that is gone may have held any lock.
-  virtual void forked() {}
+  /// Only while it `follows_tensors`.
+  virtual void viewed(const at::Tensor& /*operand*/, const at::Tensor& /*view*/) {}
+  virtual void taken_out(const at::Tensor& /*tensor*/) {}
+  /// In the parent, just before a fork.
+  virtual void forking() {}
+  /// In the child, where a thread that is gone may have held any lock. It may add flags, in memory
+  /// that the parent shares, to be raised if the child runs an op.
+  virtual void forked(std::vector<std::atomic<bool>*>& /*flags*/) {}
   virtual void unobserved(std::string_view /*name*/, std::string_view /*reason*/) {}
   virtual void warn(const std::string& /*warning*/) {}
 
   std::atomic<bool> closed{false};
   std::atomic<bool> has_news{false};
-  bool innermost = false;  // a plan: watches are to see its effect
+  std::atomic<bool> follows_tensors{false};  // some tensor holds a suspect, or may turn out to
+  bool innermost = false;                    // a plan: watches are to see its effect
   bool nested = false;
   bool passive = false;
 };

@@ -88,6 +88,8 @@ std::vector<std::string> lines_of(const CallStack& stack, bool read_debug_info) 
   if (lines.empty() && !guard.empty()) lines.push_back(guard);
   // A lambda or a macro is often called on its own line.
   lines.erase(std::ranges::unique(lines).begin(), lines.end());
+  // The host's last line may be the only one in the user's own files.
+  if (lines.size() > kMostLines && stack.hosted[0]) lines[kMostLines - 1] = lines.back();
   lines.resize(std::min(lines.size(), kMostLines));
   return lines;
 }

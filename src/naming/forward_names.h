@@ -1,11 +1,10 @@
 #pragma once
 
-#include <ATen/SequenceNumber.h>
-
 #include <deque>
 #include <map>
 
 #include "core/name.h"
+#include "torch_private/autograd.h"
 
 namespace halfwatch::detail {
 
@@ -17,7 +16,7 @@ class ForwardNames {
 
   /// For an op that has run.
   void add(const NamePtr& name) {
-    if (at::sequence_number::peek() != 0) add_numbered(name);
+    if (has_made_nodes()) add_numbered(name);
   }
   /// Null outside a backward pass, and if the forward op was not seen.
   [[nodiscard]] const NamePtr* find(bool torchscript) const {
@@ -38,8 +37,8 @@ class ForwardNames {
   };
 
   std::map<uint64_t, Thread> threads_;
-  std::pair<uint64_t, uint64_t> start_;  // the watch's own thread, and its first number
-  std::pair<uint64_t, uint64_t> last_;
+  NodeNumber start_;  // the watch's own thread, and its first number
+  NodeNumber last_;
 };
 
 }  // namespace halfwatch::detail

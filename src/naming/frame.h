@@ -1,7 +1,5 @@
 #pragma once
 
-#include <c10/core/SafePyObject.h>
-
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -12,6 +10,7 @@
 #include "core/formula.h"
 #include "core/name.h"
 #include "naming/call.h"
+#include "torch_private/thread_state.h"
 
 namespace halfwatch::detail {
 
@@ -25,11 +24,8 @@ struct Compiled {
   c10::SmallVector<std::pair<const c10::StorageImpl*, const std::string*>, 2> weights{};
 };
 
-/// A thread's listeners and scope, which do not change once it is entered. It passes for an empty
-/// Python object, since LibTorch carries those into its autograd, at::launch and fork threads.
-struct Frame final : c10::SafePyObject {
-  Frame() : SafePyObject(nullptr, nullptr) {}
-
+/// A thread's listeners and scope, which do not change once it is entered.
+struct Frame final : Carried {
   std::shared_ptr<const Listeners> listeners;  // outermost first; may be null
   NamePtr scope;
   std::source_location where;
@@ -66,6 +62,8 @@ void set_top_frame(std::shared_ptr<Frame> frame);
 
 /// The frame of the code that is running, or null.
 const Frame* current_frame();
+/// The same for the length of an op, in which a finalizer may end the frame.
+std::shared_ptr<const Frame> hold_current_frame();
 
 /// The innermost open frame of the asyncio task that is running, or null.
 std::shared_ptr<Frame> own_task_frame();

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "scan/tensor.h"
+
 namespace halfwatch::detail {
 namespace {
 
@@ -13,10 +15,13 @@ void set_host(const Host* host) { the_host = host; }
 
 const Host* host() { return the_host; }
 
-at::Tensor local_part(const at::Tensor& tensor) {
-  if (host() == nullptr || !tensor.key_set().has(c10::DispatchKey::Python)) return tensor;
-  const at::Tensor part = host()->local_part(tensor);
-  return part.defined() ? local_part(part) : tensor;
+Tensors plain_parts(const at::Tensor& tensor) {
+  if (host() == nullptr || !is_wrapper(tensor)) return {tensor};
+  Tensors parts;
+  for (const at::Tensor& inner : host()->inner_tensors(tensor)) {
+    for (at::Tensor& part : plain_parts(inner)) parts.push_back(std::move(part));
+  }
+  return parts.empty() ? Tensors{tensor} : parts;
 }
 
 std::unique_lock<std::mutex> lock_politely(std::mutex& mutex) {

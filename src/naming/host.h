@@ -9,8 +9,8 @@ namespace halfwatch::detail {
 /// Null in a C++ program.
 const Host* host();
 
-/// The tensor itself, unless it is distributed: then this process's part.
-at::Tensor local_part(const at::Tensor& tensor);
+/// The tensor itself, or those in which a wrapper subclass keeps its values.
+Tensors plain_parts(const at::Tensor& tensor);
 
 /// Locks a mutex whose holder may need the host language's global lock.
 std::unique_lock<std::mutex> lock_politely(std::mutex& mutex);

@@ -43,7 +43,6 @@ class ModuleIndex {
   }
   /// What watches have worked out about a TorchScript model's paths, for later ones to use.
   struct ScriptPaths {
-    std::mutex mutex;
     std::unordered_map<std::string, std::vector<NamePtr>> by_hierarchy;
     /// For each place in the source, the modules that it lies in or calls, as in ".layers.0.".
     using CallSites = std::map<std::pair<const void*, size_t>, std::set<std::string>>;

@@ -13,6 +13,7 @@
 #include <optional>
 #include <span>
 
+#include "core/fork_safe.h"
 #include "core/name.h"
 
 namespace halfwatch::detail {
@@ -141,12 +142,8 @@ std::string function_name(const std::string& symbol) {
 }  // namespace
 
 std::vector<NativeLine> native_lines(const ReturnAddresses& stack, size_t most) {
-  static std::mutex mutex;
-  static auto* const binaries = [] {
-    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
-    return new std::map<Binary, DebugInfo>;
-  }();
-  const std::scoped_lock lock(mutex);
+  static auto* const binaries = new std::map<Binary, DebugInfo>;
+  const std::scoped_lock lock(fork_safe_mutex<DebugInfo>());
   std::vector<NativeLine> lines;
   for (size_t i = 0; i < stack.size() && lines.size() < most; ++i) {
     const uintptr_t call = stack[i] - 1;  // what follows it may be on the next line
@@ -175,7 +172,11 @@ using PhdrCallback = int (*)(dl_phdr_info*, size_t, void*);
 extern "C" int __real_dl_iterate_phdr(PhdrCallback callback, void* data);
 extern "C" int __wrap_dl_iterate_phdr(PhdrCallback callback, void* data) {
   using halfwatch::detail::being_read;
-  if (being_read == nullptr) return __real_dl_iterate_phdr(callback, data);
+  if (being_read == nullptr) {
+    // A child that is forked in the middle of the search would find the loader's lock taken.
+    const std::scoped_lock lock(halfwatch::detail::fork_safe_mutex<dl_phdr_info>());
+    return __real_dl_iterate_phdr(callback, data);
+  }
   dl_phdr_info program{};
   program.dlpi_addr = being_read->base;
   program.dlpi_name = "";

@@ -4,8 +4,9 @@
 
 #include <algorithm>
 
-#include "naming/script_frames.h"
+#include "core/fork_safe.h"
 #include "naming/script_stack.h"
+#include "torch_private/script_frames.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -129,7 +130,7 @@ NamePtr script_name(const ModuleIndex& index) {
   constexpr size_t kMostInstructions = size_t{1} << 18;
   ModuleIndex::ScriptPaths& paths = index.script_paths;
   const auto frames = script_frames();
-  const std::scoped_lock lock(paths.mutex);
+  const std::scoped_lock lock(fork_safe_mutex<ModuleIndex::ScriptPaths>());
   if (paths.instructions.size() > kMostInstructions) paths.instructions.clear();
   ModuleIndex::ScriptPaths::Instruction* at = nullptr;
   for (const auto& frame : frames) {

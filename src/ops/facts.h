@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string_view>
 
 namespace halfwatch::detail {
@@ -61,14 +60,12 @@ enum Fact : uint64_t {
   kNeedsDigits = 1ULL << 43,  // periodic or stepped: a large operand's last bits decide
 
   kExponential = 1ULL << 44,
-  kLogarithms = 1ULL << 45,  // of probabilities
+  kLogarithms = 1ULL << 45,      // of probabilities
+  kSavesNoOperand = 1ULL << 46,  // autograd keeps none of its floating-point operands
   kCopies = kMoves | kPicks | kReplaces,
 };
 
 /// `name` is an ATen op without namespace, overload, `_foreach_` prefix or in-place suffix.
 uint64_t facts_of(std::string_view name);
-
-/// Ops that always return a view, as "name.overload". They bypass the hook.
-std::span<const char* const> pure_views();
 
 }  // namespace halfwatch::detail

@@ -11,6 +11,7 @@
 #include "core/handling.h"
 #include "core/name.h"
 #include "ops/facts.h"
+#include "torch_private/tensors.h"
 
 namespace halfwatch::detail {
 
@@ -110,8 +111,6 @@ struct Op {
   /// "pow"
   [[nodiscard]] std::string_view short_name() const { return without_namespace(name); }
 };
-
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
 /// The part of a storage that a tensor views, as far as its records need to know.
 struct Extent {

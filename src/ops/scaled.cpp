@@ -72,14 +72,21 @@ at::Tensor grouped_product(const at::Tensor& left, const at::Tensor& right,
   return by_depth ? result : result[0];
 }
 
+/// The argument that is the left matrix. `_scaled_addmm` has its addend before it.
+size_t left_of(const Op& op) { return op.is(kAddsBias) ? 1 : 0; }
+
 class ScaledMatmul final : public Contraction {
   [[nodiscard]] Range output(const OpCall& call) const override {
-    if (call.inputs.size() < 2) return OpModel::output(call);  // NOLINT(*-parent-virtual-call)
-    Range left = call.at(0);
+    const size_t first = left_of(call.op);
+    if (call.inputs.size() < first + 2)
+      return OpModel::output(call);  // NOLINT(*-parent-virtual-call)
+    Range left = call.at(first);
     left.off = std::min(left.off, left.off_in_a_row);
-    Range result = weighted_sum({left, call.at(1)}, call.inputs[0]->shape.back());
+    Range result = weighted_sum({left, call.at(first + 1)}, call.inputs[first]->shape.back());
     const Range scale = product_of(call.named("scale_a", 1), call.named("scale_b", 1));
-    result = sum_of(as_data(product_of(result, scale)), call.named("bias", 0));
+    const Range addend =
+        first > 0 ? product_of(call.at(0), call.named("beta", 1)) : call.named("bias", 0);
+    result = sum_of(as_data(product_of(product_of(result, scale), call.named("alpha", 1))), addend);
     result.cancels = true;
     if (c10::elementSize(call.output.dtype) == 1)
       result = product_of(result, reciprocal_of(call.named("scale_result", 1)));
@@ -98,27 +105,32 @@ class ScaledMatmul final : public Contraction {
   }
 
   [[nodiscard]] std::vector<at::Tensor> run(const Op& op, Arguments args) const override {
-    if (args[0].toTensor().element_size() == 1) return OpModel::run(op, args);
+    const size_t first = left_of(op);
+    if (args[first].toTensor().element_size() == 1) return OpModel::run(op, args);
     const c10::IValue& ends = op.argument(args, "offs");
     const c10::IValue& summed_dims = op.argument(args, "contraction_dim");
     if (summed_dims.isList() && !summed_dims.toListRef().empty() &&
         summed_dims.toIntVector() != std::vector<int64_t>{1, 0})
       throw Error("this contraction has no reference");
-    const at::Tensor left = dequantized(op, args, 0, args[0].toTensor());
-    const at::Tensor right = dequantized(op, args, 1, args[1].toTensor().mT()).mT();
+    const at::Tensor left = dequantized(op, args, 0, args[first].toTensor());
+    const at::Tensor right = dequantized(op, args, 1, args[first + 1].toTensor().mT()).mT();
     at::Tensor product =
         ends.isTensor() ? grouped_product(left, right, ends.toTensor()) : left.matmul(right);
     if (const c10::IValue& bias = op.argument(args, "bias"); bias.isTensor())
       product += bias.toTensor();
     if (const c10::IValue& scale = op.argument(args, "scale_result"); scale.isTensor())
       product /= scale.toTensor();
-    return {product};
+    if (first == 0) return {product};
+    product *= op.argument(args, "alpha").toScalar();
+    const at::Scalar beta = op.argument(args, "beta").toScalar();
+    return {beta.equal(0) ? product : product.add(args[0].toTensor(), beta)};
   }
 
   /// By the rows of each block of columns, if scales are by tensor or by row.
   static std::optional<Split> by_row(const OpCall& call) {
     constexpr int64_t kMostWeights = int64_t{1} << 18;
-    if (call.op.find("offs") || call.inputs.size() < 2) return std::nullopt;
+    if (call.op.find("offs") || call.op.is(kAddsBias) || call.inputs.size() < 2)
+      return std::nullopt;
     const int64_t rows = call.output.shape[0];
     const int64_t columns = call.output.shape[1];
     const int64_t depth = call.inputs[0]->shape[1];
@@ -157,6 +169,9 @@ class ScaledMatmul final : public Contraction {
 void add_scaled_family(OpTable& table) {
   table.add("_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 _grouped_mm", kMixes,
             ScaledMatmul());
+  table.add("_scaled_addmm", kMixes | kAddsBias, ScaledMatmul());
+  // Each block's scale is rounded up, so nothing overflows. Only a GPU has the kernels.
+  table.add("_quantize_tensor _quantize_tensor_dual", kUnrepeatable | kAuxiliary);
 }
 
 }  // namespace halfwatch::detail

@@ -26,16 +26,12 @@ void add_roles(OpTable& table) {
   table.add("_backward", kTransparent);
   table.add("__and__ __or__ __xor__ __iand__ __ior__ special_polygamma", kPointwise);
   table.add("tan", kNeedsDigits);
+  table.add(
+      "add sub neg sum mean to _to_copy type_as clone contiguous reshape flatten cat stack where "
+      "masked_fill index index_select gather topk sort softmax log_softmax sigmoid tanh exp relu "
+      "sqrt rsqrt reciprocal",
+      kSavesNoOperand);
 }
-
-constexpr std::array kPureViews = std::to_array<const char*>({
-    "alias",         "as_strided",     "chunk",        "detach",
-    "expand",        "narrow",         "numpy_T",      "permute",
-    "select.int",    "slice.Tensor",   "split.Tensor", "split_with_sizes",
-    "squeeze",       "squeeze.dim",    "squeeze.dims", "t",
-    "transpose.int", "unbind.int",     "unsqueeze",    "view",
-    "_unsafe_view",  "_reshape_alias",
-});
 
 }  // namespace
 
@@ -64,7 +60,5 @@ const OpTable::Entry& OpTable::find(std::string_view name) {
 }
 
 uint64_t facts_of(std::string_view name) { return OpTable::find(name).facts; }
-
-std::span<const char* const> pure_views() { return kPureViews; }
 
 }  // namespace halfwatch::detail

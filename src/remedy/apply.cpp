@@ -11,7 +11,6 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "core/no_hook.h"
 #include "naming/filters.h"
 #include "naming/host.h"
 #include "naming/namer.h"
@@ -21,6 +20,7 @@
 #include "shadow/dense.h"
 #include "shadow/replay.h"
 #include "sources/frames.h"
+#include "torch_private/no_hook.h"
 #include "watch/collectives.h"
 
 namespace halfwatch {

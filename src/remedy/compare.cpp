@@ -8,13 +8,13 @@
 
 #include <algorithm>
 
-#include "core/no_hook.h"
 #include "remedy/distance.h"
 #include "remedy/search.h"
 #include "scan/tensor.h"
 #include "shadow/dense.h"
 #include "shadow/replay.h"
 #include "sources/analyse.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {

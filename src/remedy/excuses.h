@@ -8,9 +8,9 @@
 #include <tuple>
 
 #include "core/data.h"
-#include "core/no_hook.h"
 #include "core/summary.h"
 #include "core/thresholds.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <set>
 
-#include "core/no_hook.h"
 #include "core/summary.h"
 #include "remedy/advice.h"
 #include "remedy/distance.h"
@@ -16,6 +15,7 @@
 #include "render/words.h"
 #include "shadow/replay.h"
 #include "sources/analyse.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {

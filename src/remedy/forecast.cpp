@@ -8,12 +8,12 @@
 
 #include <algorithm>
 
-#include "core/no_hook.h"
 #include "core/summary.h"
 #include "scan/tensor.h"
 #include "shadow/dense.h"
 #include "shadow/replay.h"
 #include "sources/analyse.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {

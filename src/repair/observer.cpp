@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "core/no_hook.h"
 #include "core/summary.h"
 #include "scan/tensor.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/no_hook.h"
 #include "ops/op.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 

@@ -9,7 +9,6 @@
 #include <span>
 
 #include "core/cause.h"
-#include "core/no_hook.h"
 #include "core/summary.h"
 #include "remedy/distance.h"
 #include "remedy/search.h"
@@ -18,6 +17,7 @@
 #include "repair/needs.h"
 #include "repair/outliers.h"
 #include "scan/tensor.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -351,7 +351,7 @@ Repair::Repair(const Program& program, at::ScalarType dtype, RepairOptions optio
   const Room room(dtype, options_.margin_bits);
   plan.dtype = room.format->name;
   conversion.lowest = room.lowest;
-  const c10::impl::ExcludeDispatchKeyGuard as_written(c10::autocast_dispatch_keyset);
+  const NoAutocast as_written;
   Narrowing(program, *this, room).run(unfused);
 }
 

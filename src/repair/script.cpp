@@ -13,8 +13,8 @@
 #include <torch/csrc/jit/runtime/interpreter.h>
 
 #include "core/cause.h"
-#include "core/no_hook.h"
 #include "repair/script_graph.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {

@@ -1,10 +1,10 @@
 #include "scan/tensor.h"
 
-#include <ATen/NestedTensorImpl.h>
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
-#include "core/no_hook.h"
+#include "torch_private/no_hook.h"
+#include "torch_private/tensors.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -15,19 +15,9 @@ constexpr c10::DispatchKeySet kLazyKeys({Key::Conjugate, Key::Negative, Key::Zer
 
 at::Tensor stored_values(const at::Tensor& tensor) {
   const NoHookGuard no_hook;
-  if (tensor.is_nested()) {
-    const auto* nested = at::native::get_nested_tensor_impl(tensor);
-    // A view of a nested tensor leaves gaps in its buffer.
-    const bool whole = nested->get_buffer_size() == static_cast<size_t>(tensor.numel());
-    if (whole) return nested->get_unsafe_storage_as_tensor();
-    return at::native::get_nested_tensor_impl(tensor.clone(at::MemoryFormat::Contiguous))
-        ->get_unsafe_storage_as_tensor();
-  }
-  if (tensor.is_sparse()) return tensor._values();
-  if (tensor.is_sparse_csr()) return tensor.values();
+  if (at::Tensor values = packed_values(tensor); values.defined()) return values;
   if (tensor.is_mkldnn()) return tensor.to_dense();
   if (!has_only(tensor, plain_keys() | kLazyKeys)) return {};
-  if (tensor._is_zerotensor()) return tensor.new_zeros(tensor.sizes());
   return tensor.resolve_conj().resolve_neg();
 }
 
@@ -44,16 +34,31 @@ std::string dtype_name(at::ScalarType dtype) {
   return std::string(format ? limits(*format).name : c10::toString(dtype));
 }
 
+bool has_no_values(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  return tensor.is_meta() || (storage && storage.device_type() == at::kMeta);
+}
+
+bool is_wrapper(const at::Tensor& tensor) {
+  if (!tensor.key_set().has(Key::Python) || has_no_values(tensor)) return false;
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  return !storage || address_of(*storage.unsafeGetStorageImpl()) == nullptr;
+}
+
 Readable readable(const at::Tensor& tensor) {
   const bool known = format_of(tensor.scalar_type()).has_value();
   if (known && is_plain(tensor) && tensor.is_cpu()) return {tensor};
   if (tensor.is_quantized()) return {{}, "a quantized tensor"};
   if (!known) return {{}, "a dtype that is not a known number format"};
+  if (has_no_values(tensor)) return {{}, "a meta or fake tensor"};
+  if (tensor.key_set().has(Key::Python) && !is_wrapper(tensor) && tensor.has_storage()) {
+    return readable(over(tensor.storage(), tensor.scalar_type(), tensor.sizes(), tensor.strides(),
+                         tensor.storage_offset()));
+  }
   constexpr c10::DispatchKeySet wrappers({Key::Python, Key::Functionalize, Key::FuncTorchBatched,
                                           Key::FuncTorchGradWrapper, Key::Batched});
-  const char* const wrapper = "a wrapper or fake tensor";
+  const char* const wrapper = "a wrapper tensor";
   if (tensor.key_set().has_any(wrappers)) return {{}, wrapper};
-  if (tensor.is_meta()) return {{}, "a meta tensor"};
   const char* const elsewhere =
       tensor.is_cpu() ? nullptr : backend::why_not(tensor.device().type());
   if (elsewhere != nullptr) return {{}, elsewhere};

@@ -19,7 +19,7 @@ inline std::optional<Format> format_of(at::ScalarType dtype) {
 #define HALFWATCH_CASE(format, name, scalar_type, ...) \
   case at::ScalarType::scalar_type:                    \
     return Format::format;
-    HALFWATCH_FORMATS(HALFWATCH_CASE)
+    HALFWATCH_DTYPES(HALFWATCH_CASE)
 #undef HALFWATCH_CASE
     default:
       if (c10::isComplexType(dtype)) return format_of(c10::toRealValueType(dtype));
@@ -62,6 +62,12 @@ inline bool covers_storage(const at::Tensor& tensor) {
          tensor.storage_offset() == 0 &&
          (tensor.is_contiguous() || tensor.is_non_overlapping_and_dense());
 }
+
+/// A meta or fake tensor.
+bool has_no_values(const at::Tensor& tensor);
+
+/// A Python subclass that has no memory of its own, and keeps its values in other tensors.
+bool is_wrapper(const at::Tensor& tensor);
 
 /// A plain tensor that holds the values of `tensor`, or else why there is none.
 struct Readable {

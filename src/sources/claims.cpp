@@ -1,7 +1,7 @@
 #include <halfwatch/detail/claims.h>
 
-#include "core/no_hook.h"
 #include "sources/analyse.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {

@@ -36,6 +36,7 @@
 #include <array>
 
 #include "sources/hook.h"
+#include "sources/views.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -95,7 +96,7 @@ struct Kernel<Aten, at::Tensor(First, Rest...)> {
         classify(c10::Dispatcher::singleton().findSchemaOrThrow(Aten::name, Aten::overload_name));
     const PassiveObserver observer(op, keys);
     if (!observer) return by_fallback(op, keys, Boxed(first, rest...).values);
-    const c10::impl::ExcludeDispatchKeyGuard hidden(kHookKey);
+    const HideHook hidden;
     at::Tensor result = [&] {
       try {
         return Aten::redispatch(keys & kBelow, first, rest...);
@@ -104,8 +105,11 @@ struct Kernel<Aten, at::Tensor(First, Rest...)> {
         throw;
       }
     }();
-    if (storage_of(result) == nullptr || storage_of(result) != storage_of(first))
+    if (storage_of(result) == nullptr || storage_of(result) != storage_of(first)) {
       observer.returned(Boxed(first, rest...).values, Boxed(result).values);
+    } else if (!result.is_same(first)) {
+      tell_of_view(first, result);
+    }
     return result;
   }
 };

@@ -118,6 +118,37 @@ std::shared_ptr<Frame> enter_listener(const std::shared_ptr<Listener>& listener,
   return enter(listener, /*guard=*/true, where);
 }
 
+void enter_for_good(const std::shared_ptr<Listener>& listener) {
+  const std::shared_ptr<Frame> top = top_frame();
+  auto frame = inherit(top ? widest(top.get()) : nullptr);
+  frame->listeners = with(frame->listeners, listener);
+  frame->outer = top;
+  set_top_frame(frame);
+  set_hook_enabled(true);
+}
+
+std::shared_ptr<Frame> hand_over() { return hook_active() ? inherit(current_frame()) : nullptr; }
+
+bool is_open(const Frame& handed) { return handed.listening(); }
+
+bool is_new_here(const Frame& handed) {
+  const Frame* const own = current_frame();
+  return std::ranges::any_of(*handed.listeners, [&](const auto& listener) {
+    return !listener->closed && (own == nullptr || !own->listeners ||
+                                 std::ranges::count(*own->listeners, listener) == 0);
+  });
+}
+
+std::shared_ptr<Frame> take_over(const Frame& handed) {
+  auto frame = enter(nullptr, /*guard=*/false, handed.where);
+  for (const auto& listener : *handed.listeners) {
+    if (!listener->closed) frame->listeners = with(frame->listeners, listener);
+  }
+  frame->scope = handed.scope;
+  if (frame->listening()) set_hook_enabled(true);
+  return frame;
+}
+
 std::shared_ptr<Frame> enter_scope(std::string_view name, std::source_location where) {
   auto frame = enter(nullptr, /*guard=*/true, where);
   std::string text = text_of(frame->scope);

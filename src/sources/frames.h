@@ -8,6 +8,8 @@ namespace halfwatch::detail {
 
 std::shared_ptr<Frame> enter_listener(const std::shared_ptr<Listener>& listener,
                                       std::source_location where = {});
+/// Asks nothing of the host language, and is never left.
+void enter_for_good(const std::shared_ptr<Listener>& listener);
 /// The name is joined to the enclosing one.
 std::shared_ptr<Frame> enter_scope(std::string_view name, std::source_location where);
 

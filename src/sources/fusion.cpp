@@ -7,7 +7,7 @@
 #include <torch/csrc/jit/passes/pass_manager.h>
 #include <torch/csrc/jit/runtime/custom_operator.h>
 
-#include "core/no_hook.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {

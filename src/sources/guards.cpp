@@ -3,10 +3,10 @@
 #include <halfwatch/detail/host.h>
 #include <halfwatch/watch.h>
 
-#include "core/no_hook.h"
 #include "scan/tensor.h"
 #include "sources/analyse.h"
 #include "sources/frames.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch {
 namespace {
@@ -20,8 +20,8 @@ Report& interrupted_report() {
 
 Report last_report() { return interrupted_report(); }
 
-Watch::Watch(Options options, std::source_location where)
-    : session_(std::make_shared<detail::Session>(std::move(options))),
+Watch::Watch(Options options, std::source_location where)  // NOLINT(*-value-param): public
+    : session_(std::make_shared<detail::Session>(options)),
       frame_(detail::enter_listener(session_, where)) {}
 
 Watch::~Watch() {
@@ -81,10 +81,21 @@ void finish_interrupted(Watch& watch) noexcept {
 
 void set_last_report(Report report) { interrupted_report() = std::move(report); }
 
-void warn(Watch& watch, const std::string& warning) { Access::session(watch)->warn(warning); }
+bool hears_this_thread(const Watch& watch) {
+  const std::shared_ptr<Listener> session = Access::session(watch);
+  return hook_active() && std::ranges::count(*current_frame()->listeners, session) > 0;
+}
 
-void mark_results(Watch& watch, const Tensors& results) {
-  Access::session(watch)->mark_results(results);
+bool has_written(Watch& watch, const at::Tensor& tensor) {
+  return Access::session(watch)->has_written(tensor);
+}
+
+void forget(Watch& watch, const at::Tensor& tensor) { Access::session(watch)->forget(tensor); }
+
+void cut_short(Watch& watch) { Access::session(watch)->stopped = true; }
+
+void mark_results(Watch& watch, const Tensors& results, bool non_finite_numbers) {
+  Access::session(watch)->mark_results(results, non_finite_numbers);
 }
 
 void gather_ivalue(const c10::IValue& value, Tensors& found) {

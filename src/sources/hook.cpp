@@ -3,19 +3,22 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <halfwatch/detail/host.h>
 #include <halfwatch/error.h>
-#include <pthread.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/library.h>
 
 #include <algorithm>
 #include <exception>
 
-#include "core/no_hook.h"
-#include "core/torch_version.h"
 #include "naming/host.h"
 #include "scan/backend.h"
+#include "scan/parallel.h"
+#include "scan/tensor.h"
 #include "sources/common_ops.h"
+#include "sources/forks.h"
 #include "sources/frames.h"
+#include "sources/views.h"
+#include "torch_private/no_hook.h"
+#include "torch_private/version.h"
 #include "trace/step.h"
 #include "watch/packages.h"
 
@@ -29,12 +32,12 @@ class LookInside {
  public:
   explicit LookInside(bool custom)
       : outer_(std::exchange(inside_custom_op, inside_custom_op || custom)) {
-    c10::impl::tls_set_dispatch_key_excluded(kHookKey, false);
+    set_hook_hidden(false);
   }
   LookInside(const LookInside&) = delete;
   LookInside& operator=(const LookInside&) = delete;
   ~LookInside() {
-    c10::impl::tls_set_dispatch_key_excluded(kHookKey, true);
+    set_hook_hidden(true);
     inside_custom_op = outer_;
   }
 
@@ -48,13 +51,10 @@ void pass_through(const Listeners& listeners, size_t next, Call& call, Listener:
   listeners[next]->handle(call, [&] { pass_through(listeners, next + 1, call, run_op); });
 }
 
-bool is_distributed(Arguments args) {
+bool has_wrapper(Arguments args) {
   bool found = false;
-  for (const c10::IValue& arg : args) {
-    for_each_tensor(arg, [&](const at::Tensor& tensor) {
-      found = found || !local_part(tensor).is_same(tensor);
-    });
-  }
+  for (const c10::IValue& arg : args)
+    for_each_tensor(arg, [&](const at::Tensor& tensor) { found = found || is_wrapper(tensor); });
   return found;
 }
 
@@ -82,16 +82,6 @@ void react(const Listeners& listeners) {
   if (const std::exception_ptr reaction = deliver(listeners)) std::rethrow_exception(reaction);
 }
 
-void after_fork() {
-  const std::shared_ptr<Frame> top = top_frame();
-  const Frame* frame = top && top->for_other_tasks ? top->for_other_tasks.get() : top.get();
-  if (frame == nullptr || !frame->listeners) return;
-  // Never destroyed, since they may have been halfway through an op.
-  static const Listeners* inherited = nullptr;
-  inherited = new Listeners(*frame->listeners);
-  for (const auto& listener : *inherited) listener->forked();
-}
-
 [[gnu::noinline]] void react_after_op(const Frame& frame) {
   if (frame.compiled || Packages::any_calling()) return react_in_kernel(*frame.listeners);
   react(*frame.listeners);
@@ -102,18 +92,17 @@ void after_fork() {
 void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
                std::vector<c10::IValue>& replacement,
                c10::function_ref<Arguments(c10::DispatchKeySet)> run) {
-  const Frame* frame = current_frame();
+  const std::shared_ptr<const Frame> frame = hold_current_frame();
   if (frame == nullptr || !frame->listening()) {  // it ended on another thread
     drop_ended_frames();
     run(keys & kBelow);
     return;
   }
   const Listeners& listeners = *frame->listeners;
-  const c10::impl::ExcludeDispatchKeyGuard hidden(kHookKey);
-  if (keys.has(c10::DispatchKey::Python) && is_distributed(args)) {
-    host()->show_local_ops([&] { run(keys & kBelow); });
+  const HideHook hidden;
+  if (keys.has(c10::DispatchKey::Python) && host() != nullptr && has_wrapper(args) &&
+      host()->show_plain_ops([&] { run(keys & kBelow); }))
     return;
-  }
   Call call{op, *frame, args, inside_custom_op, {}, &replacement};
   const auto run_op = [&] { call.results = run(keys & kBelow); };
   const auto look_inside = [&] {
@@ -134,7 +123,7 @@ void intercept(const Op& op, Arguments args, c10::DispatchKeySet keys,
 }  // namespace
 
 PassiveObserver::PassiveObserver(const Op& op, c10::DispatchKeySet keys)
-    : op_(op), frame_(current_frame()) {
+    : op_(op), frame_(hold_current_frame()) {
   const Listeners* const all = frame_ != nullptr ? frame_->listeners.get() : nullptr;
   if (all == nullptr || all->size() != 1 || !all->front()->passive ||
       all->front()->closed.load(std::memory_order_relaxed) || op.is(kAnnounced) ||
@@ -186,6 +175,17 @@ void deliver_findings() {
   if (hook_active()) react(*current_frame()->listeners);
 }
 
+void taken_out(const at::Tensor& tensor) {
+  if (!hook_active()) return;
+  const std::shared_ptr<const Frame> frame = hold_current_frame();
+  if (frame->compiled) return;  // a kernel's launcher asks for the address
+  const HideHook hidden;
+  for (const auto& listener : *frame->listeners) {
+    if (listener->follows_tensors.load(std::memory_order_relaxed)) listener->taken_out(tensor);
+  }
+  react(*frame->listeners);
+}
+
 void before_resize(const c10::Storage& memory) {
   static const auto* const op = new Op{.name = "resize_", .facts = kMetadata};
   if (!hook_active() ||
@@ -205,9 +205,8 @@ void install_hook() {
       throw Error(wrong.data());
     auto& dispatcher = c10::Dispatcher::singleton();
     if (dispatcher.hasBackendFallbackForDispatchKey(kHookKey)) {
-      throw Error(
-          "another library, or a second copy of halfwatch, has claimed the dispatch key "
-          "TESTING_ONLY_GenericMode, which halfwatch needs");
+      throw Error("another library, or a second copy of halfwatch, has claimed the dispatch key " +
+                  std::string(hook_key()) + ", which halfwatch needs");
     }
     // Never unregistered: other threads may be inside the hook while the process exits.
     static auto* const any =
@@ -215,9 +214,10 @@ void install_hook() {
     static auto* const aten =
         new torch::Library(torch::Library::IMPL, "aten", kHookKey, __FILE__, __LINE__);
     any->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
-    for (const char* view : pure_views()) aten->impl(view, torch::CppFunction::makeFallthrough());
+    register_views(*aten);
     register_common_ops(*aten);
-    pthread_atfork(nullptr, nullptr, after_fork);
+    prepare_for_forks();
+    end_pool_at_forks();
     return true;
   }();
   static_cast<void>(installed);
@@ -225,15 +225,10 @@ void install_hook() {
 
 const char* hook_key() { return c10::toString(kHookKey); }
 
-void set_hook_enabled(bool enabled) { c10::impl::tls_set_dispatch_key_included(kHookKey, enabled); }
-
-bool hook_enabled() { return c10::impl::tls_is_dispatch_key_included(kHookKey); }
-
 bool hook_active() {
   if (!hook_enabled()) return false;
   const Frame* frame = current_frame();
-  return frame != nullptr && frame->listening() &&
-         !c10::impl::tls_is_dispatch_key_excluded(kHookKey);
+  return frame != nullptr && frame->listening() && !hook_hidden();
 }
 
 }  // namespace halfwatch::detail

@@ -2,8 +2,8 @@
 
 #include <c10/core/DispatchKey.h>
 
-#include "core/no_hook.h"
 #include "naming/frame.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 
@@ -25,7 +25,7 @@ class PassiveObserver {
 
  private:
   const Op& op_;
-  const Frame* frame_;
+  std::shared_ptr<const Frame> frame_;
 };
 
 /// Runs the user's reactions to new findings where no exception may leave: a package would turn it
@@ -38,8 +38,5 @@ bool in_custom_op();
 /// Registers the hook, once. Throws Error if LibTorch is not the version built for, or if something
 /// else has claimed the hook's dispatch key.
 void install_hook();
-
-void set_hook_enabled(bool enabled);
-bool hook_enabled();
 
 }  // namespace halfwatch::detail

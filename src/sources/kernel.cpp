@@ -1,11 +1,11 @@
 #include "sources/kernel.h"
 
 #include <fmt/format.h>
-#include <pthread.h>
 
 #include <map>
 #include <mutex>
 
+#include "core/fork_safe.h"
 #include "core/json_reader.h"
 #include "trace/step.h"
 
@@ -270,14 +270,10 @@ c10::IValue Template::fill(const Bindings& bindings, bool views) const {
 const CompiledKernel& CompiledKernel::described_by(std::string_view text) {
   static auto* const known =
       new std::map<std::string, std::unique_ptr<CompiledKernel>, std::less<>>;
-  static std::mutex mutex;
-  static const int fork_safe =
-      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
-  static_cast<void>(fork_safe);
   auto kernel = std::make_unique<CompiledKernel>();
   read_json(text, "build the package again",
             [&](const Parsed& root) { const KernelReader reader(*kernel, root); });
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(fork_safe_mutex<CompiledKernel>());
   return *known->try_emplace(std::string(text), std::move(kernel)).first->second;
 }
 

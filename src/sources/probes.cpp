@@ -4,10 +4,10 @@
 #include <halfwatch/detail/host.h>
 #include <halfwatch/detail/probe.h>
 
-#include "core/no_hook.h"
 #include "sources/frames.h"
 #include "sources/hook.h"
 #include "sources/kernel.h"
+#include "torch_private/no_hook.h"
 #include "watch/packages.h"
 
 namespace halfwatch::detail {
@@ -52,7 +52,7 @@ class KernelRun {
       entered_ = enter_compiled(std::move(where));
       return;
     }
-    hidden_.emplace(kHookKey);
+    hidden_.emplace();
     frame_.where = outer.where;
     frame_.compiled = std::make_unique<Compiled>(std::move(where));
     if (!kernel_.in_place) {
@@ -149,7 +149,7 @@ class KernelRun {
   std::shared_ptr<const Listeners> listeners_;
   c10::SmallVector<at::Tensor, 8> tensors_;
   c10::SmallVector<double, 4> sizes_;
-  std::optional<c10::impl::ExcludeDispatchKeyGuard> hidden_;  // a library's kernel calls ops
+  std::optional<HideHook> hidden_;  // a library's kernel calls ops
   std::shared_ptr<Frame> entered_;
   Frame frame_;
   Underway announced_;

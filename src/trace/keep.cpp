@@ -1,10 +1,8 @@
 #include "trace/keep.h"
 
-#include <ATen/EmptyTensor.h>
-
-#include "core/no_hook.h"
 #include "core/recycle.h"
 #include "scan/tensor.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -14,8 +12,7 @@ int64_t bytes_of(const Value& value) {
 }
 
 int64_t end_of(const Value& value) {
-  return static_cast<int64_t>(at::detail::computeStorageNbytes(
-      value.shape, value.strides, c10::elementSize(value.dtype), value.offset));
+  return bytes_to_end(value.shape, value.strides, value.dtype, value.offset);
 }
 
 bool reaches(const Write& write, const Value& value) {
@@ -122,7 +119,7 @@ void keep(const StepPtr& kept_step, Budget& budget, Until until) {
     c10::Storage memory = std::move(value.held);
     if (value.saved.defined()) return charge(step, value.saved.storage());
     if (tensor.defined()) {
-      value.address = storage_of(tensor)->_mutable_data_ptr_no_checks().get();
+      value.address = address_of(*storage_of(tensor));
       if (!is_lent(tensor)) memory = tensor.storage();
       if (!tensor.is_inference()) {
         value.counter = tensor.unsafeGetTensorImpl()->version_counter();
@@ -168,9 +165,9 @@ void let_go(Step& step) {
 
 Write Write::to(const at::Tensor& view, int64_t serial) {
   if (!is_plain(view)) return {};
-  const size_t end = at::detail::computeStorageNbytes(view.sizes(), view.strides(), view.itemsize(),
-                                                      view.storage_offset());
-  return {serial, view.storage_offset() * view.element_size(), static_cast<int64_t>(end),
+  const int64_t end =
+      bytes_to_end(view.sizes(), view.strides(), view.scalar_type(), view.storage_offset());
+  return {serial, view.storage_offset() * view.element_size(), end,
           view.numel() * view.element_size()};
 }
 
@@ -232,7 +229,7 @@ at::Tensor intact(const Step& step, const Value& value) {
   c10::Storage memory(value.storage->weak.lock());
   if (!memory) return widened(value);
   // FSDP shrinks a weight to nothing after its layer, and gives it new memory before the next use.
-  if (memory.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() != value.address ||
+  if (address_of(*memory.unsafeGetStorageImpl()) != value.address ||
       std::cmp_greater(end_of(value), memory.nbytes())) {
     return {};
   }

@@ -27,7 +27,7 @@ Sketch::Operand::Operand(const at::Tensor& tensor, std::shared_ptr<Storage> stor
     : Extent{tensor.scalar_type(), covers_storage(tensor), tensor.storage_offset(), tensor.numel()},
       storage(std::move(storage)),
       held(tensor.unsafeGetTensorImpl()->unsafe_storage()),
-      address(storage_of(tensor)->_mutable_data_ptr_no_checks().get()),
+      address(address_of(*storage_of(tensor))),
       counter(tensor.unsafeGetTensorImpl()->version_counter()),
       version(counter.enabled() ? counter.current_version() : 0),
       position(static_cast<uint16_t>(position)),

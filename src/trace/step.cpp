@@ -1,20 +1,18 @@
 #include "trace/step.h"
 
+#include "naming/host.h"
 #include "scan/tensor.h"
 #include "trace/keep.h"
 
 namespace halfwatch::detail {
 
-at::Tensor over(c10::Storage memory, at::ScalarType dtype, at::IntArrayRef shape,
-                at::IntArrayRef strides, int64_t offset) {
-  const auto key = c10::computeDispatchKey(dtype, at::kStrided, memory.device());
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(memory), c10::DispatchKeySet(key), c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, offset);
-  return tensor;
-}
-
 namespace {
+
+/// A deleter may do nothing. That of a Python parameter is trusted, as loaders map their files.
+bool owns_its_memory(const at::Tensor& tensor) {
+  return storage_of(tensor)->resizable() ||
+         (host() != nullptr && !is_lent(tensor) && tensor.requires_grad() && tensor.is_leaf());
+}
 
 at::Tensor shape_only(at::ScalarType dtype, at::IntArrayRef shape) {
   static const auto* const nothing = new c10::Storage(
@@ -38,8 +36,7 @@ Value::Value(at::Tensor readable, std::shared_ptr<Storage> storage, size_t posit
       tensor(std::move(readable)),
       storage(std::move(storage)),
       device(tensor.device()),
-      // A deleter may do nothing. That of a parameter is trusted, as loaders map their files.
-      owned(storage_of(tensor)->resizable() || (!is_lent(tensor) && tensor.requires_grad())) {
+      owned(owns_its_memory(tensor)) {
   for (const int64_t size : tensor.sizes()) shape.push_back(size);
   for (const int64_t stride : tensor.strides()) strides.push_back(stride);
 }

@@ -147,10 +147,6 @@ inline bool has_non_finite(const Value& output) {
   return output.ticket.stats && non_finite(*output.ticket.stats) > 0;
 }
 
-/// A tensor of our own over the memory, made without the dispatcher.
-at::Tensor over(c10::Storage memory, at::ScalarType dtype, at::IntArrayRef shape,
-                at::IntArrayRef strides, int64_t offset);
-
 /// A tensor with no memory.
 at::Tensor shape_only(const at::Tensor& tensor);
 

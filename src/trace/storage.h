@@ -115,9 +115,13 @@ struct Storage {
   std::weak_ptr<Step> widened_by;          // a kept cast, whose output stands in once this is gone
   std::pair<int64_t, int64_t> sketches{};  // the stretch of the backlog in which more may be
   const std::string* weight =
-      nullptr;                 // its name, if it is lent memory in which a package keeps one
-  bool probabilities = false;  // on a GPU, it holds a softmax's results
-  bool filled = false;         // a watched op wrote all of it, or it came from `empty`
+      nullptr;  // its name, if it is lent memory in which a package keeps one
+  c10::SmallVector<WeakTensor, 1> tensors;  // that view it, while it is or may be tainted
+  int64_t seen_as_result = -1;              // when all of it last was
+  bool in_graph = false;                    // autograd may have saved one of those tensors
+  bool compiled = false;                    // a compiled kernel wrote it last
+  bool probabilities = false;               // on a GPU, it holds a softmax's results
+  bool filled = false;                      // a watched op wrote all of it, or it came from `empty`
 
   // Kept up to date as ops are judged.
   Lineage lineage;

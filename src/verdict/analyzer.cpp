@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/no_hook.h"
 #include "core/sites.h"
 #include "scan/tensor.h"
+#include "torch_private/no_hook.h"
 #include "verdict/thrown.h"
 
 namespace halfwatch::detail {
@@ -82,7 +82,6 @@ void Analyzer::analyze(Step& step, int64_t held) {
   }
   if (op.is(kEndsScaledStep)) origins.end_postponement(nullptr);
   const bool checks_gradients = op.is(kChecksGradients);
-  taints_.results_known |= step.recorded && step.index == 0;
 
   const Observed observed(step, &scanner_);
   const Context context{observed, origins, budget_, outcomes};

@@ -1,8 +1,8 @@
 #include "verdict/observed.h"
 
-#include "core/no_hook.h"
 #include "scan/tensor.h"
 #include "shadow/elements.h"
+#include "torch_private/no_hook.h"
 #include "verdict/stats_taint.h"
 
 namespace halfwatch::detail {

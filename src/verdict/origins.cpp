@@ -94,7 +94,7 @@ Provenance OriginTable::describe(const Step& step, const Value* output, Diagnosi
     const Storage& storage = *input.storage;
     const Stats* stats = input.known();
     const auto* weight = model != nullptr && storage.writer == nullptr
-                             ? model->find(storage.weak._unsafe_get_target(), input.offset)
+                             ? model->find(identity_of(storage.weak), input.offset)
                              : nullptr;
     origin->operands.push_back({stats != nullptr ? std::optional(*stats) : std::nullopt,
                                 input.shape, input.dtype, input.position, storage.writer,

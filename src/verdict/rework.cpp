@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "core/no_hook.h"
+#include "torch_private/no_hook.h"
 #include "verdict/survey.h"
 
 namespace halfwatch::detail {

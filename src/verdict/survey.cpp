@@ -131,8 +131,7 @@ class Surveyor {
     if (!rows_ && by_row && !has_non_finite(output_))
       return tile.peaks = tile.actual.abs().amax(1, /*keepdim=*/true);
     const at::IntArrayRef shape(output_.shape);
-    std::vector<int64_t> strides =
-        at::detail::defaultStrides(shape.slice(0, std::max<size_t>(shape.size(), 1) - 1));
+    auto strides = c10::contiguous_strides(shape.slice(0, std::max<size_t>(shape.size(), 1) - 1));
     strides.push_back(0);
     const Cut cut{replayer_.split().output.parts, by_row ? Axes() : inner};
     return tile.peaks = Block(cut, strides, 0, parts).read(rows().most).reshape({parts.count, -1});

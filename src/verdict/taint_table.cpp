@@ -1,6 +1,6 @@
 #include "verdict/taint_table.h"
 
-#include "core/no_hook.h"
+#include "torch_private/no_hook.h"
 #include "verdict/rework.h"
 
 namespace halfwatch::detail {
@@ -41,7 +41,17 @@ bool is_worth_releasing(const ShadowTaint& taint, int64_t excess) {
          step.outputs[taint.deferred->output].numel <= std::max(freed, kLongReplay);
 }
 
+bool is_small(const ShadowTaint& taint) {
+  return taint.bound.error <= kTolerance * std::max(peak(taint.stats), taint.scale);
+}
+
 }  // namespace
+
+bool may_be_wrong(const Storage& storage) {
+  const ShadowTaint* const taint = storage.shadow_taint.get();
+  return storage.stats_taint || (taint != nullptr && (taint->harm > Harm::none ||
+                                                      (!taint->complete && !is_small(*taint))));
+}
 
 Fault in_result(const Provenance& provenance, const Stats& stats) {
   return {ending(Effect::in_result, provenance->basis, nullptr, stats)};
@@ -156,7 +166,7 @@ void TaintTable::retire(const ShadowTaint& taint, Storage& storage, bool alive,
                         Outcomes& outcomes) {
   constexpr size_t kMostDropped = 1024;
   if (taint.use == Use::consumed || taint.clipped_for != nullptr) return;
-  const bool small = taint.bound.error <= kTolerance * std::max(peak(taint.stats), taint.scale);
+  const bool small = is_small(taint);
   if (taint.harm == Harm::none) {
     if (!taint.complete && !small && (alive || taint.use != Use::passed_over))
       outcomes.push_back(
@@ -194,6 +204,12 @@ void TaintTable::retire(const ShadowTaint& taint, Storage& storage, bool alive,
 }
 
 void TaintTable::retire(Storage& storage, bool alive, Outcomes& outcomes) {
+  for (const Taint* taint :
+       std::array<const Taint*, 2>{storage.stats_taint.get(), storage.shadow_taint.get()}) {
+    if (!alive && taint != nullptr && non_finite(taint->stats) > 0 &&
+        !(storage.lineage.mask && only_neg_inf(taint->stats)))
+      last_gone_ = *taint;
+  }
   if (const auto taint = std::exchange(storage.stats_taint, nullptr);
       taint && taint->use != Use::consumed) {
     std::optional<Proof> proof = not_a_result(*taint, storage, alive);
@@ -226,12 +242,22 @@ void TaintTable::retire_dead(int64_t serial, Outcomes& outcomes) {
   retire_at_ = 2 * listed_.size();
 }
 
+std::vector<const Storage*> TaintTable::tainted_storages() const {
+  std::vector<const Storage*> found;
+  for (const auto& storage : listed_) {
+    if (storage->tainted() && !storage->weak.expired()) found.push_back(storage.get());
+  }
+  return found;
+}
+
 void TaintTable::retire_all(Outcomes& outcomes) {
   for (const auto& waiting : std::exchange(deferred_, {})) {  // they keep storages alive
     if (const auto taint = waiting.lock()) taint->deferred.reset();
   }
   for (const auto& storage : std::exchange(listed_, {}))
     retire(*storage, !storage->weak.expired(), outcomes);
+  if (const auto taint = std::exchange(last_gone_, {}); taint && non_finite_returned)
+    outcomes.push_back({taint->provenance, in_result(taint->provenance, taint->stats)});
   for (const Taint& taint : std::exchange(dropped_, {})) {
     outcomes.push_back({taint.provenance, in_result(taint.provenance, taint.stats)});
     if (results_known)

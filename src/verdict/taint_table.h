@@ -23,8 +23,12 @@ class TaintTable {
   void retire_dead(int64_t serial, Outcomes& outcomes);
   void retire_all(Outcomes& outcomes);
 
+  /// Those that are alive.
+  [[nodiscard]] std::vector<const Storage*> tainted_storages() const;
+
   bool results_known = false;
-  bool cut_short = false;  // by an op's exception, unless another op has run since
+  bool non_finite_returned = false;  // as plain numbers, which were read from some tensor's memory
+  bool cut_short = false;            // by an op's exception, unless another op has run since
 
  private:
   void write_part(const Step& step, const Value& output, Flow flow, Outcomes& outcomes);
@@ -38,9 +42,13 @@ class TaintTable {
   std::deque<std::weak_ptr<ShadowTaint>> deferred_;  // oldest first
   // Flushed tensors that no op has read. They count only if the watch is not told of the results.
   std::vector<Taint> dropped_;
+  std::optional<Taint> last_gone_;  // the latest Inf or NaN in a tensor that has died
   size_t sweep_deferred_at_ = 0;
   size_t retire_at_ = 0;
 };
+
+/// Whether all of it, taken as a result, could be at fault.
+bool may_be_wrong(const Storage& storage);
 
 Fault in_result(const Provenance& provenance, const Stats& stats);
 

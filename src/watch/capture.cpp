@@ -16,12 +16,13 @@
 #include <mutex>
 
 #include "core/files.h"
-#include "core/no_hook.h"
+#include "core/fork_safe.h"
 #include "core/summary.h"
 #include "render/words.h"
 #include "scan/tensor.h"
 #include "shadow/elements.h"
 #include "shadow/replay.h"
+#include "torch_private/no_hook.h"
 #include "trace/keep.h"
 #include "watch/report_builder.h"
 
@@ -204,10 +205,11 @@ std::string save_capture(const Options& options, const Report& report, const Sna
     builder.warn(
         "a capture has no operands: they were too large, unreadable or already overwritten");
 
-  static std::mutex mutex;  // two requests must not both take the last of the budget
+  // Two requests must not both take the last of the budget.
+  const std::scoped_lock lock(fork_safe_mutex<Snapshot>());
   static int64_t serial = 0;
-  const std::scoped_lock lock(mutex);
-  fs::create_directories(options.capture_dir);
+  if (fs::create_directories(options.capture_dir))
+    fs::permissions(options.capture_dir, fs::perms::owner_all);
   const int64_t room = options.capture_bytes - bytes_in(options.capture_dir);
   if (operands && std::ssize(bytes) > room) {
     bytes = encode(report, nullptr);
@@ -221,7 +223,7 @@ std::string save_capture(const Options& options, const Report& report, const Sna
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::milliseconds(1);
   const fs::path path =
       options.capture_dir / fmt::format("{}-{}-{}{}", now, getpid(), serial++, kExtension);
-  write_file(path, {bytes.data(), bytes.size()});
+  write_private_file(path, {bytes.data(), bytes.size()});
   return path.string();
 }
 

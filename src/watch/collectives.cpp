@@ -1,29 +1,7 @@
 #include "watch/collectives.h"
 
-// Only virtual functions are called, so this also links against a LibTorch without c10d.
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-#include <torch/csrc/distributed/c10d/Work.hpp>
-
 namespace halfwatch::detail {
 namespace {
-
-c10::intrusive_ptr<torch::CustomClassHolder> holder_of(Arguments values,
-                                                       std::string_view class_name) {
-  for (const c10::IValue& value : values) {
-    if (!value.isObject()) continue;
-    const c10::ivalue::Object& object = value.toObjectRef();
-    const auto& name = object.type()->name();
-    if (name && name->name() == class_name && object.slots().size() == 1 &&
-        object.getSlot(0).isCapsule()) {
-      return object.getSlot(0).toCapsule();
-    }
-  }
-  return {};
-}
-
-c10d::Work& work_of(const c10::intrusive_ptr<torch::CustomClassHolder>& holder) {
-  return *static_cast<c10d::Work*>(holder.get());  // NOLINT(*-static-cast-downcast)
-}
 
 bool is_functional(const Op& op) { return !op.name.starts_with("c10d::"); }
 
@@ -41,25 +19,18 @@ std::vector<at::Tensor> Collectives::targets(const Call& call) {
   return tensors;
 }
 
-std::optional<int> Collectives::rank(const Call& call) {
-  const auto group = holder_of(call.args, "ProcessGroup");
-  if (!group) return std::nullopt;
-  return static_cast<c10d::ProcessGroup*>(group.get())
-      ->getRank();  // NOLINT(*-static-cast-downcast)
-}
-
 void Collectives::started(const Call& call, const Step& step) {
   prune();
   // A work holds its buffers. Those that nothing reads, such as a sender's, must not pile up.
   for (Flight& flight : flights_) {
     if (!flight.held || std::ranges::none_of(step.outputs, on_gpu)) continue;
-    if (!work_of(flight.held).isCompleted()) break;
+    if (!is_completed(flight.held)) break;
     flight.held.reset();
   }
-  const auto work = holder_of(call.results, "Work");
+  const auto work = work_in(call.results);
   for (const Value& output : step.float_outputs()) {
     Flight flight{step.op, WeakTensor(output.tensor.getIntrusivePtr()), output.storage, step.serial,
-                  is_functional(call.op) && call.op.short_name() != "wait_tensor"};
+                  is_functional(call.op) && !call.op.short_name().starts_with("wait_tensor")};
     if (work) flight.work.emplace(work);
     if (on_gpu(output)) flight.held = work;
     flights_.push_back(std::move(flight));
@@ -77,9 +48,9 @@ bool Collectives::complete(const Flight& flight) {
   if (flight.awaited) return false;
   const auto work = flight.work ? flight.work->lock() : nullptr;
   if (!work) return true;
-  if (!work_of(work).isCompleted()) return false;
+  if (!is_completed(work)) return false;
   // Gloo's work is complete before its copy to the GPU is.
-  if (flight.held) work_of(work).synchronize();
+  if (flight.held) synchronize(work);
   return true;
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "naming/call.h"
+#include "torch_private/distributed.h"
 #include "trace/step.h"
 
 namespace halfwatch::detail {
@@ -20,8 +21,6 @@ class Collectives {
 
   /// The tensors that the call is going to write.
   static std::vector<at::Tensor> targets(const Call& call);
-  /// This process's rank in the call's process group, if the call names one.
-  static std::optional<int> rank(const Call& call);
 
   void started(const Call& call, const Step& step);
   [[nodiscard]] bool any() const { return !flights_.empty(); }
@@ -31,16 +30,15 @@ class Collectives {
   std::vector<Arrival> unread();
 
  private:
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
   struct Flight {
     const Op* op;
     WeakTensor tensor;
     std::shared_ptr<Storage> storage;
     int64_t serial;
-    bool awaited;  // a functional collective, which is complete only after wait_tensor
+    bool awaited;  // a functional collective, which is complete only once it has been waited for
     // Gloo keeps a work alive until it is complete. NCCL keeps a copy, so a GPU's is held here.
     std::optional<c10::weak_intrusive_ptr<torch::CustomClassHolder>> work{};
-    c10::intrusive_ptr<torch::CustomClassHolder> held{};
+    Work held{};
   };
 
   /// If so, this thread's current stream can read the buffer.

@@ -3,12 +3,11 @@
 
 #include "watch/fast_path.h"
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include "core/formula.h"
 #include "core/recycle.h"
 #include "scan/cpu.h"
 #include "scan/tensor.h"
+#include "torch_private/autograd.h"
 #include "watch/intake.h"
 
 namespace halfwatch::detail {
@@ -162,8 +161,7 @@ struct PlainOperands {
   storage.made_at = watch.serial;
   storage.begin_write(watch.serial, /*whole=*/true);
   Lineage& lineage = operands.lineage;
-  lineage.gradient = lineage.gradient ? torch::autograd::get_current_graph_task_id() != -1
-                                      : op.seeds_gradient(whole.numel);
+  lineage.gradient = lineage.gradient ? in_backward() : op.seeds_gradient(whole.numel);
   const int64_t index = exact ? 0 : ++watch.builder.data.counts.ops;
   storage.end_write(op, index, whole, stats, lineage);
   if (!exact)
@@ -218,7 +216,7 @@ bool push_sketch(Pipeline& watch, const Call& call) {
   sketch->index = ++watch.builder.data.counts.ops;
   sketch->scope = watch.namer.name(call, call.results);
   sketch->stack = take_call_stack(call.frame);
-  sketch->backward = torch::autograd::get_current_graph_task_id() != -1;
+  sketch->backward = in_backward();
   sketch->differentiated = output->requires_grad();
   sketch->fp16_sums = fp16_sums_of(op, made.dtype, device);
   watch.scanner.submit(*output, sketch->ticket);

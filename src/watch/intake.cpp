@@ -2,20 +2,18 @@
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
-#include <torch/csrc/autograd/graph_task.h>
 
-#include "core/no_hook.h"
 #include "naming/host.h"
 #include "scan/backend.h"
 #include "scan/tensor.h"
+#include "torch_private/autograd.h"
+#include "torch_private/no_hook.h"
 #include "verdict/observed.h"
 #include "watch/scatter.h"
 #include "watch/writes.h"
 
 namespace halfwatch::detail {
 namespace {
-
-constexpr size_t kMostUntracked = 4096;
 
 /// Integers and booleans are followed too, but only in plain memory.
 Readable followed(const at::Tensor& tensor) {
@@ -74,7 +72,7 @@ void Intake::read_inputs(Step& step) {
   step.allocates = op.is(kAllocates);
   step.collective = op.is(kCollective);
   if (step.collective) return;
-  step.backward = torch::autograd::get_current_graph_task_id() != -1;
+  step.backward = in_backward();
   if (watch_.shortcuts && watch_.analysis == nullptr && watch_.options.capture_dir.empty())
     step.scattered = scattered_argument(op, step.args);
   std::pair<size_t, size_t> next{0, 0};  // an argument, and the place in its list
@@ -89,11 +87,8 @@ void Intake::read_inputs(Step& step) {
     Value& input = step.inputs.emplace_back(std::move(values), storage, position, item);
     if (step.compiled) name_weight(*storage, input.tensor, *step.frame->compiled);
     if (on_gpu(input)) watch_.gpu = input.device;
-    const bool first_use = std::exchange(storage->last_use, step.serial) < 0;
+    storage->last_use = step.serial;
     if (!input.floating()) return;
-    if (first_use && storage->last_write < 0 && watch_.packages.any() &&
-        untracked_inputs.size() < kMostUntracked && storage_of(input.tensor)->resizable())
-      untracked_inputs.push_back(storage->weak);
     if (step.scattered || !needs_first_scan(op, position, input.tensor, storage.get())) return;
     watch_.scanner.submit(input.tensor, input.ticket, stream_of(step));
     storage->first_scan = {input.offset, input.numel};
@@ -106,10 +101,8 @@ void Intake::add_output(Step& step, const at::Tensor& tensor, size_t ordinal) {
   auto [values, why_not] = followed(tensor);
   step.opaque |= !values.is_same(tensor) || tensor.is_complex();
   if (why_not != nullptr) {
-    // Loaders build a model on the meta device first. Filling such tensors computes nothing.
-    bool computes = !tensor.is_meta();
-    for_each_input(*step.op, step.args, [&](const at::Tensor&, size_t) { computes = true; });
-    if (computes && !step.allocates) watch_.builder.unobserved(step.op->name, why_not);
+    if (!has_no_values(tensor) && !step.allocates)
+      watch_.builder.unobserved(step.op->name, why_not);
     return;
   }
   if (!values.defined() || values.numel() == 0) return;
@@ -129,10 +122,12 @@ void Intake::read_outputs(Step& step, const Call& call) {
   const Op& op = *step.op;
   if (step.collective) {
     for (const at::Tensor& tensor : Collectives::targets(call)) {
-      if (!is_exact(tensor)) add_output(step, local_part(tensor), step.outputs.size());
+      for (const at::Tensor& part : plain_parts(tensor)) {
+        if (!is_exact(part)) add_output(step, part, step.outputs.size());
+      }
     }
     for (const Value& output : step.outputs) throw_if_capturing(output.tensor);
-    if (!watch_.builder.data.rank) watch_.builder.data.rank = Collectives::rank(call);
+    if (!watch_.builder.data.rank) watch_.builder.data.rank = rank_in(call.args);
     return collectives.started(call, step);
   }
   for_each_output(op, step.args, call.results, [&](const at::Tensor& tensor, size_t ordinal) {

@@ -20,8 +20,6 @@ class Intake {
   void adopt(const c10::IValue& filled);
 
   Collectives collectives;
-  std::vector<WeakStorage>
-      untracked_inputs;  // read while a package is loaded, and written by no op
 
  private:
   void add_output(Step& step, const at::Tensor& tensor, size_t ordinal);

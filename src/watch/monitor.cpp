@@ -4,6 +4,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "core/fork_safe.h"
 #include "core/totals.h"
 
 namespace halfwatch {
@@ -17,7 +18,6 @@ struct Monitor::State {
   std::atomic<int64_t> sample_every{1};
   std::atomic<int64_t> requests{0};
   std::atomic<int64_t> watched{0};
-  std::mutex mutex;
   detail::Totals totals;
 };
 
@@ -44,7 +44,7 @@ int64_t Monitor::requests() const { return state_->requests; }
 int64_t Monitor::watched() const { return state_->watched; }
 
 Report Monitor::report() const {
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(detail::fork_safe_mutex<Monitor>());
   detail::ReportData data = state_->totals.data();
   data.label = state_->options.label;
   return detail::seal(std::move(data));
@@ -79,7 +79,7 @@ std::optional<Report> Monitor::Request::finish() {
   if (!std::exchange(counted_, true)) {
     State& state = *monitor_.state_;
     static_cast<void>(report.sites());  // worked out here, outside the lock
-    const std::scoped_lock lock(state.mutex);
+    const std::scoped_lock lock(detail::fork_safe_mutex<Monitor>());
     state.totals.add(report);
     ++state.watched;
   }

@@ -1,6 +1,8 @@
 #include "watch/packages.h"
 
+#include <c10/core/GradMode.h>
 #include <dlfcn.h>
+#include <halfwatch/detail/host.h>
 #include <halfwatch/detail/probe.h>
 #include <link.h>
 
@@ -10,8 +12,10 @@
 #include <span>
 #include <string>
 
+#include "core/fork_safe.h"
 #include "naming/native_lines.h"
 #include "naming/return_addresses.h"
+#include "watch/imports.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -29,6 +33,7 @@ uint64_t loader_generation() {
 
 struct Segment {
   std::string library;
+  dl_phdr_info info;
   uintptr_t begin;
   uintptr_t end;
 };
@@ -49,7 +54,13 @@ bool connect_probes(void* package) {
   return slot != nullptr;
 }
 
-Packages::Found find_packages() {
+/// Stands in for the function of LibTorch's with which a package begins each run.
+bool announce_package() {
+  if (hook_active()) declare_unobserved(kPackage, kInsidePackage);
+  return c10::GradMode::is_enabled();
+}
+
+Packages::Found find_packages(uint64_t generation) {
   std::vector<Segment> loaded;
   dl_iterate_phdr(
       [](dl_phdr_info* info, size_t /*size*/, void* out) {
@@ -57,7 +68,7 @@ Packages::Found find_packages() {
           if (segment.p_type != PT_LOAD || (segment.p_flags & PF_X) == 0) continue;
           const uintptr_t begin = info->dlpi_addr + segment.p_vaddr;
           static_cast<std::vector<Segment>*>(out)->push_back(
-              {info->dlpi_name, begin, begin + segment.p_memsz});
+              {info->dlpi_name, *info, begin, begin + segment.p_memsz});
         }
         return 0;
       },
@@ -69,7 +80,13 @@ Packages::Found find_packages() {
     const auto entry = reinterpret_cast<uintptr_t>(dlsym(library, "AOTInductorModelContainerRun"));
     if (entry >= code.begin && entry < code.end) {
       found.all.emplace_back(code.begin, code.end);
-      if (!connect_probes(library)) found.without_probes.push_back(found.all.back());
+      if (!connect_probes(library)) {
+        found.without_probes.push_back(found.all.back());
+        const Redirected outcome = redirect_import(code.info, "aoti_torch_grad_mode_is_enabled",
+                                                   reinterpret_cast<void*>(&announce_package));
+        if (outcome == Redirected::now) found.newest = generation;
+        found.mute |= outcome == Redirected::never;
+      }
     }
     dlclose(library);
   }
@@ -86,7 +103,6 @@ bool among_callers(const Packages::Ranges& code) {
 }
 
 /// What the latest search found.
-std::mutex latest_mutex;
 std::atomic<uint64_t> latest_generation{0};
 std::shared_ptr<const Packages::Found>& latest_code() {
   static auto* const code = new std::shared_ptr<const Packages::Found>;
@@ -99,17 +115,24 @@ void Packages::search() {
   const uint64_t now = loader_generation();
   if (now == latest_generation) return;
   if (latest_generation == 0) publish_probe();
-  auto code = std::make_shared<const Found>(find_packages());
-  const std::scoped_lock lock(latest_mutex);
+  auto code = std::make_shared<Found>(find_packages(now));
+  const std::scoped_lock lock(fork_safe_mutex<Packages>());
   if (now < latest_generation) return;
+  if (latest_code()) code->newest = std::max(code->newest, latest_code()->newest);
   latest_code() = std::move(code);
   latest_generation = now;
 }
 
+void Packages::begin() {
+  refresh();
+  unseen_ = code_->mute;
+}
+
 void Packages::refresh() {
   if (generation_ == latest_generation) return;
-  const std::scoped_lock lock(latest_mutex);
+  const std::scoped_lock lock(fork_safe_mutex<Packages>());
   code_ = latest_code();
+  unseen_ |= code_->mute || code_->newest > generation_;
   generation_ = latest_generation;
 }
 

@@ -1,8 +1,8 @@
 #include "watch/pipeline.h"
 
-#include "core/no_hook.h"
 #include "naming/host.h"
 #include "scan/backend.h"
+#include "torch_private/no_hook.h"
 #include "watch/fast_path.h"
 #include "watch/scatter.h"
 #include "watch/writes.h"

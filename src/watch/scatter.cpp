@@ -2,9 +2,9 @@
 
 #include <ATen/ops/zeros_like.h>
 
-#include "core/no_hook.h"
 #include "scan/tensor.h"
 #include "shadow/replay.h"
+#include "torch_private/no_hook.h"
 #include "trace/keep.h"
 
 namespace halfwatch::detail {

@@ -1,16 +1,18 @@
 #include "watch/session.h"
 
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <halfwatch/detail/host.h>
+#include <sys/mman.h>
 
-#include <charconv>
-
-#include "core/no_hook.h"
+#include "core/launch.h"
 #include "core/recycle.h"
 #include "naming/host.h"
 #include "scan/backend.h"
 #include "scan/tensor.h"
+#include "torch_private/no_hook.h"
 #include "watch/fast_path.h"
+#include "watch/holders.h"
 #include "watch/writes.h"
 
 namespace halfwatch::detail {
@@ -20,17 +22,28 @@ std::atomic<int> scan_delay{0};
 std::atomic<bool> take_shortcuts{true};
 std::atomic<int64_t> least_dense{kDenseFrom};
 
-Options validated(Options options) {
+/// A pool's threads may hold a session long after its end, and must not keep the model alive.
+Options without_model(Options options) {
   validate(options);
+  options.model = {};
   return options;
 }
 
-std::optional<int> rank_from_environment() {
-  const char* variable = std::getenv("RANK");  // NOLINT(concurrency-mt-unsafe)
-  const std::string_view text = variable != nullptr ? variable : "";
-  int rank = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), rank);
-  return error == std::errc() && end == text.end() ? std::optional(rank) : std::nullopt;
+Report only_unobserved(const char* name, const char* reason) {
+  ReportData data;
+  add_unobserved(data, {name, reason, 1});
+  return seal(std::move(data));
+}
+
+const Op& result_op() {
+  static const Op& op = recorded_op("result");
+  return op;
+}
+
+/// A lone -Inf may be a mask's, which only the tensor around it can tell.
+bool is_bad_number(const c10::IValue& value, bool may_be_mask) {
+  return value.isDouble() && !std::isfinite(value.toDouble()) &&
+         !(may_be_mask && value.toDouble() < 0);
 }
 
 }  // namespace
@@ -64,20 +77,30 @@ void validate(const Options& options) {
   }
 }
 
-Session::Session(Options chosen)
-    : Pipeline(validated(std::move(chosen)), take_shortcuts, least_dense, scan_delay) {
+Session::Session(const Options& chosen)
+    : Pipeline(without_model(chosen), take_shortcuts, least_dense, scan_delay) {
   nested = options.nested;
   passive = true;
-  namer.set_model(options.model);
-  builder.data.rank = options.rank ? options.rank : rank_from_environment();
+  namer.set_model(chosen.model);
+  builder.data.rank = options.rank;
+  if (const auto launched = options.rank ? std::nullopt : launch())
+    builder.data.rank = launched->rank;
   Packages::search();
-  packages.refresh();
+  packages.begin();
+}
+
+Session::~Session() {
+  if (std::atomic<bool>* flag = child_ran_) munmap(flag, sizeof *flag);
 }
 
 template <class Fn>
 bool Session::guarded(std::string_view op, const Fn& fn) {
+  const std::thread::id thread = std::this_thread::get_id();
+  if (owner_.load(std::memory_order_relaxed) == thread) return false;
   const auto lock = lock_politely(mutex_);
   if (closed.load(std::memory_order_relaxed)) return false;
+  owner_.store(thread, std::memory_order_relaxed);
+  const auto disown = c10::make_scope_exit([&] { owner_.store({}, std::memory_order_relaxed); });
   bool done = false;
   try {
     fn();
@@ -87,6 +110,7 @@ bool Session::guarded(std::string_view op, const Fn& fn) {
     builder.unobserved(op, first_line(error.what()));
   }
   if (builder.has_news()) has_news = true;
+  follows_tensors.store(analyzer.has_taints() || !backlog.empty(), std::memory_order_relaxed);
   return done;
 }
 
@@ -132,13 +156,42 @@ void Session::returned(const Call& call) {
     const at::Tensor& output = call.results[0].toTensor();
     const bool shared =
         output.use_count() > 1 || output.unsafeGetTensorImpl()->unsafe_storage().use_count() > 1;
-    if (shared && is_view(op, call.args, output)) return;
+    if (shared && is_view(op, call.args, output)) {
+      if (follows_tensors.load(std::memory_order_relaxed)) viewed(output, output);
+      return;
+    }
   }
   guarded(op.name, [&] {
     std::optional<Stats> scanned;
-    if (!take_fast_path(*this, call, scanned) && !push_sketch(*this, call))
-      make_step(call, scanned);
+    if (take_fast_path(*this, call, scanned)) return;
+    if (push_sketch(*this, call)) return note(call);
+    make_step(call, scanned);
   });
+}
+
+void Session::note(const Call& call) {
+  if (analyzer.has_taints() || !backlog.empty()) note_tensors(*this, call);
+}
+
+void Session::viewed(const at::Tensor& operand, const at::Tensor& view) {
+  guarded("view", [&] { note_view(*this, operand, view); });
+}
+
+void Session::taken_out(const at::Tensor& tensor) {
+  guarded(result_op().name, [&] { check_if_suspect(tensor); });
+}
+
+bool Session::has_written(const at::Tensor& tensor) {
+  bool written = false;
+  guarded("view", [&] {
+    const Storage* storage = storages.find(tensor);
+    written = storage != nullptr && storage->last_write >= 0;
+  });
+  return written;
+}
+
+void Session::forget(const at::Tensor& tensor) {
+  guarded("view", [&] { forget_tensor(*this, tensor); });
 }
 
 /// For an op that has run, and has left its operands as they were.
@@ -264,10 +317,14 @@ void Session::complete(StepPtr ended, const Call& call, const std::optional<Stat
                                  result.toTensor().defined() && result.toTensor().numel() == 0);
   };
   step.reads_out = call.results.size() == 1 && says_something(call.results[0]);
-  if (step.outputs.empty() && !step.reads_out && Backlog::ready(step) && analysis == nullptr)
-    return;
-  intake_.mark_done(step);
-  submit(std::move(ended));
+  const bool bad_number = step.reads_out && step.inputs.size() == 1 &&
+                          is_bad_number(call.results[0], step.inputs[0].storage->lineage.mask);
+  if (!step.outputs.empty() || step.reads_out || !Backlog::ready(step) || analysis != nullptr) {
+    intake_.mark_done(step);
+    submit(std::move(ended));
+  }
+  note(call);
+  if (bad_number) check_if_suspect(call.args[0].toTensor());
 }
 
 void Session::failed(Step& step, const Call& call, const std::exception& error) {
@@ -306,12 +363,22 @@ void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*>
   if (step.frame != nullptr) step.scope = step.frame->scope;
   const std::shared_ptr<Storage>& storage = storages[values];
   storage->last_use = step.serial;
+  if (!counted && covers_storage(values)) storage->seen_as_result = step.serial;
   Value& value = step.outputs.emplace_back(std::move(values), storage, 0);
   step.opaque = !value.tensor.is_same(tensor) || tensor.is_complex();
   if (value.floating()) scanner.submit(value.tensor, value.ticket, stream);
   if (stream) value.tensor = at::Tensor();
   intake_.mark_done(step);
   submit(checked);
+}
+
+/// For a tensor that the program reads on the host.
+void Session::check_if_suspect(const at::Tensor& tensor) {
+  const Storage* storage = is_plain(tensor) ? storages.find(tensor) : nullptr;
+  if (storage == nullptr || storage->seen_as_result > storage->last_write ||
+      (storage->last_write < 0 && !storage->tainted()) || intake_.collectives.in_flight(*storage))
+    return;
+  if (storage->tainted() || !backlog.empty()) check(result_op(), tensor, {}, /*counted=*/false);
 }
 
 void Session::package_ran() {
@@ -335,55 +402,60 @@ void Session::name_modules(const Modules& model) {
 void Session::record(std::string_view name, const at::Tensor& tensor, std::optional<void*> stream) {
   require_open("record");
   if (!tensor.defined()) throw Error(fmt::format("record('{}'): the tensor is undefined", name));
-  if (is_exact(tensor)) return;
-  guarded(name, [&] { check(recorded_op(name), local_part(tensor), stream, /*counted=*/true); });
+  for (const at::Tensor& part : plain_parts(tensor)) {
+    if (!is_exact(part))
+      guarded(name, [&] { check(recorded_op(name), part, stream, /*counted=*/true); });
+  }
 }
 
 void Session::unobserved(std::string_view name, std::string_view reason) {
-  guarded(name, [&] { builder.unobserved(name, reason); });
+  guarded(name, [&] {
+    if (name != kPackage || !std::exchange(package_seen_, true)) builder.unobserved(name, reason);
+  });
 }
 
 void Session::warn(const std::string& warning) {
   guarded("warning", [&] { builder.warn(warning); });
 }
 
-void Session::mark_results(const Tensors& results) {
-  static const Op& op = recorded_op("result");
+void Session::mark_results(const Tensors& results, bool non_finite_numbers) {
+  const Op& op = result_op();
   bool any_ours = false;
   bool any_strange = false;
-  for (const at::Tensor& result : results) {
-    guarded(op.name, [&] {
-      const at::Tensor tensor = local_part(result);
-      const Storage* storage = storages.find(tensor);
-      if (storage != nullptr && intake_.collectives.in_flight(*storage)) {
-        any_ours = true;  // finish() reads it, if it can
-        return;
-      }
-      if (is_exact(tensor)) {
-        if (storage != nullptr && is_plain(tensor)) check(op, tensor, {}, /*counted=*/false);
-        return;
-      }
-      const bool strange =
-          is_plain(tensor) && tensor.numel() > 0 && (storage == nullptr || storage->last_write < 0);
-      (strange ? any_strange : any_ours) = true;
-      check(op, tensor, {}, /*counted=*/false);
-      if (analysis != nullptr) analysis->result(tensor);
-    });
-  }
-  if (!any_strange) return;
-  Packages::search();
-  guarded(op.name, [&] {
-    packages.refresh();
-    if (packages.any()) {
-      package_ran();
-    } else if (!any_ours && builder.data.counts.ops > 0) {
-      builder.warn(
-          "no watched op wrote the result; if another thread computed it, attach that thread");
+  bool any_new = false;  // nothing else holds it, so it is no input or weight
+  const auto mark = [&](const at::Tensor& tensor, bool alone) {
+    const Storage* storage = storages.find(tensor);
+    if (storage != nullptr && intake_.collectives.in_flight(*storage)) {
+      any_ours = true;  // finish() reads it, if it can
+      return;
     }
+    if (has_no_values(tensor) || (is_exact(tensor) && (storage == nullptr || !is_plain(tensor))))
+      return;
+    if (!is_exact(tensor)) {
+      const bool strange = is_plain(tensor) && tensor.numel() > 0 &&
+                           (storage == nullptr || (storage->last_write < 0 && !storage->filled));
+      (strange ? any_strange : any_ours) = true;
+      any_new |= strange && alone && storage == nullptr && storage_of(tensor)->resizable();
+    }
+    check(op, tensor, {}, /*counted=*/false);
+    analyzer.returned(/*tensors=*/true, /*non_finite_numbers=*/false);
+    if (analysis != nullptr && !is_exact(tensor)) analysis->result(tensor);
+  };
+  for (const at::Tensor& result : results) {
+    // The function's result and this list are all that hold it.
+    const bool alone = host() == nullptr && result.use_count() <= 2 && result.has_storage() &&
+                       result.storage().use_count() == 1;
+    for (const at::Tensor& part : plain_parts(result)) guarded(op.name, [&] { mark(part, alone); });
+  }
+  guarded(op.name, [&] {
+    analyzer.returned(/*tensors=*/false, non_finite_numbers);
+    if ((any_strange && !any_ours && builder.data.counts.ops > 0) || any_new)
+      strange_result_ = true;
   });
 }
 
-Report Session::finish(bool cut_short) {
+/// What no op is going to read any more: the buffers of collectives, and the results.
+void Session::check_what_is_left() {
   guarded("collective", [&] {
     if (!intake_.collectives.any()) return;
     analyze_all();  // which waits for those that run on the program's own streams
@@ -391,30 +463,47 @@ Report Session::finish(bool cut_short) {
       if (complete) {
         check(*op, tensor, {}, /*counted=*/true);
       } else {
-        builder.warn(fmt::format(
-            "{} had not finished when the watch ended, so its buffer was not read", op->name));
+        builder.unobserved(op->name, "it had not finished when the watch ended; wait for it first");
       }
     }
   });
   guarded("late scans", [&] { analyze_all(); });
+  guarded(result_op().name, [&] {
+    if (stopped || scans_lost || analyzer.cut_short()) return;
+    for (const at::Tensor& tensor : outliving_suspects(*this))
+      check(result_op(), tensor, {}, /*counted=*/false);
+    analyze_all();
+  });
+}
+
+Report Session::finish() {
+  if (owner_ == std::this_thread::get_id()) {
+    closed = true;
+    return report_.emplace(only_unobserved("watch", "a finalizer ended it in the middle of an op"));
+  }
+  check_what_is_left();
   guarded("verdict", [&] {
     namer.settle();
-    scanner.reading([&] { analyzer.finish(cut_short || scans_lost); });
+    scanner.reading([&] { analyzer.finish(stopped || scans_lost); });
   });
   guarded("analysis", [&] {
     if (analysis != nullptr) analysis->finish();
     analyzer.origins.sweep(/*all=*/true);
   });
+  Packages::search();
   const auto lock = lock_politely(mutex_);
   if (!closed.exchange(true)) {
     namer.settle();
-    // A tensor that no op wrote, and that has not outlived the watch, was most likely made in it.
-    if (std::ranges::any_of(std::exchange(intake_.untracked_inputs, {}), &WeakStorage::expired))
-      package_ran();
-    if (packages.any() && !package_seen_) {
-      builder.warn(
-          "an AOTInductor package without probes is loaded; if it ran, its kernels were not seen");
+    packages.refresh();
+    if (!package_seen_ && packages.may_have_run_unseen()) {
+      builder.unobserved(kPackage,
+                         std::string("one was loaded under the watch; ") + kInsidePackage);
+    } else if (strange_result_ && !package_seen_) {
+      builder.unobserved(result_op().name,
+                         "no watched op wrote it; if another thread did, attach that thread");
     }
+    if (const std::atomic<bool>* flag = child_ran_; flag != nullptr && *flag)
+      builder.unobserved("fork", "a forked child ran ops; start a watch there, and merge them");
     if (passed_through_ && passed_through_->first == builder.data.counts.ops)
       builder.warn(passed_through_->second);
     backlog.clear();
@@ -425,18 +514,30 @@ Report Session::finish(bool cut_short) {
   return report_.value();
 }
 
-void Session::forked() {
+void Session::forking() {
+  // Python's watches get a report from each child.
+  if ((host() != nullptr && analysis == nullptr) || closed || child_ran_ != nullptr) return;
+  void* shared = mmap(nullptr, sizeof(std::atomic<bool>), PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (shared == MAP_FAILED) return;
+  std::atomic<bool>* none = nullptr;
+  if (!child_ran_.compare_exchange_strong(none, new (shared) std::atomic<bool>(false)))
+    munmap(shared, sizeof(std::atomic<bool>));
+}
+
+void Session::forked(std::vector<std::atomic<bool>*>& flags) {
   std::construct_at(&mutex_);
+  owner_ = std::thread::id();
   has_news = false;
-  closed = true;
-  ReportData data;
-  add_unobserved(data,
-                 {"fork", "a watch does not go on in a forked child; start a new one there", 1});
-  std::construct_at(&report_, seal(std::move(data)));
+  if (closed.exchange(true) && report_) return;
+  if (child_ran_ != nullptr) flags.push_back(child_ran_);
+  std::construct_at(
+      &report_,
+      only_unobserved("fork", "a watch does not go on in a forked child; start a new one there"));
 }
 
 void Session::deliver() {
-  if (!has_news.exchange(false)) return;
+  if (owner_ == std::this_thread::get_id() || !has_news.exchange(false)) return;
   std::vector<Finding> news;
   std::exception_ptr deferred;
   {

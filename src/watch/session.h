@@ -3,6 +3,7 @@
 #include <halfwatch/watch.h>
 
 #include <mutex>
+#include <thread>
 
 #include "watch/intake.h"
 
@@ -15,7 +16,8 @@ void validate(const Options& options);
 /// its own makes the op unobserved and never reaches the program.
 class Session final : public Listener, public Pipeline {
  public:
-  explicit Session(Options options);
+  explicit Session(const Options& chosen);
+  ~Session() override;
 
   void handle(Call& call, Proceed proceed) override;
   void returned(const Call& call) override;
@@ -25,7 +27,10 @@ class Session final : public Listener, public Pipeline {
   void released(const at::Tensor& buffer) override;
   void deliver() override;
   void defer(const std::exception_ptr& reaction) override;
-  void forked() override;
+  void viewed(const at::Tensor& operand, const at::Tensor& view) override;
+  void taken_out(const at::Tensor& tensor) override;
+  void forking() override;
+  void forked(std::vector<std::atomic<bool>*>& flags) override;
   void unobserved(std::string_view name, std::string_view reason) override;
   void warn(const std::string& warning) override;
 
@@ -34,10 +39,13 @@ class Session final : public Listener, public Pipeline {
   void name_modules(const Modules& model);
   /// With `stream`, the memory is the caller's and is read only now, on that stream.
   void record(std::string_view name, const at::Tensor& tensor, std::optional<void*> stream);
-  void mark_results(const Tensors& results);
-  /// Returns the same report every time, and leaves the news for deliver(). `cut_short` if the
-  /// program was stopped in the middle of its work.
-  Report finish(bool cut_short = false);
+  void mark_results(const Tensors& results, bool non_finite_numbers = false);
+  bool has_written(const at::Tensor& tensor);
+  void forget(const at::Tensor& tensor);
+  /// Returns the same report every time, and leaves the news for deliver().
+  Report finish();
+
+  std::atomic<bool> stopped{false};  // the program was, in the middle of its work
 
  private:
   class KernelStep;
@@ -46,6 +54,9 @@ class Session final : public Listener, public Pipeline {
   bool guarded(std::string_view op, const Fn& fn);
   void require_open(const char* function) const;
   void package_ran();
+  void note(const Call& call);
+  void check_if_suspect(const at::Tensor& tensor);
+  void check_what_is_left();
   void surround(Call& call, Proceed proceed);
   void make_step(const Call& call, const std::optional<Stats>& scanned);
   /// Takes the step, since one that has been kept must be destroyed under the lock.
@@ -54,8 +65,11 @@ class Session final : public Listener, public Pipeline {
   void check(const Op& op, const at::Tensor& tensor, std::optional<void*> stream, bool counted);
 
   std::mutex mutex_;
+  std::atomic<std::thread::id> owner_;  // of the lock; a finalizer may call the watch from under it
+  std::atomic<std::atomic<bool>*> child_ran_{nullptr};  // in memory that forked children share
   Intake intake_{*this};
   bool package_seen_ = false;
+  bool strange_result_ = false;  // no watched op wrote it
   /// The last op that a foreign exception left, and the warning. Hooks throw those to steer the
   /// program, as checkpointing's do, so it is worth a word only if no op follows.
   std::optional<std::pair<int64_t, std::string>> passed_through_;

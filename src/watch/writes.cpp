@@ -1,8 +1,8 @@
 #include "watch/writes.h"
 
-#include "core/no_hook.h"
 #include "scan/backend.h"
 #include "scan/tensor.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::detail {
 namespace {

@@ -6,8 +6,8 @@
 #include <fstream>
 #include <thread>
 
-#include "core/no_hook.h"
 #include "support.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch {
 namespace {

@@ -8,7 +8,7 @@ namespace halfwatch {
 namespace {
 
 #define HALFWATCH_DTYPE(format, name, scalar_type, ...) at::ScalarType::scalar_type,
-constexpr std::array kDtypes = {HALFWATCH_FORMATS(HALFWATCH_DTYPE)};
+constexpr std::array kDtypes = {HALFWATCH_DTYPES(HALFWATCH_DTYPE)};
 #undef HALFWATCH_DTYPE
 
 /// One instruction set of this CPU, or 0 for the GPU.

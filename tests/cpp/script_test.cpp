@@ -4,8 +4,8 @@
 
 #include <future>
 
-#include "naming/script_frames.h"
 #include "support.h"
+#include "torch_private/script_frames.h"
 
 namespace torch::jit::tensorexpr {
 TORCH_API bool& getTEMustUseLLVMOnCPU();  // declared here, since its header needs LLVM's

@@ -15,6 +15,7 @@ namespace {
 double value_of(Format format, uint64_t bits) {
   if (format == Format::e8m0fnu)
     return bits == 0xff ? NAN : std::ldexp(1.0, static_cast<int>(bits) - 127);
+  if (format == Format::e5m3fnu && bits == 0xff) return NAN;
   if (format == Format::fp64) return std::bit_cast<double>(bits);
   const Encoding e = encoding(format);
   const uint64_t unit = uint64_t{1} << e.mantissa_bits;
@@ -50,7 +51,7 @@ class Emulated : public ::testing::TestWithParam<Format> {
     const uint64_t roll = random() % 64;
     if (roll < 8) return e.minus_zero_nan ? 0 : sign;
     if (roll == 8 && with_specials)
-      return e.minus_zero_nan ? e.sign : sign | (e.largest + (e.sign == 0 ? 0 : 1));
+      return e.minus_zero_nan ? e.sign : sign | (e.largest + (e.mantissa_bits == 0 ? 0 : 1));
     return sign | (1 + random() % (e.largest - 1));
   }
 

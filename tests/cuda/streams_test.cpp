@@ -2,8 +2,8 @@
 
 #include <thread>
 
-#include "core/no_hook.h"
 #include "gpu.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch {
 namespace {

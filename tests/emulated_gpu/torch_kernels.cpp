@@ -10,10 +10,10 @@
 #include <atomic>
 #include <cstring>
 
-#include "core/no_hook.h"
 #include "machine.h"
 #include "torch_device.h"
 #include "torch_differences.h"
+#include "torch_private/no_hook.h"
 #include "trace/step.h"
 
 namespace emulated {

@@ -20,8 +20,9 @@ class Host {
  public:
   using Lines = std::array<std::shared_ptr<const std::string>, 5>;
 
-  /// "file:line" of the user's frames on this thread, innermost first, and then null. On a GPU it
-  /// is called at every op.
+  /// "file:line" of the user's frames on this thread, innermost first, and then null. If a
+  /// library's frames would take all the places, the program's own has the last. On a GPU it is
+  /// called at every op.
   [[nodiscard]] virtual Lines lines() const { return {}; }
   /// Calls `wait` with the runtime's global lock released, so that the two locks cannot deadlock.
   virtual void unlocked(const std::function<void()>& wait) const { wait(); }
@@ -36,10 +37,11 @@ class Host {
   [[nodiscard]] virtual std::shared_ptr<Frame> task_frame() const { return nullptr; }
   virtual void set_task_frame(const std::shared_ptr<Frame>& /*frame*/) const {}
 
-  /// The plain tensor that holds this process's part of a distributed one. Undefined for any other.
-  [[nodiscard]] virtual at::Tensor local_part(const at::Tensor& /*tensor*/) const { return {}; }
-  /// Calls `op`, an op on such tensors, and shows the hook the ops that it runs on their parts.
-  virtual void show_local_ops(const std::function<void()>& op) const { op(); }
+  /// The tensors in which a wrapper subclass keeps its values.
+  [[nodiscard]] virtual Tensors inner_tensors(const at::Tensor& /*wrapper*/) const { return {}; }
+  /// Calls `op`, an op on such wrappers, and shows the hook the plain ops that they run. Returns
+  /// false, and does not call it, where that cannot be done.
+  virtual bool show_plain_ops(const std::function<void()>& /*op*/) const { return false; }
 
  protected:
   ~Host() = default;
@@ -65,6 +67,26 @@ HALFWATCH_API std::shared_ptr<Frame> enter_module(std::shared_ptr<Name> name);
 HALFWATCH_API std::shared_ptr<Frame> enter_unheard();
 HALFWATCH_API void leave(const std::shared_ptr<Frame>& frame) noexcept;
 
+/// This thread's watches, plans and scope, for work that it hands to another. Null if it has none.
+HALFWATCH_API std::shared_ptr<Frame> hand_over();
+/// Whether any of them is still open, and whether this thread lacks one that is.
+HALFWATCH_API bool is_open(const Frame& handed);
+HALFWATCH_API bool is_new_here(const Frame& handed);
+/// Joins them, on the thread that does the work.
+HALFWATCH_API std::shared_ptr<Frame> take_over(const Frame& handed);
+
+/// Whether this thread's ops now reach that watch.
+HALFWATCH_API bool hears_this_thread(const Watch& watch);
+/// Whether an op under that watch has written the tensor's memory.
+HALFWATCH_API bool has_written(Watch& watch, const at::Tensor& tensor);
+/// Drops the watch's weak reference to the tensor, which torch refuses to swap while it has one.
+HALFWATCH_API void forget(Watch& watch, const at::Tensor& tensor);
+/// The program was stopped in the middle of its work, so the tensors that it holds are no results.
+HALFWATCH_API void cut_short(Watch& watch);
+
+/// The program reads this tensor on the host, which makes it a result for the thread's watches.
+HALFWATCH_API void taken_out(const at::Tensor& tensor);
+
 /// These two go to every watch on this thread.
 HALFWATCH_API void declare_unobserved(std::string_view name, std::string_view reason);
 HALFWATCH_API void declare_warning(const std::string& warning);
@@ -75,9 +97,6 @@ HALFWATCH_API void before_resize(const c10::Storage& memory);
 
 /// Throws what a reaction to a finding in a compiled kernel has thrown, if one has.
 HALFWATCH_API void deliver_findings();
-
-/// Does nothing once the watch has finished.
-HALFWATCH_API void warn(Watch& watch, const std::string& warning);
 
 /// Later watches get their CPU statistics as late as a GPU's, in batches of `batch`; 0 for at once.
 HALFWATCH_API void delay_scans(int batch);

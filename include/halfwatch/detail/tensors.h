@@ -4,6 +4,8 @@
 #include <ATen/core/ivalue.h>
 #include <halfwatch/error.h>
 
+#include <algorithm>
+#include <cmath>
 #include <functional>
 #include <tuple>
 #include <type_traits>
@@ -35,6 +37,26 @@ void gather(const T& value, Tensors& found) {
       for (const typename T::value_type& part : value) gather(part, found);
     }
   }
+}
+
+/// Whether a result holds Inf or NaN as a number, alone or in optionals, tuples and ranges.
+template <class T>
+bool has_non_finite_number(const T& value) {
+  if constexpr (std::is_floating_point_v<T> || std::is_same_v<T, at::Half> ||
+                std::is_same_v<T, at::BFloat16>) {
+    return !std::isfinite(static_cast<double>(value));
+  } else if constexpr (requires { std::tuple_size<T>::value, std::get<0>(value); }) {
+    return std::apply([](const auto&... part) { return (has_non_finite_number(part) || ...); },
+                      value);
+  } else if constexpr (requires { value.has_value(), *value; }) {
+    return value.has_value() && has_non_finite_number(*value);
+  } else if constexpr (std::ranges::input_range<const T>) {
+    using Part = std::ranges::range_value_t<const T>;
+    if constexpr (!std::is_same_v<Part, T> && !std::is_integral_v<Part>)
+      return std::ranges::any_of(value,
+                                 [](const Part& part) { return has_non_finite_number(part); });
+  }
+  return false;
 }
 
 template <class Fn>

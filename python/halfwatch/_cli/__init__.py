@@ -1,0 +1,1 @@
+"""`python -m halfwatch`, and the parts of the `halfwatch` command that need Python."""

@@ -1,0 +1,88 @@
+"""`halfwatch repair`, where it needs Python: for an exported program, and for ONNX."""
+
+import argparse
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+from .. import _C
+from .._base.files import staged
+from .._base.text import cause_of
+from .._onnx import export as onnx
+from .._repair import exported
+from .._repair.repair import ExportedRepair, ScriptRepair
+from .._torch_private import script
+from . import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, help="model.pt2 from torch.export.save, or TorchScript; in fp32")
+    add("inputs", nargs="*", help="the arguments of one call after another")
+    flags.add(parser, "--dtype", default="fp16", help="fp16 (default) or bf16")
+    flags.add(parser, "--input", default=[])
+    flags.add(parser, "--output", type=Path, required=True)
+    flags.add(parser, "--tolerance", default=0.01)
+    flags.add(parser, "--margin-bits", default=1)
+    flags.add(parser, "--json", default="")
+
+
+def _search(
+    chosen: argparse.Namespace, files: list[str]
+) -> tuple[ExportedRepair | ScriptRepair, int]:
+    dtype = _C.dtype_named(chosen.dtype)
+    options = _C.RepairOptions(
+        chosen.tolerance, chosen.margin_bits, lambda line: print(line, file=sys.stderr)
+    )
+    to_onnx = chosen.output.suffix == ".onnx"
+    if chosen.model.suffix == ".pt2":
+        program = exported.load(chosen.model)
+        calls = exported.read_calls(program, files)
+        return ExportedRepair(program, calls, dtype, options, unfused=to_onnx), len(calls)
+    try:
+        model = script.load(chosen.model).eval()
+    except Exception as error:
+        raise _C.Error(
+            f"{chosen.model}: it is not TorchScript or a .pt2 program ({cause_of(error)})"
+        ) from None
+    given = _C.read_calls(script.handle_of(model), files)
+    return ScriptRepair(model, [(call, {}) for call in given], dtype, options, to_onnx), len(given)
+
+
+def repair_file(chosen: argparse.Namespace) -> _C.Plan:
+    """Writes the output only if the plan that it returns is verified."""
+    output: Path = chosen.output
+    if not chosen.model.is_file():
+        raise _C.Error(f"{chosen.model}: there is no such file")
+    if chosen.input and chosen.inputs:
+        raise _C.Error("give all the inputs with --input, or none, so that they have an order")
+    if output.suffix not in (".pt2", ".onnx"):
+        raise _C.Error(f"-o: an exported program is written as .pt2 or .onnx, not as {output}")
+    files = chosen.input or chosen.inputs
+    _C.check_repair_outputs(output, chosen.json, [str(chosen.model), *files])
+    if output.suffix == ".onnx":
+        onnx.require("onnx", "onnxscript")
+
+    found, count = _search(chosen, files)
+    if not found.search.plan.verified:
+        return found.search.plan
+    fixed = found.write()
+    with staged(output) as stage, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the exporter's, about its own internals
+        if output.suffix == ".onnx":
+            try:
+                onnx.export(fixed, [found.arguments(i) for i in range(count)], stage.path)
+                runner = onnx.runner(stage.path, fixed, found.arguments)
+            except Exception as error:
+                cause = cause_of(error.__cause__ or error)
+                raise _C.Error(f"{chosen.model}: it cannot be exported to ONNX: {cause}") from None
+        else:
+            assert isinstance(found, ExportedRepair)
+            torch.export.save(fixed, stage.path)
+            runner = found.runner(exported.load(stage.path))
+        found.search.verify(runner, "the written model")
+        if found.search.plan.verified:
+            stage.keep()
+    return found.search.plan

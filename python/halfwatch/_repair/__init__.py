@@ -1,0 +1,1 @@
+"""Reading and rewriting programs. The rules are in C++."""

@@ -1,0 +1,1 @@
+"""Probes in what Dynamo and Inductor compile."""

@@ -1,0 +1,1 @@
+"""Watches, and how they follow work into threads and processes."""
