@@ -8,7 +8,7 @@ CLANG ?= clang++-19
 FUZZ_SECONDS ?= 600
 JOBS ?= $(shell nproc)
 
-export TORCH VENV LIBTORCH
+export TORCH VENV LIBTORCH PYTHON3
 export HALFWATCH_BUILD := $(abspath $(BUILD))
 SETUP := cmake/setup.sh
 PYTHON := $(VENV)/bin/python
@@ -17,6 +17,8 @@ PYTEST := OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n 2 --dist loadfile
 T5 := build/t5
 # A package is for the torch that compiled it.
 PACKAGES := $(BUILD)/packages
+# For the scripts among the tests.
+SCRIPT := PYTHONPATH=examples:tests/support $(PYTHON)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 # $(call configure,preset,folder,options)
@@ -26,8 +28,8 @@ build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 # Makes that target with one line of progress.
 quietly = @cmake/quietly.sh build/$@.log $(MAKE) $(1)
 
-.PHONY: demo demo-t5 demo-package build-demo build-t5 build-package test test-cpp python bench opinfo planted random-programs zoo \
-	models large-layer packages repairs docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
+.PHONY: demo demo-t5 demo-package build-demo build-package test test-cpp test-oldest python bench opinfo planted random-programs zoo \
+	models stock-scripts large-layer packages repairs docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
 demo: ## A small encoder, broken in fp16 and mended
@@ -35,8 +37,8 @@ demo: ## A small encoder, broken in fp16 and mended
 	@$(BUILD)-demo/bin/demo
 
 demo-t5: ## The real t5-small encoder
-	$(call quietly,build-t5)
-	@$(BUILD)/bin/t5 $(T5)
+	$(call quietly,python)
+	@$(PYTHON) examples/t5.py build/t5.html
 
 demo-package: ## The flan-t5-small encoder, from its export to a C++ test of the compiled package
 	$(call quietly,build-package)
@@ -46,9 +48,6 @@ build-demo:
 	@$(call configure,demo,$(BUILD)-demo)
 	cmake --build $(BUILD)-demo -j $(JOBS) --target demo
 
-build-t5: configure $(T5)/t5.pt
-	$(call build,t5)
-
 build-package: python
 	$(call build,package_test)
 	$(PYTHON) examples/export_package.py $(PACKAGES)
@@ -57,6 +56,9 @@ test: test-cpp ## Every test that needs no GPU; the others are reported as skipp
 	@if $(SETUP) has-python; then \
 		$(MAKE) --no-print-directory python && $(SETUP) pip test && $(PYTEST); \
 	else echo "SKIPPED: the Python tests, since this LibTorch is not a Python package"; fi
+
+test-oldest: ## The same on the oldest torch that is supported, and with PYTHON3=python3.10 on the oldest Python
+	$(MAKE) test TORCH=2.11.0 VENV=.venv-oldest BUILD=build/oldest
 
 test-cpp: configure
 	$(call build)
@@ -70,9 +72,10 @@ python: ## The Python package and the command, with transformers, in .venv
 	$(call build,halfwatch_python halfwatch_cli)
 	@$(SETUP) install $(BUILD)
 
-bench: python $(T5)/t5.pt
+bench: python
 	$(call build,halfwatch_bench)
-	PYTHONPATH=examples $(PYTHON) bench/export_packages.py $(PACKAGES)
+	$(SCRIPT) bench/script_t5.py $(T5)
+	$(SCRIPT) bench/export_packages.py $(PACKAGES)
 	HALFWATCH_T5=$(T5) HALFWATCH_PACKAGES=$(PACKAGES) $(BUILD)/bin/halfwatch_bench
 	$(PYTHON) bench/workloads_bench.py
 	$(PYTHON) bench/python_bench.py
@@ -82,36 +85,40 @@ bench: python $(T5)/t5.pt
 
 opinfo: python ## All of PyTorch's op database under a watch
 	@$(SETUP) pip test
-	$(PYTHON) -m pytest -q tests/python/test_opinfo.py tests/python/test_op_models.py --all-ops
+	$(PYTHON) -m pytest -q tests/properties/test_opinfo.py tests/properties/test_op_models.py --all-ops
 
 planted: python ## Range faults around every op of that database, against float64
 	@$(SETUP) pip test
-	for seed in 1 2 3; do $(PYTHON) tests/python/planted.py --samples 8 --seed $$seed || exit 1; done
+	for seed in 1 2 3; do $(SCRIPT) tests/properties/planted.py --samples 8 --seed $$seed || exit 1; done
 
 random-programs: python ## Random fp16 programs against a float64 oracle
-	for seed in 1 2; do $(PYTHON) tests/python/random_programs.py $$seed 20000; done
+	for seed in 1 2; do $(SCRIPT) tests/properties/random_programs.py $$seed 20000; done
 
 zoo: python ## Every transformers architecture, shrunken, against fp32
-	$(PYTHON) tests/python/zoo.py
+	$(SCRIPT) tests/properties/zoo.py
 
 models: python ## The table of pretrained models in docs/validation.md
-	$(PYTHON) tests/models/table.py
+	$(SCRIPT) tests/slow/table.py
+
+stock-scripts: python ## Unchanged scripts of five libraries, in fp32, bf16 and fp16
+	@$(SETUP) pip test stock
+	$(SCRIPT) tests/slow/stock_scripts.py
 
 large-layer: python ## A Llama layer at 7B width with 4,096 tokens; needs 16 GB
-	$(PYTHON) tests/models/large_layer.py
+	$(SCRIPT) tests/slow/large_layer.py
 
 packages: python ## A pretrained BERT, decoder and ResNet as AOTInductor packages
 	@$(SETUP) pip test
-	$(PYTHON) -m pytest -q tests/python/test_packages.py --real-models -k planted
+	$(PYTHON) -m pytest -q tests/python/torch_private/test_packages.py --real-models -k planted
 
 repairs: python ## Pretrained T5 encoders, repaired as TorchScript, a package and ONNX
 	@$(SETUP) pip test
 	$(call build,shipped)
-	$(PYTHON) tests/models/repairs.py build/repairs $(BUILD)/bin/shipped $(MODELOPT)
+	$(SCRIPT) tests/slow/repairs.py build/repairs $(BUILD)/bin/shipped $(MODELOPT)
 
 package-check: python ## Install, FetchContent, wheel and pip, from the committed tree
 	@$(SETUP) pip test
-	$(PYTHON) -m pytest -q tests/python/packaging_check.py
+	$(PYTHON) -m pytest -q tests/slow/packaging_check.py
 
 asan tsan:
 	@$(call configure,$@,build/$@)
@@ -150,10 +157,6 @@ gpu-check: ## Tests, compute-sanitizer and benchmarks on a GPU, with the torch o
 
 configure:
 	@$(call configure,release,$(BUILD))
-
-$(T5)/t5.pt: examples/export_t5.py
-	@$(SETUP) pip python
-	$(PYTHON) examples/export_t5.py $(T5)
 
 clean:
 	rm -rf build

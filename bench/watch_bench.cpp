@@ -35,7 +35,7 @@ bench::Variant hook_alone(const Forward& forward) {
 /// A healthy model whose time goes into dispatching small ops.
 example::Encoder tiny() { return example::make_encoder({.layers = 3, .outlier = 1}, at::kHalf); }
 
-/// The t5-small encoder that examples/export_t5.py wrote to the folder in HALFWATCH_T5.
+/// The t5-small encoder that script_t5.py wrote to the folder in HALFWATCH_T5.
 struct T5 {
   T5(at::ScalarType dtype, int64_t tokens) {
     const char* folder = std::getenv("HALFWATCH_T5");  // NOLINT(concurrency-mt-unsafe)

@@ -2,12 +2,13 @@
 # The Makefile's set-up steps. Only `torch` writes to standard output: the folder of the LibTorch.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-: "${VENV:=.venv}" "${TORCH:=}" "${LIBTORCH:=}"
+: "${VENV:=.venv}" "${TORCH:=}" "${LIBTORCH:=}" "${PYTHON3:=python3}"
 requirement=torch==${TORCH:-2.16.0}
 
 declare -A packages=(
-  [python]="transformers==5.27.1 numpy pillow scikit-build-core"
-  [test]="pytest pytest-xdist expecttest hypothesis onnx onnxscript onnxruntime"
+  [python]="transformers==5.27.1;python_version>='3.11' transformers==5.20.2;python_version<'3.11' numpy pillow scikit-build-core"
+  [test]="pytest pytest-xdist expecttest hypothesis onnx onnxscript onnxruntime torchao==0.18.0"
+  [stock]="diffusers==0.44.0 timm==1.0.32 sentence-transformers==6.3.0 accelerate"
   [lint]="clang-format==22.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0"
   [docs]="sphinx~=9.0 breathe~=5.1 myst-parser~=5.2 sphinx-autoapi~=3.9 sphinx-book-theme~=1.4"
 )
@@ -24,8 +25,8 @@ torch_of() {
 
 make_venv() {
   [[ ! -x $VENV/bin/pip ]] || return 0
-  python3 -c "import ensurepip" 2>/dev/null || system_packages python3-venv
-  python3 -m venv "$VENV" >&2 || fail "python3 cannot make a virtual environment: install python3-venv"
+  "$PYTHON3" -c "import ensurepip" 2>/dev/null || system_packages python3-venv
+  "$PYTHON3" -m venv "$VENV" >&2 || fail "$PYTHON3 cannot make a virtual environment: install python3-venv"
 }
 
 install_with_pip() {
@@ -58,7 +59,7 @@ find_torch() {
   elif torch_of "$VENV/bin/python"; then
     [[ -z $TORCH ]] || "$VENV/bin/python" -m pip install --quiet --dry-run --no-deps --no-index "$requirement" &>/dev/null ||
       fail "$VENV has another torch than $TORCH: pass VENV=<a new folder>"
-  elif [[ -n $TORCH ]] || ! torch_of python3; then
+  elif [[ -n $TORCH ]] || ! torch_of "$PYTHON3"; then
     install_with_pip "$requirement"
     torch_of "$VENV/bin/python"
   fi
@@ -104,8 +105,10 @@ case $1 in
     for group in "${@:2}"; do
       stamp=$VENV/.halfwatch-$group
       [[ $(cat "$stamp" 2>/dev/null) == "${packages[$group]}" ]] && continue
+      same_torch=()  # or timm's torchvision would bring its own
+      [[ $group != stock ]] || same_torch=("$("$VENV/bin/python" -c "import torch; print('torch==' + torch.__version__.partition('+')[0])")")
       # shellcheck disable=SC2086
-      install_with_pip ${packages[$group]}
+      install_with_pip ${packages[$group]} "${same_torch[@]}"
       echo "${packages[$group]}" >"$stamp"
     done
     ;;

@@ -2,6 +2,7 @@
 # make gpu-check: builds against the torch of python3, runs all that needs a GPU, offline, and ends
 # with a table for docs/cuda.md. It fails if anything fails, is skipped or runs out of time.
 # make gpu-deps (--download): run first, on a Debian or Ubuntu machine that has a network.
+# cuda/check.sh <check>...: builds, and runs only those checks.
 #
 # REHEARSE=1  go through without a GPU: run the CPU's variants, and list what is skipped
 # PYTHON      the interpreter, with torch, pytest, transformers and its headers (python3)
@@ -26,6 +27,13 @@ if [[ ${1:-} == --download ]]; then
 fi
 
 fail() { echo "halfwatch: $*" >&2 && exit 1; }
+
+all=(cpp cpp-dead-context memcheck racecheck python-cases python-models python-compiled python-package benchmarks)
+chosen=" ${*:-${all[*]}} "
+for check in $chosen; do
+  [[ " ${all[*]} " == *" $check "* ]] || fail "there is no check $check; choose from: ${all[*]}"
+done
+is_chosen() { [[ $chosen == *" $1 "* ]]; }
 
 gpu_tests='*/gpu:Gpu.*'
 devices=(--device cuda)
@@ -86,14 +94,16 @@ prepare() {
 
 # gtest <check> <filter> [<launcher>...]
 gtest() {
+  is_chosen "$1" || return 0
   start "$1" 500 "${@:3}" "$build/bin/halfwatch_tests" --gtest_filter="$2" --gtest_output="xml:$results/$1.xml"
 }
 
 # pytest <check> <file> [<option>...]
 pytest() {
+  is_chosen "$1" || return 0
   start "$1" 500 env PYTHONPATH="$build/site" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest -v \
     --tb=short -p no:cacheprovider --basetemp="$build/tmp/$1" --junitxml="$results/$1.xml" \
-    "${devices[@]}" "tests/python/$2" "${@:3}"
+    "${devices[@]}" "tests/$2" "${@:3}"
 }
 
 checks=()
@@ -124,13 +134,16 @@ if [[ $architecture == native ]]; then
     env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck "${ours[@]}"
   gtest racecheck "$scans" compute-sanitizer --tool racecheck "${ours[@]}"
 else
-  checks+=(memcheck racecheck)
+  for check in memcheck racecheck; do ! is_chosen $check || checks+=("$check"); done
 fi
-pytest python-cases test_cases.py -k every_device
-pytest python-models test_gpu.py -k 'not probed_package'
-pytest python-package test_gpu.py -k probed_package
+pytest python-cases cases/test_cases.py -k every_device
+pytest python-models devices/test_gpu.py -k 'not probed_package and not torch_compile'
+pytest python-compiled devices/test_gpu.py -k torch_compile
+pytest python-package devices/test_gpu.py -k probed_package
 wait
 unset OMP_WAIT_POLICY
 
-start benchmarks 570 "$build/bin/halfwatch_gpu_bench" --benchmark_out="$results/benchmarks.json"
+if is_chosen benchmarks; then
+  start benchmarks 570 "$build/bin/halfwatch_gpu_bench" --benchmark_out="$results/benchmarks.json"
+fi
 finish

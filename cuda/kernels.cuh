@@ -1,6 +1,7 @@
 #pragma once
 
-// The scan kernels. The tests also compile this file for the host, under tests/cuda/emulator.h.
+// The scan kernels. The tests also compile this file for the host, under
+// tests/devices/cuda/emulator.h.
 
 #include <cstdint>
 #include <type_traits>

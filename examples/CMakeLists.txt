@@ -5,7 +5,7 @@ target_include_directories(example_encoder PUBLIC ../include)
 target_link_libraries(example_encoder PUBLIC halfwatch::torch_cpu)
 target_compile_options(example_encoder PRIVATE -g1)
 
-foreach(example demo repair server t5)
+foreach(example demo repair server)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE halfwatch::halfwatch example_encoder)
   target_compile_options(${example} PRIVATE -g1)

@@ -1,15 +1,14 @@
-add_library(suite OBJECT
-  cpp/attention_test.cpp cpp/capture_test.cpp cpp/dense_test.cpp cpp/gate_test.cpp cpp/hook_test.cpp
-  cpp/late_test.cpp cpp/matchers_test.cpp
-  cpp/naming_test.cpp cpp/options_test.cpp cpp/probe_test.cpp cpp/remedy_test.cpp cpp/report_test.cpp
-  cpp/rules_test.cpp cpp/scan_test.cpp cpp/script_test.cpp cpp/threads_test.cpp cpp/thrown_test.cpp cpp/verdict_test.cpp)
+file(GLOB suite_sources CONFIGURE_DEPENDS cpp/*/*_test.cpp)
+list(FILTER suite_sources EXCLUDE REGEX "/lines_test")
+add_library(suite OBJECT ${suite_sources})
+target_include_directories(suite PUBLIC .)
 target_link_libraries(suite PUBLIC halfwatch_internal example_encoder GTest::gmock_main)
 target_compile_options(suite PUBLIC -O0)
-target_compile_definitions(suite PUBLIC HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+target_compile_definitions(suite PUBLIC HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/support/fixtures")
 target_precompile_headers(suite PRIVATE <ATen/ATen.h> <gmock/gmock.h> <filesystem> <thread>)
-halfwatch_unite(suite)
+halfwatch_unite(suite WHOLE)
 
-set(gpu_tests cuda/kernel_ops_test.cpp cuda/streams_test.cpp)
+set(gpu_tests devices/cuda/kernel_ops_test.cpp devices/cuda/streams_test.cpp)
 add_executable(halfwatch_tests)
 target_link_libraries(halfwatch_tests PRIVATE suite halfwatch_objects halfwatch::torch halfwatch_backend)
 if(HALFWATCH_WITH_CUDA)
@@ -21,12 +20,12 @@ add_custom_target(cpp_tests DEPENDS halfwatch_tests emulated_gpu_tests other_dev
   demo repair server)
 
 # Programs as users build them.
-add_library(test_plugin MODULE programs/plugin.cpp)
-add_library(test_pool SHARED programs/pool.cpp)
-add_executable(test_host programs/host.cpp)
-add_executable(package_host programs/package_host.cpp)
+add_library(test_plugin MODULE support/programs/plugin.cpp)
+add_library(test_pool SHARED support/programs/pool.cpp)
+add_executable(test_host support/programs/host.cpp)
+add_executable(package_host support/programs/package_host.cpp)
 target_link_libraries(package_host PRIVATE halfwatch::torch Threads::Threads)
-add_executable(lines_tests programs/lines_test.cpp)
+add_executable(lines_tests cpp/naming/lines_test.cpp)
 target_link_libraries(test_plugin PRIVATE halfwatch::torch)
 target_link_libraries(test_host PRIVATE halfwatch::torch test_pool ${CMAKE_DL_LIBS})
 target_link_libraries(lines_tests PRIVATE halfwatch::halfwatch GTest::gmock_main ${CMAKE_DL_LIBS})
@@ -43,15 +42,15 @@ endforeach()
 add_test(NAME lines COMMAND lines_tests --gtest_brief=1)
 
 if(TARGET halfwatch_commands)
-  target_sources(halfwatch_tests PRIVATE fuzz/parsers.cpp fuzz/properties_test.cpp)
+  target_sources(halfwatch_tests PRIVATE properties/fuzz/parsers.cpp properties/fuzz/properties_test.cpp)
   target_link_libraries(halfwatch_tests PRIVATE halfwatch_commands)
 endif()
 halfwatch_unite(halfwatch_tests)
 target_precompile_headers(halfwatch_tests REUSE_FROM suite)
 target_compile_options(halfwatch_tests PRIVATE -fPIC)  # as that header was compiled
 if(HALFWATCH_SANITIZE MATCHES fuzzer)
-  add_executable(halfwatch_fuzzer fuzz/main.cpp fuzz/parsers.cpp)
-  target_compile_definitions(halfwatch_fuzzer PRIVATE HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+  add_executable(halfwatch_fuzzer properties/fuzz/main.cpp properties/fuzz/parsers.cpp)
+  target_compile_definitions(halfwatch_fuzzer PRIVATE HALFWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/support/fixtures")
   target_link_libraries(halfwatch_fuzzer PRIVATE
     halfwatch_objects halfwatch_commands halfwatch_backend -fsanitize=fuzzer)
 endif()
@@ -65,14 +64,14 @@ file(READ ../cuda/kernels.cuh kernels)
 string(REPLACE "if (tail + me < count)" "if (tail + me <= count)" planted "${kernels}")
 file(CONFIGURE OUTPUT planted/kernels.cuh CONTENT "${planted}" @ONLY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../cuda/kernels.cuh)
-add_library(emulator OBJECT cuda/emulator.cpp)
+add_library(emulator OBJECT devices/cuda/emulator.cpp)
 target_include_directories(emulator PUBLIC . ../src ../include)
 # Sanitizers do not follow its stack switches.
 target_compile_options(emulator PUBLIC -O1 -fno-strict-aliasing -Wno-unknown-pragmas -fno-sanitize=all)
 add_library(emulated_views OBJECT ../src/core/format.cpp ../src/scan/view.cpp)
 target_link_libraries(emulated_views PRIVATE emulator)
 foreach(variant kernels planted_bug)
-  add_executable(emulated_${variant} cuda/kernels_test.cpp)
+  add_executable(emulated_${variant} devices/cuda/kernels_test.cpp)
   target_link_libraries(emulated_${variant} PRIVATE emulator emulated_views GTest::gmock_main)
 endforeach()
 target_include_directories(emulated_kernels PRIVATE ../cuda)
@@ -85,14 +84,14 @@ if(NOT HALFWATCH_SANITIZE)
 endif()
 
 # The suite once more, with the CUDA back end's host code on two emulated GPUs.
-add_library(emulated_launch OBJECT emulated_gpu/launch.cpp)
-target_include_directories(emulated_launch PUBLIC emulated_gpu/include ../cuda)
+add_library(emulated_launch OBJECT devices/emulated_gpu/launch.cpp)
+target_include_directories(emulated_launch PUBLIC devices/emulated_gpu/include ../cuda)
 target_link_libraries(emulated_launch PRIVATE emulator)
 add_library(emulated_gpu OBJECT
-  emulated_gpu/memory.cpp emulated_gpu/runtime.cpp
-  emulated_gpu/torch_device.cpp emulated_gpu/torch_differences.cpp emulated_gpu/torch_kernels.cpp
-  emulated_gpu/collectives_test.cpp emulated_gpu/costs_test.cpp emulated_gpu/failures_test.cpp
-  emulated_gpu/machine_test.cpp ${gpu_tests})
+  devices/emulated_gpu/memory.cpp devices/emulated_gpu/runtime.cpp
+  devices/emulated_gpu/torch_device.cpp devices/emulated_gpu/torch_differences.cpp devices/emulated_gpu/torch_kernels.cpp
+  devices/emulated_gpu/collectives_test.cpp devices/emulated_gpu/costs_test.cpp devices/emulated_gpu/failures_test.cpp
+  devices/emulated_gpu/machine_test.cpp ${gpu_tests})
 target_link_libraries(emulated_gpu PUBLIC suite emulated_launch)
 target_precompile_headers(emulated_gpu REUSE_FROM suite)
 halfwatch_unite(emulated_gpu WHOLE)
@@ -110,7 +109,7 @@ add_emulated_gpu_tests(emulated_gpu)
 
 # A back end that is not CUDA's, with no change to the library.
 add_executable(other_device_tests
-  other_device/backend.cpp other_device/device_test.cpp other_device/torch_device.cpp)
+  devices/other_device/backend.cpp devices/other_device/device_test.cpp devices/other_device/torch_device.cpp)
 target_link_libraries(other_device_tests PRIVATE suite halfwatch_objects)
 target_precompile_headers(other_device_tests REUSE_FROM suite)
 target_compile_options(other_device_tests PRIVATE -fPIC)

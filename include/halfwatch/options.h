@@ -65,7 +65,7 @@ struct Options {
 
   /// A name for the run, which the report and its findings carry.
   std::string label{};
-  /// This process's rank. The default is the RANK environment variable, else the rank in the first
+  /// This process's rank. The default is that from torchrun, mpirun or srun, else the rank in the first
   /// collective.
   std::optional<int> rank{};
 

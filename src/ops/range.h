@@ -1,7 +1,7 @@
 #pragma once
 
 // What values can be, and how far they can be from their true values: the arithmetic that every
-// OpModel is written in. Each result is a claim, which tests/python/test_op_models.py tries to
+// OpModel is written in. Each result is a claim, which tests/properties/test_op_models.py tries to
 // refute.
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 #pragma once
 
 // What the library needs of the one kind of device that it scans besides the CPU. cuda/ implements
-// it, and tests/other_device does so for a device that is not CUDA.
+// it, and tests/devices/other_device does so for a device that is not CUDA.
 
 #include <c10/core/Device.h>
 #include <c10/core/DispatchKeySet.h>

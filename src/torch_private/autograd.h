@@ -9,7 +9,7 @@ namespace halfwatch::detail {
 
 bool in_backward();
 
-/// Whether the forward of an autograd Function is running, which may save any tensor.
+/// Whether the forward of a Python autograd Function is running, which may save any tensor.
 bool in_autograd_function();
 
 /// Autograd numbers the nodes that each thread makes.

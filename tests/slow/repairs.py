@@ -1,0 +1,245 @@
+"""Repairs pretrained T5 encoders from two sentences, and scores what is written on twenty others.
+
+    python repairs.py <folder> <the program from examples/shipped.cpp> [<a python with ModelOpt>]
+
+Prints the tables of docs/repair.md, and fails if a result is more than 0.5% from fp32.
+"""
+
+import json
+import logging
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy
+import onnx
+import onnx.reference
+import torch
+import transformers
+from onnxruntime.transformers import float16
+from onnxruntime.transformers.onnx_model import OnnxModel
+
+import halfwatch
+
+SAMPLES = [
+    "translate English to German: The house is wonderful, and the garden is in full bloom.",
+    "Who painted the ceiling of the chapel?",
+]
+OTHERS = [
+    "Yes",
+    "Thank you!",
+    "What is 17 times 23?",
+    "cola sentence: he go to store yesterday",
+    "translate English to French: We missed the last train and had to walk home in the rain.",
+    "translate English to Romanian: Where can I buy a ticket?",
+    "summarize: The quick brown fox jumps over the lazy dog, then runs 42 miles to New York.",
+    "Is this review positive or negative? The soup was cold and the waiter forgot us.",
+    "Answer the question. Why does ice float on water?",
+    "stsb sentence1: A man is slicing onions. sentence2: A woman plays the flute.",
+    "Write a short poem about a lighthouse keeper who is afraid of the dark.",
+    "def area(radius): return 3.14159 * radius ** 2",
+    "Der Zug nach Hamburg hat heute zwanzig Minuten Verspätung.",
+    "Où se trouve la bibliothèque la plus proche ?",
+    "ERROR 503: SERVICE UNAVAILABLE. RETRY AFTER 120 SECONDS.",
+    "1, 1, 2, 3, 5, 8, 13, 21, 34, 55, 89, 144",
+    "no no no no no no no no no no no no",
+    "... --- ... ??? !!!",
+    "Premise: every swan in the park is white. Hypothesis: some swan in the park is black.",
+    "summarize: "
+    + "The council met on Tuesday to discuss the new bridge, whose cost has doubled. " * 8,
+]
+TARGET = 0.005
+AUTOCAST = """
+import sys, time, onnx
+from modelopt.onnx.autocast import convert_to_mixed_precision
+import torchscript
+start = time.perf_counter()
+model = convert_to_mixed_precision(sys.argv[1], calibration_data=sys.argv[2], providers=["cpu"])
+seconds = time.perf_counter() - start
+onnx.save(model, sys.argv[3])
+print(seconds)
+"""
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.encoder = transformers.T5EncoderModel.from_pretrained(name).encoder
+        self.eval().requires_grad_(False)
+
+    def forward(self, ids):
+        return self.encoder(input_ids=ids).last_hidden_state
+
+
+class Case:
+    def __init__(self, name, folder):
+        self.name = name.partition("/")[2]
+        self.folder = folder / self.name
+        self.folder.mkdir(parents=True, exist_ok=True)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.samples, self.others = (
+            [tokenizer(text, return_tensors="pt").input_ids for text in texts]
+            for texts in (SAMPLES, OTHERS)
+        )
+        self.files = [self.folder / f"ids{i}.pt" for i in range(len(self.samples))]
+        for ids, file in zip(self.samples, self.files, strict=True):
+            torch.save(ids, file)
+        self.model = Encoder(name)
+        self.truths = [self.model(ids) for ids in self.others]
+        tokens = torch.export.Dim("tokens", max=2048)
+        self.program = torch.export.export(
+            self.model, (self.samples[0],), dynamic_shapes=({1: tokens},)
+        )
+        torch.export.save(self.program, self.folder / "model.pt2")
+
+    def error(self, outputs):
+        """Of the sentence that is furthest off."""
+        errors = [
+            torch.dist(torch.as_tensor(output).float(), truth) / truth.norm()
+            for output, truth in zip(outputs, self.truths, strict=True)
+        ]
+        return torch.stack(errors).max().item()
+
+    def repair(self, model, output):
+        plan = self.folder / "plan.json"
+        command = ["halfwatch", "repair", self.folder / model, "-o", self.folder / output]
+        start = time.perf_counter()
+        run([*command, "--json", plan, *self.files])
+        return json.loads(plan.read_text()), time.perf_counter() - start
+
+
+def run(command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != 0:
+        sys.exit(done.stdout + done.stderr)
+    return done.stdout
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def percent(share):
+    return f"{100 * share:.3g}%" if numpy.isfinite(share) else "NaN"
+
+
+def under_reference(case, model):
+    evaluator = onnx.reference.ReferenceEvaluator(model)
+    with numpy.errstate(all="ignore"):
+        return case.error([evaluator.run(None, {"ids": ids.numpy()})[0] for ids in case.others])
+
+
+def kept_in_fp32(model):
+    """The nodes other than casts whose result is fp32, and the share of the weights in fp16."""
+    wide, narrow = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+    model.graph.ClearField("value_info")  # the converter leaves it wrong for wide weights
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.output)}
+    nodes = [node for node in graph.node if node.op_type not in ("Cast", "Constant")]
+    sizes = {wide: 0, narrow: 0}
+    for weight in graph.initializer:
+        if weight.data_type in sizes:
+            sizes[weight.data_type] += numpy.prod(weight.dims)
+    count = sum(types.get(node.output[0]) == wide for node in nodes)
+    return count, sizes[narrow] / sum(sizes.values())
+
+
+def formats(case, shipped):
+    """Returns the error and the share of narrow weights of each."""
+    results = []
+
+    def add(what, plan, error):
+        results.append((error, plan["narrow_weights"]))
+        row(what, percent(error), percent(plan["narrow_weights"]), percent(plan["narrow_matmuls"]))
+
+    row(case.name, "Error", "Weights in fp16", "Matmul work in fp16")
+    traced = torchscript.trace(case.model, case.samples[0], check_trace=False)
+    torchscript.save(traced, case.folder / "model.pt")
+    plan, _ = case.repair("model.pt", "fixed.pt")
+    torch.save(case.others, case.folder / "inputs.pt")
+    run([shipped, *(case.folder / name for name in ("fixed.pt", "inputs.pt", "outputs.pt"))])
+    add(
+        "TorchScript, from C++",
+        plan,
+        case.error(torch.load(case.folder / "outputs.pt", weights_only=False)),
+    )
+
+    plan, _ = case.repair("model.pt2", "fixed.pt2")
+    package = torch._inductor.aoti_compile_and_package(
+        torch.export.load(case.folder / "fixed.pt2"), package_path=str(case.folder / "package.pt2")
+    )
+    compiled = torch._inductor.aoti_load_package(package)
+    add("AOTInductor package", plan, case.error([compiled(ids) for ids in case.others]))
+    return results
+
+
+def conversions(case, modelopt):
+    """Returns the error and the share of narrow weights of each, by its name."""
+    results = {}
+
+    def add(what, model, seconds=None):
+        count, share = kept_in_fp32(model)
+        results[what] = under_reference(case, model), share
+        took = f"{seconds:.1f} s" if seconds else ""
+        row(case.name, what, percent(results[what][0]), count, percent(share), took)
+
+    def converted(**options):
+        model = OnnxModel(onnx.load(path))
+        model.convert_float_to_float16(use_symbolic_shape_infer=False, **options)
+        model.topological_sort()
+        return model.model
+
+    path = case.folder / "model.onnx"
+    torch.onnx.export(case.program, dynamo=True, verbose=False).save(path)
+    start = time.perf_counter()
+    halfwatch.repair(case.program, [(ids,) for ids in case.samples])
+    seconds = time.perf_counter() - start
+    _, with_export = case.repair("model.pt2", "fixed.onnx")
+    add("repair", onnx.load(case.folder / "fixed.onnx"), seconds)
+
+    start = time.perf_counter()
+    report = halfwatch.forecast(
+        lambda: [case.model(ids) for ids in case.samples], model=case.model, narrow_casts=True
+    )
+    names = halfwatch.node_block_list(report, path)
+    seconds = time.perf_counter() - start
+    add("block list", converted(node_block_list=names), seconds)
+    add("no list", converted())
+    bare = OnnxModel(float16.convert_float_to_float16(onnx.load(path), node_block_list=names))
+    bare.topological_sort()
+    add("block list, bare function", bare.model)
+
+    if modelopt:
+        calibration = case.folder / "calibration"
+        calibration.mkdir(exist_ok=True)
+        for i, ids in enumerate(case.samples):
+            numpy.savez(calibration / f"{i}.npz", ids=ids.numpy())
+        output = case.folder / "autocast.onnx"
+        seconds = run([modelopt, "-c", AUTOCAST, path, calibration, output]).split()[-1]
+        add("ModelOpt AutoCast", onnx.load(output), float(seconds))
+    else:
+        print("SKIPPED: ModelOpt AutoCast; give MODELOPT=<a python that has it>")
+    print(f"({case.name}: the command took {with_export:.0f} s for ONNX, export included)")
+    return results
+
+
+def main(folder, shipped, modelopt=None):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    flan = Case("google/flan-t5-small", Path(folder))
+    repaired = formats(flan, shipped)
+    row("Model", "Way", "Error", "Nodes in fp32", "Weights in fp16", "Time to find")
+    for case in (flan, Case("google-t5/t5-small", Path(folder))):
+        results = conversions(case, modelopt)
+        repaired += [results["repair"], results["block list"]]
+        assert not results["no list"][0] < 0.25, "the plain conversion is not broken"
+    assert all(error <= TARGET and share >= 0.8 for error, share in repaired), repaired
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
+    main(*sys.argv[1:])
