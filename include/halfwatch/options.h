@@ -65,8 +65,8 @@ struct Options {
 
   /// A name for the run, which the report and its findings carry.
   std::string label{};
-  /// This process's rank. The default is that from torchrun, mpirun or srun, else the rank in the first
-  /// collective.
+  /// This process's rank. The default is that from torchrun, mpirun or srun, else the rank in the
+  /// first collective.
   std::optional<int> rank{};
 
   /// An op with less headroom than this is a finding.

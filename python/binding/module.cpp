@@ -140,6 +140,7 @@ void bind_watching(py::module_& module) {
     auto frame = detail::hand_over();
     return frame ? std::optional(Handed{std::move(frame)}) : std::nullopt;
   });
+  module.def("ops_on_this_thread", detail::ops_on_this_thread);
   module.def("declare_warning", detail::declare_warning);
   module.def("override_lines", override_lines);
   module.def("become_host", become_host);

@@ -44,7 +44,7 @@ def assert_no_overflow(
     **options: Unpack[Options],
 ) -> contextlib.AbstractContextManager[Watch]: ...
 @overload
-def assert_no_overflow(
+def assert_no_overflow(  # type: ignore[overload-overlap]
     fn: Callable[[], T], model: object = None, **options: Unpack[Options]
 ) -> T: ...
 @overload

@@ -42,7 +42,7 @@ class Contents {
   [[nodiscard]] std::set<std::string> models() {
     std::set<std::string> names;
     for (const std::string& record : zip_ ? zip_->getAllRecords() : std::vector<std::string>()) {
-      if (record.starts_with(kModels))
+      if (record.starts_with(kModels) && record.size() > kModels.size())
         names.insert(
             record.substr(kModels.size(), record.find('/', kModels.size()) - kModels.size()));
     }

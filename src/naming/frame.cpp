@@ -4,6 +4,12 @@
 
 namespace halfwatch::detail {
 
+namespace {
+
+constinit thread_local uint64_t ops_held = 0;
+
+}  // namespace
+
 std::shared_ptr<Frame> top_frame() {
   const auto* const top = carried();
   return top != nullptr ? std::static_pointer_cast<Frame>(*top) : nullptr;
@@ -19,7 +25,10 @@ const Frame* current_frame() {
   return own ? own.get() : top->for_other_tasks.get();
 }
 
+uint64_t ops_on_this_thread() { return ops_held; }
+
 std::shared_ptr<const Frame> hold_current_frame() {
+  ++ops_held;
   std::shared_ptr<const Frame> top = top_frame();
   if (!top || !top->for_other_tasks) return top;
   const std::shared_ptr<const Frame> own = own_task_frame();

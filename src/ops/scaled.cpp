@@ -171,7 +171,10 @@ void add_scaled_family(OpTable& table) {
             ScaledMatmul());
   table.add("_scaled_addmm", kMixes | kAddsBias, ScaledMatmul());
   // Each block's scale is rounded up, so nothing overflows. Only a GPU has the kernels.
-  table.add("_quantize_tensor _quantize_tensor_dual", kUnrepeatable | kAuxiliary);
+  table.add("_quantize_tensor _quantize_tensor_dual", kUnrepeatable | kAuxiliary,
+            Kernel(Handling::shows, [](const OpCall& call) {
+              return abrupt(within(limits(Format::e4m3fn).max), {call.at(0)});
+            }));
 }
 
 }  // namespace halfwatch::detail

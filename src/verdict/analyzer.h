@@ -46,15 +46,12 @@ class Analyzer {
     if (!taints_.empty()) retire_dead(serial);
   }
 
-  [[nodiscard]] bool has_taints() const { return !taints_.empty(); }
-  [[nodiscard]] auto tainted_storages() const { return taints_.tainted_storages(); }
+  [[nodiscard]] const TaintTable& taints() const { return taints_; }
   /// The program has returned tensors, or numbers that are Inf or NaN.
   void returned(bool tensors, bool non_finite_numbers) {
     taints_.results_known |= tensors;
     taints_.non_finite_returned |= non_finite_numbers;
   }
-  /// Whether the last op threw.
-  [[nodiscard]] bool cut_short() const { return taints_.cut_short; }
 
   /// For an op that threw, once all earlier steps are analyzed. Returns whether it found the cause.
   bool thrown(Step& step, std::string_view message);

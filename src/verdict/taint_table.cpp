@@ -47,10 +47,17 @@ bool is_small(const ShadowTaint& taint) {
 
 }  // namespace
 
-bool may_be_wrong(const Storage& storage) {
+bool TaintTable::may_be_wrong(const Storage& storage) const {
   const ShadowTaint* const taint = storage.shadow_taint.get();
-  return storage.stats_taint || (taint != nullptr && (taint->harm > Harm::none ||
-                                                      (!taint->complete && !is_small(*taint))));
+  if (storage.stats_taint || taint == nullptr) return storage.stats_taint != nullptr;
+  if (taint->harm == Harm::none) return !taint->complete && !is_small(*taint);
+  const bool only_flushed = std::ranges::all_of(taint->sources_in(nullptr), [](const Source& one) {
+    return one.harm == Harm::none || (one.provenance->kind() == Kind::underflow && !one.non_finite);
+  });
+  // The order of a ranking's flushed tail, and the small rows of a cache beside what is returned,
+  // matter only where an op reads them.
+  const bool indices = taint->stats.numel == 0;
+  return !(only_flushed && (indices || (results_known && is_small(*taint))));
 }
 
 Fault in_result(const Provenance& provenance, const Stats& stats) {

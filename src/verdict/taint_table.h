@@ -25,6 +25,8 @@ class TaintTable {
 
   /// Those that are alive.
   [[nodiscard]] std::vector<const Storage*> tainted_storages() const;
+  /// Whether all of it, if the program holds it, could be at fault.
+  [[nodiscard]] bool may_be_wrong(const Storage& storage) const;
 
   bool results_known = false;
   bool non_finite_returned = false;  // as plain numbers, which were read from some tensor's memory
@@ -46,9 +48,6 @@ class TaintTable {
   size_t sweep_deferred_at_ = 0;
   size_t retire_at_ = 0;
 };
-
-/// Whether all of it, taken as a result, could be at fault.
-bool may_be_wrong(const Storage& storage);
 
 Fault in_result(const Provenance& provenance, const Stats& stats);
 

@@ -75,6 +75,9 @@ void note_tensors(Pipeline& watch, const Call& call) {
     note(*storage, tensor);
     if (const at::Tensor base = base_of(tensor); base.defined()) note(*storage, base);
     storage->in_graph |= in_function;
+    storage->worked_on_in_place = storage->made_at < 0 && call.op.is(kPointwise) &&
+                                  call.op.parameters[0].written && call.op.parameters[0].read &&
+                                  covers_storage(tensor);
     storage->compiled = call.frame.compiled != nullptr;
   });
   for_each_input(call.op, call.args, [&](const at::Tensor& tensor, size_t) {
@@ -101,10 +104,11 @@ void forget_tensor(Pipeline& watch, const at::Tensor& tensor) {
 }
 
 std::vector<at::Tensor> outliving_suspects(Pipeline& watch) {
+  const TaintTable& taints = watch.analyzer.taints();
   std::vector<at::Tensor> found;
-  for (const Storage* storage : watch.analyzer.tainted_storages()) {
-    if (storage->seen_as_result > storage->last_write) continue;
-    const bool doubtful = may_be_wrong(*storage);
+  for (const Storage* storage : taints.tainted_storages()) {
+    if (storage->seen_as_result > storage->last_write || storage->worked_on_in_place) continue;
+    const bool doubtful = taints.may_be_wrong(*storage);
     // What is lost in a whole tensor may be all that a part of it holds.
     for (at::Tensor& tensor : held_by_the_program(*storage)) {
       if (doubtful || !covers_storage(tensor)) found.push_back(std::move(tensor));

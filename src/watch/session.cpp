@@ -110,7 +110,7 @@ bool Session::guarded(std::string_view op, const Fn& fn) {
     builder.unobserved(op, first_line(error.what()));
   }
   if (builder.has_news()) has_news = true;
-  follows_tensors.store(analyzer.has_taints() || !backlog.empty(), std::memory_order_relaxed);
+  follows_tensors.store(!analyzer.taints().empty() || !backlog.empty(), std::memory_order_relaxed);
   return done;
 }
 
@@ -170,7 +170,7 @@ void Session::returned(const Call& call) {
 }
 
 void Session::note(const Call& call) {
-  if (analyzer.has_taints() || !backlog.empty()) note_tensors(*this, call);
+  if (!analyzer.taints().empty() || !backlog.empty()) note_tensors(*this, call);
 }
 
 void Session::viewed(const at::Tensor& operand, const at::Tensor& view) {
@@ -469,7 +469,7 @@ void Session::check_what_is_left() {
   });
   guarded("late scans", [&] { analyze_all(); });
   guarded(result_op().name, [&] {
-    if (stopped || scans_lost || analyzer.cut_short()) return;
+    if (stopped || scans_lost || analyzer.taints().cut_short) return;
     for (const at::Tensor& tensor : outliving_suspects(*this))
       check(result_op(), tensor, {}, /*counted=*/false);
     analyze_all();

@@ -191,8 +191,14 @@ def grad_scaler_backs_off(s):
     return run
 
 
+def multinomial_flushes_its_draws():
+    """Newer versions of torch draw in fp32, and then the case below is healthy."""
+    weights = torch.zeros(150000).half().index_fill(0, torch.tensor(0), 1)
+    return torch.multinomial(weights, 1, generator=torch.Generator().manual_seed(20)).item() != 0
+
+
 # pytorch/pytorch/issues/192812, pytorch/pytorch/pull/195077
-@case("underflow", {"multinomial", "exponential_"})
+@case(*(("underflow", {"multinomial", "exponential_"}) if multinomial_flushes_its_draws() else ()))
 def multinomial_draws_an_impossible_token(s):
     """One exponential draw inside multinomial is flushed, 0 / 0 wins its argmax, and a token of
     probability zero is sampled."""

@@ -39,18 +39,16 @@ def test_float64_bears_out_the_neighbours_label(case):
 
 
 WATCHED = [case for case in ALL + FIELD if case.kind != "precision_loss"]
-# Its result is a slice, which only run() is shown.
-GUARDED = [case for case in WATCHED if case.name != "bucket_divided_before_the_sum"]
 
 
 def watched(case, **options):
-    run = case.build()
+    run, kept = case.build(), []
     with halfwatch.watch(**options) as watch, contextlib.suppress(RuntimeError):
-        run()
+        kept.append(run())
     return watch.report
 
 
-@over(GUARDED)
+@over(WATCHED)
 def test_watch_gives_the_right_verdict(case, mode):
     assert_verdict(watched(case), case)
 
@@ -100,7 +98,7 @@ def test_the_verdict_holds_on_every_device(case, device):
             assert torch.equal(output, case.build()())
 
 
-@over([case for case in GUARDED if case.kind is not None])
+@over([case for case in WATCHED if case.kind is not None])
 def test_with_no_budget_a_fault_is_found_or_unsettled(case):
     report = watched(case, replay_bytes=0)
     assert report.first or "unsettled" in report.unobserved[0].reason, report

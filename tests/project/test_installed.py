@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import consumer_build
 import halfwatch
-import torchscript
 from commands import PROGRAMS
 from consumer_build import shell, snippets
 from models import Stack, big
@@ -74,6 +74,8 @@ def test_only_what_the_headers_declare_is_exported():
     assert len(table.splitlines()) > 50
     # Packages, and the library that `halfwatch exec` preloads, look these up by name.
     for symbol in set(table.splitlines()) - {"halfwatch_probe", "halfwatch_watch_process"}:
+        if symbol.startswith("std::thread::_M_start_thread("):  # by which a watch follows threads
+            continue
         name = re.match(r"(?:[a-z ]+ for )?halfwatch::([\w:~]+)", symbol)
         assert name, symbol
         assert all(part in headers for part in name[1].split("::")), symbol

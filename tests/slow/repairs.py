@@ -22,6 +22,7 @@ from onnxruntime.transformers import float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 import halfwatch
+import torchscript
 
 SAMPLES = [
     "translate English to German: The house is wonderful, and the garden is in full bloom.",

@@ -75,6 +75,8 @@ HALFWATCH_API bool is_new_here(const Frame& handed);
 /// Joins them, on the thread that does the work.
 HALFWATCH_API std::shared_ptr<Frame> take_over(const Frame& handed);
 
+/// It grows with each op that reaches the hook.
+HALFWATCH_API uint64_t ops_on_this_thread();
 /// Whether this thread's ops now reach that watch.
 HALFWATCH_API bool hears_this_thread(const Watch& watch);
 /// Whether an op under that watch has written the tensor's memory.

@@ -30,7 +30,7 @@ class Parser(argparse.ArgumentParser):
 def make_parser(rest: str = argparse.REMAINDER, prog: str = "python -m halfwatch") -> Parser:
     parser = Parser(
         prog=prog,
-        description="Watches a script, a module or an exported program, and prints the report to stderr. "
+        description="Watches a script, a module or an exported program, and reports on stderr. "
         "A model file is code: run only those you trust.",
         epilog="Exit status: 0 ok, 1 a finding or a regression, 2 misuse or a failed program, "
         "3 unobserved.",

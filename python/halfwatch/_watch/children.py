@@ -6,6 +6,7 @@ This is the parent's side; process.py has the child's. src/exec/protocol.h names
 import concurrent.futures.process
 import contextlib
 import multiprocessing.pool
+import multiprocessing.popen_fork
 import multiprocessing.process
 import os
 import pickle
@@ -163,8 +164,8 @@ def _after_its_report(original: Wrapped) -> Wrapped:
 
     def stop(process: Any) -> None:
         for children in tuple(of_running_watches):
-            with contextlib.suppress(OSError, ValueError):
-                if children._folders and process.pid:
+            with contextlib.suppress(OSError):
+                if children._folders:
                     _await_reports(children._folders[0], process.pid)
         original(process)
 
@@ -204,8 +205,8 @@ def _followed_executor(original: Wrapped) -> Wrapped:
 def _install(patch: Patch) -> None:
     patch.wrap(subprocess.Popen, "__init__", _followed_popen)
     patch.wrap(multiprocessing.process.BaseProcess, "start", _followed_process)
-    for name in ("terminate", "kill"):
-        patch.wrap(multiprocessing.process.BaseProcess, name, _after_its_report)
+    for name in ("terminate", "kill"):  # of every start method
+        patch.wrap(multiprocessing.popen_fork.Popen, name, _after_its_report)
     for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
         patch.wrap(multiprocessing.pool.Pool, name, _followed_pool)
     patch.wrap(concurrent.futures.process.ProcessPoolExecutor, "submit", _followed_executor)

@@ -4,6 +4,7 @@ import concurrent.futures.thread
 import contextlib
 import functools
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +37,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.inherited = contextlib.ExitStack()  # from the thread that started it
         self.queued: list[tuple[_C.Handed, contextlib.ExitStack]] = []  # from those that feed it
+        self.ops = 0  # when it last took an item
 
 
 class Process:
@@ -113,31 +115,26 @@ def _leave_queues(everything: bool) -> None:
 
 def _followed_take(original: Wrapped) -> Wrapped:
     def take(self: Any) -> Any:
-        item = original(self)
+        item, thread = original(self), _this_thread
+        if thread.queued:
+            # A worker that has run ops, and would wait for ever, is done with its earlier items.
+            # Any other may be filling a batch.
+            get = sys._getframe(1).f_locals
+            waits = get.get("block", False) and get.get("timeout") is None
+            _leave_queues(everything=waits and thread.ops != _C.ops_on_this_thread())
         handover = _in_queues.pop((id(self), id(item)), None)
         if handover and handover.watches and handover.watches.is_new_here():
-            _leave_queues(everything=False)
-            _this_thread.queued.append((handover.watches, handover.take()))
+            thread.queued.append((handover.watches, handover.take()))
+        thread.ops = _C.ops_on_this_thread()
         return item
 
     return take
-
-
-def _leaving_get(original: Wrapped) -> Wrapped:
-    """A worker that is ready to wait for ever has done its work. One that polls fills a batch."""
-
-    def get(self: Any, block: bool = True, timeout: float | None = None) -> Any:
-        _leave_queues(everything=block and timeout is None)
-        return original(self, block, timeout)
-
-    return get
 
 
 def _install(patch: Patch) -> None:
     patch.undo.append(_in_queues.clear)
     patch.wrap(threading.Thread, "start", _followed_start)
     patch.wrap(concurrent.futures.thread.ThreadPoolExecutor, "submit", _followed_submit)
-    patch.wrap(queue.Queue, "get", _leaving_get)
     # These two run under the queue's lock, also in a get() that began before the watch.
     for kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue):
         patch.wrap(kind, "_put", _followed_put)

@@ -135,7 +135,9 @@ TEST(Coverage, UnreadableOutputsAreCounted) {
   const auto mixed = [&] { return quantized(), quantized(), x + x; };
   const Report report = run(mixed).report;
   EXPECT_THAT(report, Not(IsOk()));
-  EXPECT_THAT(report.unobserved(), ElementsAre(AllOf(Field(&Unobserved::reason, HasSubstr("quantized")), Field(&Unobserved::count, 2))));
+  EXPECT_THAT(report.unobserved(),
+              ElementsAre(AllOf(Field(&Unobserved::reason, HasSubstr("quantized")),
+                                Field(&Unobserved::count, 2))));
   EXPECT_THAT(run(mixed, {.allow_unobserved = true}).report, IsOk());
 }
 

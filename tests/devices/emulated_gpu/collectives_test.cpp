@@ -80,7 +80,8 @@ TEST_F(EmulatedCollectives, OneThatIsStuckIsNeitherReadNorWaitedFor) {
   const Roadblock roadblock(backend->stream);
   Watch watch;
   const auto work = all_reduce(x, /*async=*/true);
-  EXPECT_THAT(watch.finish().unobserved(), ElementsAre(Field(&Unobserved::reason, HasSubstr("had not finished"))));
+  EXPECT_THAT(watch.finish().unobserved(),
+              ElementsAre(Field(&Unobserved::reason, HasSubstr("had not finished"))));
   EXPECT_FALSE(work->isCompleted());
 }
 

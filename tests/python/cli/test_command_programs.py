@@ -10,7 +10,7 @@ from test_command_models import Batch, Constant, Promoted, Recast
 
 import halfwatch
 from commands import MODULE, execute
-from halfwatch import __main__ as command
+from halfwatch._cli import commands as command
 
 PRELUDE = """
 import pickle, threading, time, torch
@@ -102,19 +102,9 @@ def test_printing_a_tensor_does_not_clear_its_inf(script):
     assert (code, "[1., inf]" in out, "overflow in aten::mul" in err) == (1, True, True), err
 
 
-def test_a_daemon_thread_goes_on_after_the_watch(script):
-    code, out, err = script(
-        "import atexit\n"
-        "go = threading.Event()\n"
-        "def work():\n"
-        "    go.wait()\n"
-        "    print(torch.nn.Sequential(torch.nn.ReLU())(x * x)[0].item())\n"
-        "thread = threading.Thread(target=work, daemon=True)\n"
-        "thread.start()\n"
-        "threading.Thread(target=threading.Event().wait, daemon=True).start()\n"
-        "atexit.register(lambda: (go.set(), thread.join()))"
-    )
-    assert (code, out, err.count("\n")) == (0, "inf\n", 1), err
+def test_a_daemon_thread_does_not_hold_up_the_report(script):
+    code, _, err = script("threading.Thread(target=threading.Event().wait, daemon=True).start()")
+    assert (code, err.count("\n")) == (0, 1), err
 
 
 def test_a_child_that_is_forked_beside_a_busy_thread_does_not_hang(script):

@@ -6,17 +6,16 @@ import pty
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import halfwatch
 import torchscript
-from commands import COMMAND, MODULE, assert_refused, execute, rewrite_archive
+from commands import COMMAND, MODULE, ROOT, assert_refused, execute, rewrite_archive
 from models import Stack, big
 
-HERE = Path(__file__).parent
+SUPPORT = ROOT / "tests/support"
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +36,7 @@ def folder(tmp_path_factory):
         folder / "newer.pt",
         lambda name, data: b"99\n" if name.endswith("version") else data,
     )
-    shutil.copy(HERE / "models.py", folder)
+    shutil.copy(SUPPORT / "models.py", folder)
     return folder
 
 
@@ -124,7 +123,7 @@ def test_colour_on_a_terminal():
     reader, terminal = pty.openpty()
     environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
     subprocess.run(
-        [COMMAND, "show", ROOT / "tests/support/fixtures/v1.report.json"],
+        [COMMAND, "show", SUPPORT / "fixtures/v1.report.json"],
         stdout=terminal,
         env=environment,
     )

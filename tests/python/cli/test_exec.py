@@ -1,4 +1,4 @@
-"""`halfwatch exec`, on the programs of tests/support/programs and examples, which `make test` builds."""
+"""`halfwatch exec`, on support/programs and the examples, which `make test` builds."""
 
 import os
 import re

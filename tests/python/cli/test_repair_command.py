@@ -11,7 +11,7 @@ import torch
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 import halfwatch
-import halfwatch.__main__
+import halfwatch._cli.commands
 import repair_models as models
 import torchscript
 from commands import COMMAND, assert_refused, execute
@@ -64,7 +64,7 @@ def installed(folder, monkeypatch, capfd):
         monkeypatch.chdir(folder)
         monkeypatch.setattr(sys, "argv", ["halfwatch", "repair", *words])
         with pytest.raises(SystemExit) as end:
-            halfwatch.__main__.command()
+            halfwatch._cli.commands.command()
         return end.value.code, *capfd.readouterr()
 
     return call

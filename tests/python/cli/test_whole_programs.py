@@ -31,7 +31,8 @@ def test_a_module_runs_as_with_python_m(tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/__main__.py").write_text(
         "import sys, collapsing\n"
-        "print(__name__, __spec__.name, sys.argv[0] == __file__, sys.argv[1:], collapsing.collapse(300))"
+        "zeros = collapsing.collapse(300)\n"
+        "print(__name__, __spec__.name, sys.argv[0] == __file__, sys.argv[1:], zeros)"
     )
     code, out, err = execute(tmp_path, *MODULE, "-m", "app", "--json", "-m")
     assert (code, out) == (1, "__main__ app.__main__ True ['--json', '-m'] True\n"), err

@@ -63,7 +63,7 @@ def test_a_fault_gets_its_module_and_line(way):
     scope = "_orig_mod." * (way == "as model") + "layers.1.norm"
     assert (first.op, first.scope, first.evidence) == ("aten::mul", scope, "replay")
     assert first.source.endswith("models.py:10")
-    assert all("tests/python" in line or "pytest" in line for line in first.callers[:3])
+    assert all("/tests/" in line or "pytest" in line for line in first.callers[:3])
 
 
 def test_cached_kernels_keep_their_probes_and_their_lines():

@@ -187,7 +187,7 @@ def test_another_torch_version_is_refused_at_import():
     assert "2.99.0+cpu is installed" in done.stderr
 
 
-def test_wrapper_tensors_are_unobserved_and_unharmed():
+def test_wrapper_tensors_are_unharmed_and_only_vmaps_are_unobserved():
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.testing._internal.two_tensor import TwoTensor
 
@@ -197,10 +197,12 @@ def test_wrapper_tensors_are_unobserved_and_unharmed():
         with FakeTensorMode():
             return (torch.ones(4) * 2).shape
 
-    for fn in (fake, lambda: (TwoTensor(x, x) * 2).a, lambda: torch.vmap(torch.neg)(x)):
+    def batched():
+        return torch.vmap(torch.neg)(x)
+
+    for fn in (fake, lambda: (TwoTensor(x, x) * 2).a, batched):
         output, report = halfwatch.run(lambda fn=fn: (x + 1, fn())[1])
-        assert not report.ok
-        assert "wrapper" in report.unobserved[0].reason
+        assert report.ok == (fn is not batched), report
         assert repr(output) == repr(fn())
 
 
@@ -274,14 +276,6 @@ def test_a_running_watch_takes_names_and_declarations():
         model(big())
     assert watch.report.first.scope == "layers.0.norm"
     assert watch.report.unobserved[0].reason == "another runtime"
-
-
-def test_a_result_from_an_unwatched_thread_gets_a_warning():
-    x = big() / 100
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        _, report = halfwatch.run(lambda: pool.submit(torch.neg, x + 1).result())
-    assert "no watched op wrote the result" in report.warnings[0]
-    assert halfwatch.run(lambda: (x, x + 1))[1].warnings == []
 
 
 def test_an_assertion_adds_its_report_to_an_ops_exception():

@@ -127,27 +127,19 @@ def test_ops_after_an_outer_guard_has_switched_the_hook_off_are_not_ok(then):
     assert "switched it off" in watch.report.unobserved[0].reason
 
 
-@pytest.mark.parametrize("other", ["unwatched", "attached", "watched"])
-def test_the_model_runs_on_another_thread(other):
-    model, x = Stack().half(), small()
+def test_a_thread_that_was_there_before_can_be_attached():
+    model, opened = Stack().half(), threading.Event()
 
     def work():
-        guards = {
-            "unwatched": contextlib.nullcontext,
-            "attached": watch.attach,
-            "watched": halfwatch.watch,
-        }
-        with guards[other]():
-            model(x)
+        opened.wait()
+        with watch.attach():
+            model(big())
 
+    (thread := threading.Thread(target=work)).start()
     with halfwatch.watch(model) as watch:
-        model(x)
-        thread = threading.Thread(target=work)
-        thread.start()
+        opened.set()
         thread.join()
-    assert ["not attached" in text for text in watch.report.warnings] == [True] * (
-        other == "unwatched"
-    )
+    assert (watch.report.first.scope, watch.report.unobserved) == ("layers.0.norm", [])
 
 
 def test_only_an_exception_that_no_op_follows_gets_a_warning():

@@ -42,7 +42,7 @@ WAYS_OUT = {
     "object": Box,
     "closure": lambda scores: lambda: scores,
     "set": lambda scores: {scores},
-    "view": lambda scores: Box(scores.t().reshape(3, 2, 1)),
+    "view": lambda scores: Box(scores.t().unsqueeze(0)),
     "parameter": lambda scores: Box(torch.nn.Parameter(scores)),
     "item": lambda scores: [value.item() for value in scores.flatten()],
     "float": lambda scores: float(scores.flatten()[1]),

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 from torchao import quantization
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
@@ -61,16 +62,20 @@ def test_float8_training(gain):
         assert (watch.report.first.kind, watch.report.first.scope) == ("overflow", "2")
 
 
-def test_a_jagged_tensor_is_watched_and_a_dispatch_mode_sees_what_it_always_sees():
+def test_a_jagged_tensor_is_watched():
     rows = [torch.full((2, 8), 300).half(), torch.ones(3, 8).half()]
     jagged = torch.nested.nested_tensor(rows, layout=torch.jagged)
-    weight = torch.ones(8, 8).half()
-
-    def work():
-        with FlopCounterMode(display=False) as counter:
-            output = torch.nn.functional.linear(jagged * jagged, weight)
-        return output, counter.get_flop_counts()
-
-    (_, flops), report = halfwatch.run(work)
+    report = halfwatch.run(lambda: jagged * jagged)[1]
     assert (report.first.op, report.unobserved) == ("aten::mul", [])
-    assert flops == work()[1]
+
+
+def test_a_dispatch_mode_sees_what_it_always_sees():
+    pair = TwoTensor(*torch.full((2, 8, 8), 300).half())
+
+    def flops():
+        with FlopCounterMode(display=False) as counter:
+            pair @ pair
+        return counter.get_total_flops()
+
+    watched, report = halfwatch.run(flops)
+    assert (watched, report.first.op) == (flops(), "aten::mm")

@@ -85,7 +85,7 @@ import queue, signal, subprocess, sys, threading, torch, halfwatch
 model, x = torch.nn.Linear(4, 4), torch.ones(4)
 def patched():
     return [torch.nn.Module._call_impl, torch.inference_mode.__exit__, threading.Thread.start,
-            queue.Queue.get, subprocess.Popen.__init__]
+            queue.Queue._get, subprocess.Popen.__init__]
 stock = patched()
 """
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import halfwatch
-import t5
+import t5 as example
 
 OTHER_SENTENCES = [
     "Yes",
@@ -18,10 +18,10 @@ OTHER_SENTENCES = [
 @pytest.fixture(scope="module")
 def t5(missing):
     try:
-        wide = t5.Encoder()
+        wide = example.Encoder()
     except OSError as error:
         missing(f"t5-small cannot be downloaded: {error}")
-    return wide, copy.deepcopy(wide).half(), t5.tokenize(t5.SENTENCE)
+    return wide, copy.deepcopy(wide).half(), example.tokenize(example.SENTENCE)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def plan(t5):
 
 def test_watch_and_forecast_name_the_norm_that_an_fp32_run_points_to(t5):
     wide, half, ids = t5
-    expected = ("overflow", "aten::pow", t5.first_overflowing_norm(wide, ids))
+    expected = ("overflow", "aten::pow", example.first_overflowing_norm(wide, ids))
     output, report = halfwatch.run(lambda: half(ids), half)
     assert not output.any()
     for first in (report.first, halfwatch.forecast(lambda: wide(ids), model=wide).first):
@@ -45,7 +45,7 @@ def test_the_plan_holds_on_other_sentences(t5, plan):
     assert plan.verified
     assert plan.passes <= 30
     assert not {entry.op for entry in plan.entries} & {"aten::linear", "aten::matmul"}
-    for ids in map(t5.tokenize, OTHER_SENTENCES):
+    for ids in map(example.tokenize, OTHER_SENTENCES):
         with halfwatch.apply(plan, half):
             output, report = halfwatch.run(lambda ids=ids: half(ids), half)
         assert report.ok, report
