@@ -80,6 +80,9 @@ void watch_host_reads(bool watched) {
 
 void bind_host_reads(py::module_& module) {
   module.def("find_host_reads", find_host_reads);
+  module.def("taken_out", [](const py::handle& tensor) {
+    if (!announce_read(tensor.ptr())) throw py::error_already_set();
+  });
   module.def("watch_host_reads", watch_host_reads);
 }
 

@@ -62,6 +62,7 @@ py::object leaving(const py::object& exit) {
   }));
 }
 
+constexpr int kLongestWaitForPythonSeconds = 3;  // a long call may hold its lock
 constexpr int kLongestReportSeconds = 20;
 std::atomic<int> termination_pipe{-1};
 std::atomic<pid_t> awaiting{0};
@@ -72,7 +73,7 @@ timer_t deadline{};
 void on_termination(int number) {
   const int old_errno = errno;
   terminated = getpid();
-  const itimerspec wait{{}, {kLongestReportSeconds, 0}};
+  const itimerspec wait{{}, {kLongestWaitForPythonSeconds, 0}};
   if (awaiting != getpid() || timer_settime(deadline, 0, &wait, nullptr) != 0 ||
       write(termination_pipe, "T", 1) != 1)
     raise(number);
@@ -98,6 +99,11 @@ void announce_termination(int pipe) {
   sigaction(SIGTERM, &action, nullptr);
 }
 
+void take_time_to_report() {
+  const itimerspec wait{{}, {kLongestReportSeconds, 0}};
+  if (terminated == getpid()) timer_settime(deadline, 0, &wait, nullptr);
+}
+
 /// Returns whether a SIGTERM is waiting to take effect.
 bool stop_announcing_termination() {
   struct sigaction action{};
@@ -112,6 +118,7 @@ void bind_signals(py::module_& module) {
   module.def("entering", entering);
   module.def("leaving", leaving);
   module.def("announce_termination", announce_termination);
+  module.def("take_time_to_report", take_time_to_report);
   module.def("stop_announcing_termination", stop_announcing_termination);
 }
 

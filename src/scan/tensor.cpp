@@ -40,7 +40,8 @@ bool has_no_values(const at::Tensor& tensor) {
 }
 
 bool is_wrapper(const at::Tensor& tensor) {
-  if (!tensor.key_set().has(Key::Python) || has_no_values(tensor)) return false;
+  if (!tensor.key_set().has(Key::Python) || (has_no_values(tensor) && !tensor.is_meta()))
+    return false;
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
   return !storage || address_of(*storage.unsafeGetStorageImpl()) == nullptr;
 }

@@ -119,6 +119,7 @@ struct Storage {
   c10::SmallVector<WeakTensor, 1> tensors;  // that view it, while it is or may be tainted
   int64_t seen_as_result = -1;              // when all of it last was
   bool in_graph = false;                    // autograd may have saved one of those tensors
+  bool differentiated = false;              // or, as the output of its op, a handle of its own
   bool worked_on_in_place = false;  // it is an input, which the last op has used as its scratch
   bool compiled = false;            // a compiled kernel wrote it last
   bool probabilities = false;       // on a GPU, it holds a softmax's results

@@ -149,7 +149,8 @@ TaintedOperands find_tainted(const Context& context, Uses& uses) {
       give_stand_in(context.budget, operand, copied->provenance);
     }
     const bool meant = storage.lineage.mask && operand.stats.nan == 0;
-    if (!operand.shadow && !operand.by_stats && non_finite(operand.stats) > 0 && !meant)
+    if (input.floating() && !operand.shadow && !operand.by_stats && non_finite(operand.stats) > 0 &&
+        !meant)
       taint_outside(context, operand);
     if (operand.shadow || operand.by_stats) found.push_back(std::move(operand));
   }

@@ -39,7 +39,7 @@ bool kept_by_the_watch(const Storage& storage) {
   });
 }
 
-std::vector<at::Tensor> held_by_the_program(const Storage& storage) {
+std::vector<at::Tensor> held_by_the_program(const Storage& storage, bool only_watch) {
   ska::flat_hash_map<const c10::TensorImpl*, int64_t> views;  // that each is the base of
   std::vector<at::Tensor> alive;
   for (const WeakTensor& weak : storage.tensors) {
@@ -49,8 +49,9 @@ std::vector<at::Tensor> held_by_the_program(const Storage& storage) {
         views.emplace(tensor.unsafeGetTensorImpl(), 0).second)
       alive.push_back(std::move(tensor));
   }
-  // A compiled model makes its views without the dispatcher.
-  if (alive.empty() && storage.compiled && !storage.in_graph && !kept_by_the_watch(storage)) {
+  // A compiled model's views and Python's `.data` are made without the dispatcher.
+  const bool may_be_held = storage.compiled || (only_watch && !storage.differentiated);
+  if (alive.empty() && may_be_held && !storage.in_graph && !kept_by_the_watch(storage)) {
     if (at::Tensor all = contents(storage); all.defined()) return {std::move(all)};
   }
   for (const at::Tensor& tensor : alive) ++views[base_of(tensor).unsafeGetTensorImpl()];
@@ -75,6 +76,7 @@ void note_tensors(Pipeline& watch, const Call& call) {
     note(*storage, tensor);
     if (const at::Tensor base = base_of(tensor); base.defined()) note(*storage, base);
     storage->in_graph |= in_function;
+    storage->differentiated |= tensor.requires_grad();
     storage->worked_on_in_place = storage->made_at < 0 && call.op.is(kPointwise) &&
                                   call.op.parameters[0].written && call.op.parameters[0].read &&
                                   covers_storage(tensor);
@@ -103,14 +105,14 @@ void forget_tensor(Pipeline& watch, const at::Tensor& tensor) {
                 tensors.end());
 }
 
-std::vector<at::Tensor> outliving_suspects(Pipeline& watch) {
+std::vector<at::Tensor> outliving_suspects(Pipeline& watch, bool only_watch) {
   const TaintTable& taints = watch.analyzer.taints();
   std::vector<at::Tensor> found;
   for (const Storage* storage : taints.tainted_storages()) {
     if (storage->seen_as_result > storage->last_write || storage->worked_on_in_place) continue;
     const bool doubtful = taints.may_be_wrong(*storage);
     // What is lost in a whole tensor may be all that a part of it holds.
-    for (at::Tensor& tensor : held_by_the_program(*storage)) {
+    for (at::Tensor& tensor : held_by_the_program(*storage, only_watch)) {
       if (doubtful || !covers_storage(tensor)) found.push_back(std::move(tensor));
     }
   }

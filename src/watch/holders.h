@@ -17,7 +17,8 @@ void note_view(Pipeline& watch, const at::Tensor& operand, const at::Tensor& vie
 /// Drops the watch's weak reference to it.
 void forget_tensor(Pipeline& watch, const at::Tensor& tensor);
 
-/// The tensors that the program holds, and in which a suspect may have done harm.
-std::vector<at::Tensor> outliving_suspects(Pipeline& watch);
+/// The tensors that the program holds, and in which a suspect may have done harm. Unless this is
+/// the `only_watch`, another may be what keeps a storage alive.
+std::vector<at::Tensor> outliving_suspects(Pipeline& watch, bool only_watch);
 
 }  // namespace halfwatch::detail

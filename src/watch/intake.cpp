@@ -64,6 +64,11 @@ void Intake::adopt(const c10::IValue& filled) {
   });
 }
 
+void Intake::loaded(const at::Tensor& tensor) {
+  if (is_plain(tensor) && watch_.storages.find(tensor) == nullptr)
+    watch_.storages[tensor]->last_write = watch_.serial;
+}
+
 void Intake::read_inputs(Step& step) {
   const Op& op = *step.op;
   step.serial = ++watch_.serial;

@@ -18,6 +18,8 @@ class Intake {
   void mark_done(Step& step);
   /// torch.tensor() has filled memory from empty(), which makes it an input like any other.
   void adopt(const c10::IValue& filled);
+  /// The tensor has been given memory, as one that is loaded or unpickled is.
+  void loaded(const at::Tensor& tensor);
 
   Collectives collectives;
 

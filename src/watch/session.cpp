@@ -18,6 +18,7 @@
 namespace halfwatch::detail {
 namespace {
 
+std::atomic<int> open_sessions{0};
 std::atomic<int> scan_delay{0};
 std::atomic<bool> take_shortcuts{true};
 std::atomic<int64_t> least_dense{kDenseFrom};
@@ -87,9 +88,11 @@ Session::Session(const Options& chosen)
     builder.data.rank = launched->rank;
   Packages::search();
   packages.begin();
+  ++open_sessions;
 }
 
 Session::~Session() {
+  if (!closed) --open_sessions;
   if (std::atomic<bool>* flag = child_ran_) munmap(flag, sizeof *flag);
 }
 
@@ -122,7 +125,12 @@ void Session::handle(Call& call, Proceed proceed) {
       for (const c10::IValue& arg : call.args.slice(0, call.args.empty() ? 0 : 1))
         for_each_tensor(arg, [&](const at::Tensor& tensor) { before_change(*this, tensor); });
     });
-    if (op.is(kMetadata)) return proceed();
+    if (op.is(kMetadata)) {
+      proceed();
+      if (op.name == "aten::set_")
+        guarded(op.name, [&] { intake_.loaded(call.args[0].toTensor()); });
+      return;
+    }
   }
   if (op.is(kAdopts)) {
     guarded(op.name, [&] { intake_.adopt(call.args[0]); });
@@ -432,10 +440,12 @@ void Session::mark_results(const Tensors& results, bool non_finite_numbers) {
     if (has_no_values(tensor) || (is_exact(tensor) && (storage == nullptr || !is_plain(tensor))))
       return;
     if (!is_exact(tensor)) {
+      // Memory from NumPy or from_blob is no op's work on any thread.
       const bool strange = is_plain(tensor) && tensor.numel() > 0 &&
+                           storage_of(tensor)->resizable() &&
                            (storage == nullptr || (storage->last_write < 0 && !storage->filled));
       (strange ? any_strange : any_ours) = true;
-      any_new |= strange && alone && storage == nullptr && storage_of(tensor)->resizable();
+      any_new |= strange && alone;
     }
     check(op, tensor, {}, /*counted=*/false);
     analyzer.returned(/*tensors=*/true, /*non_finite_numbers=*/false);
@@ -470,7 +480,7 @@ void Session::check_what_is_left() {
   guarded("late scans", [&] { analyze_all(); });
   guarded(result_op().name, [&] {
     if (stopped || scans_lost || analyzer.taints().cut_short) return;
-    for (const at::Tensor& tensor : outliving_suspects(*this))
+    for (const at::Tensor& tensor : outliving_suspects(*this, /*only_watch=*/open_sessions == 1))
       check(result_op(), tensor, {}, /*counted=*/false);
     analyze_all();
   });
@@ -478,7 +488,7 @@ void Session::check_what_is_left() {
 
 Report Session::finish() {
   if (owner_ == std::this_thread::get_id()) {
-    closed = true;
+    if (!closed.exchange(true)) --open_sessions;
     return report_.emplace(only_unobserved("watch", "a finalizer ended it in the middle of an op"));
   }
   check_what_is_left();
@@ -493,6 +503,7 @@ Report Session::finish() {
   Packages::search();
   const auto lock = lock_politely(mutex_);
   if (!closed.exchange(true)) {
+    --open_sessions;
     namer.settle();
     packages.refresh();
     if (!package_seen_ && packages.may_have_run_unseen()) {
@@ -500,7 +511,7 @@ Report Session::finish() {
                          std::string("one was loaded under the watch; ") + kInsidePackage);
     } else if (strange_result_ && !package_seen_) {
       builder.unobserved(result_op().name,
-                         "no watched op wrote it; if another thread did, attach that thread");
+                         "no watched op wrote it; if another thread made it, attach that thread");
     }
     if (const std::atomic<bool>* flag = child_ran_; flag != nullptr && *flag)
       builder.unobserved("fork", "a forked child ran ops; start a watch there, and merge them");
@@ -529,7 +540,9 @@ void Session::forked(std::vector<std::atomic<bool>*>& flags) {
   std::construct_at(&mutex_);
   owner_ = std::thread::id();
   has_news = false;
-  if (closed.exchange(true) && report_) return;
+  const bool was_open = !closed.exchange(true);
+  if (was_open) --open_sessions;
+  if (!was_open && report_) return;
   if (child_ran_ != nullptr) flags.push_back(child_ran_);
   std::construct_at(
       &report_,

@@ -55,7 +55,6 @@ TARGET = 0.005
 AUTOCAST = """
 import sys, time, onnx
 from modelopt.onnx.autocast import convert_to_mixed_precision
-import torchscript
 start = time.perf_counter()
 model = convert_to_mixed_precision(sys.argv[1], calibration_data=sys.argv[2], providers=["cpu"])
 seconds = time.perf_counter() - start

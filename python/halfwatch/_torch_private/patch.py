@@ -58,9 +58,11 @@ class Patch:
         if known is None or (found is not known[0] and found is not known[1]):
             ours = functools.update_wrapper(not_compiled(wrapper(found)), found)
 
+            inherited = name not in vars(owner)
+
             def restore() -> None:
                 if getattr(owner, name) is ours:
-                    setattr(owner, name, found)
+                    delattr(owner, name) if inherited else setattr(owner, name, found)
 
             known = self._wrapped[owner, name] = (found, ours, restore)
         self.undo.append(known[2])

@@ -133,9 +133,18 @@ def _forgetting_swap(original: Callable[..., Any]) -> Callable[..., Any]:
     return swap
 
 
+def _announced_pickling(original: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(tensor: torch.Tensor, protocol: int) -> Any:
+        _C.taken_out(tensor)
+        return original(tensor, protocol)
+
+    return reduce
+
+
 def _install(patch: Patch) -> None:
     patch.undo.append(functools.partial(_C.watch_host_reads, False))
     _C.watch_host_reads(True)
+    patch.wrap(torch.Tensor, "_reduce_ex_internal", _announced_pickling)
     patch.wrap(torch._C, "_swap_tensor_impl", _forgetting_swap)
     patch.wrap(torch.inference_mode, "__exit__", _checked_exit)
     patch.wrap(torch.cuda.CUDAGraph, "replay", _declared_replay)

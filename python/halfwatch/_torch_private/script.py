@@ -8,7 +8,7 @@ import torch
 
 def load(path: Path) -> Any:
     unit = torch._C.CompilationUnit()
-    return wrap(torch._C.import_ir_module(unit, str(path), torch.device("cpu"), {}))
+    return wrap(torch._C.import_ir_module(unit, str(path), torch.device("cpu"), {}, False))  # type: ignore[call-arg]
 
 
 def wrap(handle: Any) -> Any:

@@ -8,6 +8,7 @@ import contextlib
 import multiprocessing.pool
 import multiprocessing.popen_fork
 import multiprocessing.process
+import multiprocessing.queues
 import os
 import pickle
 import shutil
@@ -28,6 +29,7 @@ OPTIONS_FILE = "options.pickle"
 END = ".end"  # "all.end" or "<pid>.end" asks for a report
 _STARTUP = str(Path(__file__).with_name("startup"))
 _LONGEST_WAIT_SECONDS = 30
+_LONGEST_WAIT_TO_KILL_SECONDS = 2
 
 
 def _is_running(mark: Path) -> bool:
@@ -40,7 +42,7 @@ def _is_running(mark: Path) -> bool:
 
 def _await_reports(folder: Path, pid: int | None = None) -> None:
     (folder / f"{pid or 'all'}{END}").touch()
-    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    deadline = time.monotonic() + (_LONGEST_WAIT_TO_KILL_SECONDS if pid else _LONGEST_WAIT_SECONDS)
     for mark in folder.glob(f"{pid or '*'}-*.running"):
         report = mark.with_suffix(".json")
         while not report.exists() and _is_running(mark) and time.monotonic() < deadline:
@@ -68,15 +70,18 @@ class Children:
             self._folders.append(folder)  # of two threads that race, the first wins
         return self._folders[0]
 
+    def _owned(self) -> list[Path]:
+        return self._folders if self._owner == os.getpid() else []
+
     def add_to(self, own: _C.Report) -> _C.Report:
         """Ends the children's watches, and returns one report for all."""
-        if not self._folders or self._owner != os.getpid():
+        if not self._owned():
             return own
         _await_reports(self._folders[0])
         return _C.with_children(own, self._folders[0])
 
     def close(self) -> None:
-        while self._folders and self._owner == os.getpid():
+        while self._owned():
             shutil.rmtree(self._folders[-1], ignore_errors=True)
             del self._folders[-1:]
 
@@ -132,6 +137,7 @@ class Joined:
     """How a child joins. process.py sets these, since it needs a whole Watch."""
 
     for_good: Callable[[list[str]], None]
+    for_an_item: Callable[[list[str]], None]
     for_a_task: Callable[[list[str]], contextlib.AbstractContextManager[Any]]
 
 
@@ -145,6 +151,31 @@ class _JoinsWhenUnpickled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _join, (self._folders,)
+
+
+def _receive(folders: list[str], item: object) -> object:
+    own = {str(folder) for children in tuple(of_running_watches) for folder in children._owned()}
+    Joined.for_an_item([folder for folder in folders if folder not in own])
+    return item
+
+
+class _Item:
+    """It comes out of the queue as the item itself."""
+
+    def __init__(self, folders: list[str], item: object) -> None:
+        self._folders, self._item = folders, item
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (self._folders, self._item)
+
+
+def _followed_put(original: Wrapped) -> Wrapped:
+    def put(self: Any, obj: object, *args: Any, **kwargs: Any) -> None:
+        # An executor's tasks are followed already, and its queue looks into them.
+        folders = folders_to_report_to() if type(self) is multiprocessing.queues.Queue else []
+        original(self, _Item(folders, obj) if folders else obj, *args, **kwargs)
+
+    return put
 
 
 def _followed_process(original: Wrapped) -> Wrapped:
@@ -209,7 +240,10 @@ def _install(patch: Patch) -> None:
         patch.wrap(multiprocessing.popen_fork.Popen, name, _after_its_report)
     for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
         patch.wrap(multiprocessing.pool.Pool, name, _followed_pool)
-    patch.wrap(concurrent.futures.process.ProcessPoolExecutor, "submit", _followed_executor)
+    for kind in concurrent.futures.Executor.__subclasses__():
+        if kind.__name__ == "ProcessPoolExecutor":  # joblib has one of its own
+            patch.wrap(kind, "submit", _followed_executor)
+    patch.wrap(multiprocessing.queues.Queue, "put", _followed_put)
 
 
 following_processes = Patch(_install)

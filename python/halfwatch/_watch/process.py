@@ -23,7 +23,8 @@ from . import children
 from .threads import Process, Wrapped
 from .watch import DiscoveringWatch
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
+_FATAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _running: list["ProcessWatch"] = []
 _termination: list[int] = []  # the ends of the pipe that SIGTERM writes to
 
@@ -94,6 +95,7 @@ class ProcessWatch:
             _C.announce_termination(_termination[1])
             events = dict(waiting.poll(1000 * _POLL_SECONDS))
             if events.get(_termination[0]) == select.POLLIN:
+                _C.take_time_to_report()
                 break
             if events:  # the program has closed all its files
                 waiting.unregister(_termination[0])
@@ -145,12 +147,42 @@ def _reporting_exec(original: Wrapped) -> Wrapped:
     return exec_
 
 
+def _before_a_fatal(number: int) -> None:
+    """A handler often ends by sending its signal again, with the default action."""
+    if number == signal.SIGKILL or (
+        number in _FATAL and signal.getsignal(number) == signal.SIG_DFL
+    ):
+        for running in _running.copy():
+            with contextlib.suppress(_C.Error):
+                running.watch._running().cut_short()
+        _end_all()
+
+
+def _reporting_kill(original: Wrapped) -> Wrapped:
+    def kill(process: int, number: int, /) -> Any:
+        if process == os.getpid():
+            _before_a_fatal(number)
+        return original(process, number)
+
+    return kill
+
+
+def _reporting_raise(original: Wrapped) -> Wrapped:
+    def raise_signal(number: int, /) -> Any:
+        _before_a_fatal(number)
+        return original(number)
+
+    return raise_signal
+
+
 class Exit:
     status = 0  # for os._exit(0), once a script's report has been given
 
 
 def _install(patch: Patch) -> None:
     patch.wrap(os, "_exit", _reporting_exit)
+    patch.wrap(os, "kill", _reporting_kill)
+    patch.wrap(signal, "raise_signal", _reporting_raise)
     for name in ("execv", "execve"):
         patch.wrap(os, name, _reporting_exec)
 
@@ -210,19 +242,35 @@ def _joined_for_a_task(folders: list[str]) -> Iterator[None]:
         yield
 
 
+def _join_for_an_item(folders: list[str]) -> None:
+    """The thread that has read it stays until the watch ends."""
+    joined = _this_thread.joined
+    for running in [running for running in reversed(joined) if running.ending]:
+        joined.pop(running).close()
+    for folder in folders:
+        with contextlib.suppress(_C.Error):  # it has just ended
+            found = _watch_for(Path(folder))
+            if found and not found.watch._running().hears_this_thread():
+                joined.setdefault(found, contextlib.ExitStack()).enter_context(found.watch.attach())
+
+
 def join_the_parents_watches() -> None:
     join([folder for folder in os.environ.get(children.VARIABLE, "").split(os.pathsep) if folder])
 
 
-class _Forking(threading.local):
-    folders: list[str]
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.forking_under: list[str] = []
+        self.joined: dict[ProcessWatch, contextlib.ExitStack] = {}
 
 
-_forking = _Forking()
+_this_thread = _Thread()
 
 
 def _before_fork() -> None:
-    _forking.folders = [] if children.starting.a_program else children.folders_to_report_to()
+    _this_thread.forking_under = (
+        [] if children.starting.a_program else children.folders_to_report_to()
+    )
 
 
 def _in_forked_child() -> None:
@@ -232,8 +280,9 @@ def _in_forked_child() -> None:
     while _termination:
         with contextlib.suppress(OSError):
             os.close(_termination.pop())
-    join(_forking.folders)
+    join(_this_thread.forking_under)
 
 
 children.Joined.for_good, children.Joined.for_a_task = join, _joined_for_a_task
+children.Joined.for_an_item = _join_for_an_item
 os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)

@@ -1,5 +1,6 @@
 """A watch follows its work into the threads that it starts, and through pools and queues."""
 
+import asyncio
 import concurrent.futures.thread
 import contextlib
 import functools
@@ -96,6 +97,32 @@ def _followed_submit(original: Wrapped) -> Wrapped:
     return submit
 
 
+def _followed_callback(original: Wrapped) -> Wrapped:
+    def add_done_callback(self: Any, fn: Wrapped) -> None:
+        handover = Handover()
+
+        def call(future: Any) -> None:
+            with handover.take():
+                fn(future)
+
+        original(self, call if handover.watches else fn)
+
+    return add_done_callback
+
+
+def _followed_coroutine(original: Wrapped) -> Wrapped:
+    def run_coroutine_threadsafe(coro: Any, loop: Any) -> Any:
+        handover = Handover()
+
+        async def run() -> Any:
+            with handover.take():
+                return await coro
+
+        return original(run() if handover.watches and asyncio.iscoroutine(coro) else coro, loop)
+
+    return run_coroutine_threadsafe
+
+
 def _followed_put(original: Wrapped) -> Wrapped:
     def put(self: Any, item: Any) -> None:
         original(self, item)
@@ -135,6 +162,8 @@ def _install(patch: Patch) -> None:
     patch.undo.append(_in_queues.clear)
     patch.wrap(threading.Thread, "start", _followed_start)
     patch.wrap(concurrent.futures.thread.ThreadPoolExecutor, "submit", _followed_submit)
+    patch.wrap(concurrent.futures.Future, "add_done_callback", _followed_callback)
+    patch.wrap(asyncio, "run_coroutine_threadsafe", _followed_coroutine)
     # These two run under the queue's lock, also in a get() that began before the watch.
     for kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue):
         patch.wrap(kind, "_put", _followed_put)

@@ -77,6 +77,7 @@ def test_a_job_prints_its_first_finding_at_once_and_reports_when_it_is_terminate
 
 
 ENDINGS = {
+    "a signal to itself": ("collapse(300); os.kill(os.getpid(), 15)", -signal.SIGTERM),
     "os._exit": ("collapse(300); os._exit(0)", 1),
     "atexit": ("collapse(1); atexit.register(collapse, 300)", 1),
     "os.system": (

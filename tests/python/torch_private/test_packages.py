@@ -1,8 +1,8 @@
 """AOTInductor packages with probes."""
 
 import concurrent.futures
-import shutil
 import sys
+from zipfile import ZipFile
 
 import pytest
 import torch
@@ -201,16 +201,18 @@ def test_the_command_takes_a_flag_and_weights_that_lie_apart(tmp_path):
     program = torch.export.export(model, (True, x))
     halfwatch.compile_package(program, tmp_path / "apart.pt2", inductor_configs=apart)
     torch.save((True, x), tmp_path / "call.pt")
-    shutil.unpack_archive(tmp_path / "apart.pt2", tmp_path / "unpacked", "zip")
-    (root,) = (tmp_path / "unpacked").iterdir()
     for words, status in [("1x8:fp16", 0), ("true 1x8:fp16", 0), ("call.pt", 1)]:
         assert execute(tmp_path, COMMAND, "run", "apart.pt2", *words.split())[0] == status
 
-    (root / "data/aotinductor/model").rename(root / "data/aotinductor/encoder")
-    renamed = shutil.make_archive(tmp_path / "renamed", "zip", root.parent, root.name)
+    def repacked(rename):
+        with ZipFile(tmp_path / "apart.pt2") as old, ZipFile(tmp_path / "new.pt2", "w") as new:
+            for name in old.namelist():
+                new.writestr(rename(name), old.read(name))
+        return "new.pt2"
+
+    renamed = repacked(lambda name: name.replace("/model/", "/encoder/"))
     assert execute(tmp_path, COMMAND, "run", renamed, "call.pt")[0] == 1
-    (root / "data/aotinductor/encoder/weights_config.json").unlink()
-    bare = shutil.make_archive(tmp_path / "bare", "zip", root.parent, root.name)
+    bare = repacked(lambda name: name.replace("weights_config", "other"))
     assert_refused(execute(tmp_path, COMMAND, "run", bare, "call.pt"), "does not hold its weights")
 
 

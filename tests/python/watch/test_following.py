@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import types
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -66,7 +66,33 @@ def thread_pool():
         yield lambda task: pool.map(lambda _: task(), [0])
 
 
+@contextlib.contextmanager
+def event_loop():
+    async def run(task):
+        await asyncio.sleep(0)
+        task()
+
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    yield lambda task: asyncio.run_coroutine_threadsafe(run(task), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@contextlib.contextmanager
+def done_callback():
+    def call(task):
+        (future := Future()).add_done_callback(lambda _: task())
+        elsewhere(lambda: future.set_result(None))
+
+    with worker(queue.SimpleQueue()) as elsewhere:
+        yield call
+
+
 THREADS = {
+    "event_loop": event_loop,
+    "done_callback": done_callback,
     "thread": lambda: contextlib.nullcontext(on_a_new_thread),
     "executor": executor,
     "thread_pool": thread_pool,
@@ -136,6 +162,20 @@ def process_executor():
         yield lambda size: pool.submit(collapse, size).result()
 
 
+@contextlib.contextmanager
+def fed_by_a_queue():
+    sizes, answers = FORK.Queue(), FORK.Queue()
+
+    def serve():
+        for size in iter(sizes.get, None):
+            answers.put(collapse(size))
+
+    (child := FORK.Process(target=serve)).start()
+    yield lambda size: (sizes.put(size), answers.get())
+    sizes.put(None)
+    child.join()
+
+
 def in_a_new_pool(size):
     with FORK.Pool(2) as pool:
         pool.apply(collapse, [size])
@@ -161,6 +201,7 @@ PROCESSES = {
     "spawn": lambda: in_a_process("spawn"),
     "old_pool": process_pool,
     "old_executor": process_executor,
+    "old_process": fed_by_a_queue,
     "new_pool": lambda: contextlib.nullcontext(in_a_new_pool),
     "program": lambda: contextlib.nullcontext(in_a_program),
     "loader": lambda: contextlib.nullcontext(in_a_loader),
@@ -184,7 +225,9 @@ def test_a_child_that_dies_unheard_is_unobserved_and_one_without_torch_is_not():
     def python(code):
         return lambda: subprocess.run([sys.executable, "-c", code])
 
-    assert verdict(python("import os, torch; os.kill(os.getpid(), 9)")) is False
+    assert (
+        verdict(python("import ctypes, os, torch; ctypes.CDLL(None).kill(os.getpid(), 9)")) is False
+    )
     assert verdict(python("import os; os.kill(os.getpid(), 9)")) is True
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import pickle
 
 import numpy
 import pytest
@@ -44,6 +45,8 @@ WAYS_OUT = {
     "set": lambda scores: {scores},
     "view": lambda scores: Box(scores.t().unsqueeze(0)),
     "parameter": lambda scores: Box(torch.nn.Parameter(scores)),
+    "data": lambda scores: Box(scores.data),
+    "pickle": pickle.dumps,
     "item": lambda scores: [value.item() for value in scores.flatten()],
     "float": lambda scores: float(scores.flatten()[1]),
     "tolist": lambda scores: scores.tolist(),
@@ -58,7 +61,16 @@ WAYS_OUT = {
 @pytest.mark.parametrize("way", WAYS_OUT)
 def test_run_and_a_guard_find_it_whatever_takes_it_out(way):
     assert both_verdicts(lambda: WAYS_OUT[way](ranked())) == ["aten::mul"] * 2
-    assert both_verdicts(lambda: WAYS_OUT[way](ranked()[1:])) == [True] * 2
+    clean = (lambda: ranked()[1:] * 1) if way == "data" else (lambda: ranked()[1:])
+    assert both_verdicts(lambda: WAYS_OUT[way](clean())) == [True] * 2
+
+
+@pytest.mark.parametrize(
+    "give",
+    [lambda y: torch.from_numpy(y.numpy()), lambda y: pickle.loads(pickle.dumps(y))],
+)
+def test_a_result_that_no_op_wrote_need_not_come_from_another_thread(give):
+    assert both_verdicts(lambda: give(X * 2)) == [True] * 2
 
 
 def test_what_is_let_go_of_is_none():

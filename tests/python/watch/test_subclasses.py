@@ -64,13 +64,12 @@ def test_float8_training(gain):
 
 def test_a_jagged_tensor_is_watched():
     rows = [torch.full((2, 8), 300).half(), torch.ones(3, 8).half()]
-    jagged = torch.nested.nested_tensor(rows, layout=torch.jagged)
-    report = halfwatch.run(lambda: jagged * jagged)[1]
+    report = halfwatch.run(lambda: torch.nested.nested_tensor(rows, layout=torch.jagged) * 300)[1]
     assert (report.first.op, report.unobserved) == ("aten::mul", [])
 
 
 def test_a_dispatch_mode_sees_what_it_always_sees():
-    pair = TwoTensor(*torch.full((2, 8, 8), 300).half())
+    pair = TwoTensor(*(torch.full((8, 8), 300).half() for _ in range(2)))
 
     def flops():
         with FlopCounterMode(display=False) as counter:
