@@ -26,7 +26,7 @@ struct ViewKernel;
 template <class Aten, class... Rest>
 struct ViewKernel<Aten, at::Tensor(const at::Tensor&, Rest...)> {
   static at::Tensor call(c10::DispatchKeySet keys, const at::Tensor& self, Rest... rest) {
-    at::Tensor view = Aten::redispatch(keys & kBelow, self, rest...);
+    at::Tensor view = Aten::redispatch(keys & kBelow, self, std::move(rest)...);
     tell_of_view(self, view);
     return view;
   }

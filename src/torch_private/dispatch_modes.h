@@ -18,7 +18,7 @@ inline bool with_lowest_dispatch_mode(PyObject* mode, c10::impl::PyInterpreter* 
   }
   static const auto* const lowest = new std::shared_ptr(
       std::make_shared<c10::impl::PyObject_TorchDispatchMode>(mode, interpreter));
-  const Modes before = Modes::get_state();
+  const Modes before = Modes::get_state();  // NOLINT(*-copy-initialization): it changes
   const auto restore = c10::make_scope_exit([&] { Modes::set_state(before); });
   std::vector<std::shared_ptr<c10::impl::PyObject_TorchDispatchMode>> others;
   while (Modes::stack_len() > 0) others.push_back(Modes::pop_stack());

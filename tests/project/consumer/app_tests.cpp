@@ -50,7 +50,7 @@ TEST_F(Aoti, APackageThatMakesNoStrayCallIsNoticed) {
 TEST(Readme, PassesOnlyIfItsThreadDoes) {
   const auto on_a_thread = [](double value) {
     const torch::Tensor x = torch::full({8}, value, torch::kHalf);
-    return halfwatch::run([&] { std::thread([&] { Norm().forward(x); }).join(); }).report;
+    return halfwatch::run([&] { std::thread([&] { return Norm().forward(x); }).join(); }).report;
   };
   EXPECT_THAT(on_a_thread(3), halfwatch::IsOk());
   EXPECT_THAT(on_a_thread(300), halfwatch::FirstOp("pow"));

@@ -41,18 +41,25 @@ void ready() {
   if (write(STDOUT_FILENO, kLine.data(), kLine.size()) < 0) std::abort();
 }
 
-void serve() {
-  attend();  // starts the workers, which a signal may go to as well
-  work();
-  ready();
-  while (!stopping) attend();
+/// For a handler that calls exit(), which may hang, watched or not, if it has interrupted malloc.
+void scale_in_place() {
+  static const at::Tensor scores = at::ones({64, 64}, at::kHalf);
+  scores.mul_(scores);
 }
 
-void serve_with(void (*handler)(int)) {
+void serve(void (*request)()) {
+  attend();  // starts the workers, which a signal may go to as well
+  work();
+  request();
+  ready();
+  while (!stopping) request();
+}
+
+void serve_with(void (*handler)(int), void (*request)() = attend) {
   for (const int number : {SIGINT, SIGTERM}) {
     if (std::signal(number, handler) != SIG_DFL) std::abort();
   }
-  serve();
+  serve(request);
 }
 
 void wait_for_a_signal() {
@@ -123,15 +130,16 @@ int main(int /*argc*/, char** argv) {
       {"fail", [] { work(), std::exit(7); }},
       {"throw", [] { work(), throw std::runtime_error("no luck"); }},
       {"kill", [] { work(), raise(SIGKILL); }},
-      {"busy", serve},
+      {"busy", [] { serve(attend); }},
       {"idle", [] { work(), ready(), pause(), std::cout << "woken"; }},
-      {"worker", [] { std::thread(serve).join(); }},
+      {"worker", [] { std::thread(serve, attend).join(); }},
       {"graceful",
        [] {
          serve_with([](int) { stopping.exchange(true) ? _exit(9) : void(); });
          std::this_thread::sleep_for(std::chrono::milliseconds(100));
        }},
-      {"exit in handler", [] { serve_with([](int) { std::exit(gettid() == getpid() ? 0 : 9); }); }},
+      {"exit in handler",
+       [] { serve_with([](int) { std::exit(gettid() == getpid() ? 0 : 9); }, scale_in_place); }},
       {"raise in handler", [] { serve_with([](int n) { std::signal(n, SIG_DFL), raise(n); }); }},
       {"sigwait", wait_for_a_signal},
   };
