@@ -24,6 +24,7 @@ from .threads import Process, Wrapped
 from .watch import DiscoveringWatch
 
 _POLL_SECONDS = 0.02
+_LONGEST_REPORT_SECONDS = 20
 _FATAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _running: list["ProcessWatch"] = []
 _termination: list[int] = []  # the ends of the pipe that SIGTERM writes to
@@ -51,7 +52,11 @@ class ProcessWatch:
         _C.announce_termination(_termination[1])
         _running.append(self)
         _exits.enter(self)
-        _thread.start_new_thread(self._live, ())
+        try:
+            _thread.start_new_thread(self._live, ())
+        except RuntimeError:
+            _running.remove(self)
+            raise
         self._started.wait()
         if self._failure:
             raise self._failure
@@ -62,9 +67,9 @@ class ProcessWatch:
         Process.watched = True
         os.environ.update(children.environment_for(children.folders_to_report_to(), os.environ))
 
-    def end(self) -> None:
+    def end(self, timeout: float | None = None) -> None:
         self.ending = True
-        self._ended.wait()
+        self._ended.wait(timeout)
         if self._failure:
             raise self._failure
 
@@ -121,10 +126,12 @@ class ProcessWatch:
             self._ended.set()
 
 
-def _end_all() -> None:
+def _end_all(as_a_child: bool = False) -> None:
+    """The process is on its way out, and nothing may stop that."""
     for running in _running.copy():
-        with contextlib.suppress(_C.Error):
-            running.end()
+        if running.folder is not None or not as_a_child:
+            with contextlib.suppress(Exception):
+                running.end(_LONGEST_REPORT_SECONDS)
 
 
 def _reporting_exit(original: Wrapped) -> Wrapped:
@@ -216,10 +223,7 @@ def _watch_for(folder: Path) -> ProcessWatch | None:
 
 
 def _end_children() -> None:
-    for running in _running.copy():
-        if running.folder is not None:
-            with contextlib.suppress(_C.Error, OSError):
-                running.end()
+    _end_all(as_a_child=True)
 
 
 def join(folders: list[str]) -> None:
