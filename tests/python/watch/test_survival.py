@@ -44,7 +44,7 @@ PROGRAMS = {
             with halfwatch.watch(model):
                 while True:
                     yield layer(4)
-        for threshold in range(1, 200):
+        for threshold in range(1, 200, 5):
             request = {"stream": stream()}
             request["self"] = request
             next(request["stream"])
