@@ -117,6 +117,8 @@ def test_weights_that_are_mostly_subnormal_are_found():
 @pytest.mark.parametrize("by_row", [False, True])
 @pytest.mark.parametrize("size", [32, 3000])
 def test_a_scaled_matmul_is_replayed(public, by_row, size):
+    if by_row and torch.__version__ < (2, 12):
+        pytest.skip("this torch has no scales by row on the CPU")
     a, b = torch.randn(16, size), torch.randn(size, size).to(E4M3).T
     a[3] *= 100
     scales = (torch.rand(16, 1) + 1, torch.rand(1, size) + 1) if by_row else (ONE, ONE)
