@@ -56,6 +56,9 @@ Report with_children(const Report& own, const fs::path& folder) {
     return std::ranges::none_of(one.unobserved(), lacks_dtype);
   };
   if (std::ranges::any_of(reports, computed_in_dtype)) std::erase_if(data.unobserved, lacks_dtype);
+  // A merge allows gaps if its parts have none, which must not excuse those that are added here.
+  data.allow_unobserved &= std::ranges::any_of(
+      reports, [](const Report& one) { return detail::ReportData::of(one).allow_unobserved; });
   for (const fs::path& mark : late) {
     data.unobserved.push_back({text_in(mark),
                                is_alive(mark) ? "the process is still running"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import multiprocessing
 import multiprocessing.pool
 import queue
@@ -229,6 +230,16 @@ def test_a_child_that_dies_unheard_is_unobserved_and_one_without_torch_is_not():
         verdict(python("import ctypes, os, torch; ctypes.CDLL(None).kill(os.getpid(), 9)")) is False
     )
     assert verdict(python("import os; os.kill(os.getpid(), 9)")) is True
+
+
+def test_a_merge_of_healthy_reports_does_not_excuse_a_child_that_dies():
+    def work():
+        in_a_new_pool(1)
+        (child := FORK.Process(target=lambda: ctypes.CDLL(None)["raise"](9))).start()
+        child.join()
+
+    assert verdict(work) is False
+    assert verdict(work, allow_unobserved=True) is True
 
 
 class Pipeline:
