@@ -13,8 +13,6 @@ namespace {
 namespace fs = std::filesystem;
 namespace exec = detail::exec;
 
-std::string text_in(const fs::path& mark) { return detail::read_file(mark, detail::kLargestJson); }
-
 bool lacks_dtype(const Unobserved& unobserved) { return unobserved.op == "require_dtype"; }
 
 /// A process that only loads, launches or waits may have run no floating-point op.
@@ -43,6 +41,8 @@ std::vector<fs::path> owing(const fs::path& folder) {
 
 bool is_alive(const fs::path& mark) { return kill(std::stoi(mark.filename()), 0) == 0; }
 
+std::string text_of(const fs::path& mark) { return detail::read_file(mark, detail::kLargestJson); }
+
 Report with_children(const Report& own, const fs::path& folder) {
   const std::vector<fs::path> late = owing(folder);
   std::vector<Report> reports{own};
@@ -60,17 +60,17 @@ Report with_children(const Report& own, const fs::path& folder) {
   data.allow_unobserved &= std::ranges::any_of(
       reports, [](const Report& one) { return detail::ReportData::of(one).allow_unobserved; });
   for (const fs::path& mark : late) {
-    data.unobserved.push_back({text_in(mark),
+    data.unobserved.push_back({text_of(mark),
                                is_alive(mark) ? "the process is still running"
                                               : "the process crashed, was killed or called exec "
                                                 "before it could report",
                                1});
   }
   for (const fs::path& mark : files_in(folder, exec::kRefused))
-    data.unobserved.push_back({"process", text_in(mark), 1});
+    data.unobserved.push_back({"process", text_of(mark), 1});
   for (const fs::path& mark : files_in(folder, exec::kWarning)) {
-    if (std::ranges::count(data.warnings, text_in(mark)) == 0)
-      data.warnings.push_back(text_in(mark));
+    if (std::ranges::count(data.warnings, text_of(mark)) == 0)
+      data.warnings.push_back(text_of(mark));
   }
   data.label = detail::ReportData::of(own).label;
   return Report(std::make_shared<const detail::ReportData>(std::move(data)));

@@ -5,6 +5,7 @@
 #include <halfwatch/report.h>
 
 #include <filesystem>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -18,6 +19,7 @@ std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder,
 std::vector<std::filesystem::path> owing(const std::filesystem::path& folder);
 
 bool is_alive(const std::filesystem::path& mark);
+std::string text_of(const std::filesystem::path& mark);
 
 /// `own` with the folder's reports, and with what its marks say about the other processes.
 Report with_children(const Report& own, const std::filesystem::path& folder);

@@ -51,8 +51,6 @@ class Folder {
   fs::path path;
 };
 
-std::string text_of(const fs::path& mark) { return detail::read_file(mark, detail::kLargestJson); }
-
 fs::path library_to_preload(const Folder& folder) {
   Dl_info library{};
   dladdr(reinterpret_cast<void*>(&last_report), &library);

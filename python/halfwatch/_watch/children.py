@@ -145,12 +145,14 @@ def _join(folders: list[str]) -> None:
     Joined.for_good(folders)
 
 
-class _JoinsWhenUnpickled:
-    def __init__(self, folders: list[str]) -> None:
-        self._folders = folders
+class _WhenUnpickled:
+    """It is unpickled as what that call returns."""
+
+    def __init__(self, fn: Wrapped, *args: object) -> None:
+        self._call = fn, args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _join, (self._folders,)
+        return self._call
 
 
 def _receive(folders: list[str], item: object) -> object:
@@ -159,21 +161,11 @@ def _receive(folders: list[str], item: object) -> object:
     return item
 
 
-class _Item:
-    """It comes out of the queue as the item itself."""
-
-    def __init__(self, folders: list[str], item: object) -> None:
-        self._folders, self._item = folders, item
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (self._folders, self._item)
-
-
 def _followed_put(original: Wrapped) -> Wrapped:
     def put(self: Any, obj: object, *args: Any, **kwargs: Any) -> None:
         # An executor's tasks are followed already, and its queue looks into them.
         folders = folders_to_report_to() if type(self) is multiprocessing.queues.Queue else []
-        original(self, _Item(folders, obj) if folders else obj, *args, **kwargs)
+        original(self, _WhenUnpickled(_receive, folders, obj) if folders else obj, *args, **kwargs)
 
     return put
 
@@ -181,7 +173,7 @@ def _followed_put(original: Wrapped) -> Wrapped:
 def _followed_process(original: Wrapped) -> Wrapped:
     def start(process: Any) -> None:
         if folders := folders_to_report_to():
-            vars(process)["_halfwatch"] = _JoinsWhenUnpickled(folders)
+            vars(process)["_halfwatch"] = _WhenUnpickled(_join, folders)
         try:
             original(process)
         finally:
