@@ -61,9 +61,11 @@ if(NOT HALFWATCH_WATCH_ONLY)
   target_sources(halfwatch_core PRIVATE
     sources/claims.cpp exec/ending.cpp exec/process.cpp
     remedy/advice.cpp remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp
-    remedy/find_plan.cpp remedy/forecast.cpp remedy/plan.cpp remedy/search.cpp remedy/wide_limits.cpp
-    repair/account.cpp repair/needs.cpp repair/observer.cpp repair/outliers.cpp repair/program.cpp
-    repair/repair.cpp repair/script.cpp repair/script_graph.cpp repair/units.cpp)
+    remedy/find_plan.cpp remedy/forecast.cpp remedy/plan.cpp remedy/search.cpp
+    remedy/simulation.cpp remedy/throws.cpp remedy/unfused.cpp remedy/wide_limits.cpp
+    repair/account.cpp repair/deviation.cpp repair/growth.cpp repair/needs.cpp repair/observer.cpp
+    repair/outliers.cpp repair/own_casts.cpp repair/program.cpp repair/repair.cpp repair/script.cpp repair/script_graph.cpp
+    repair/sizes.cpp repair/units.cpp)
 endif()
 target_precompile_headers(halfwatch_core PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <ATen/record_function.h>
@@ -106,7 +108,7 @@ endif()
 if(HALFWATCH_BUILD_CLI)
   halfwatch_require(CLI11 2 CLI11::CLI11 https://github.com/CLIUtils/CLI11.git v2.5.0)
   add_executable(halfwatch_cli
-    cli/commands.cpp cli/exec.cpp cli/main.cpp cli/model.cpp cli/package.cpp)
+    cli/commands.cpp cli/conversion.cpp cli/exec.cpp cli/main.cpp cli/model.cpp cli/package.cpp)
   halfwatch_unite(halfwatch_cli)
   set_target_properties(halfwatch_cli PROPERTIES OUTPUT_NAME halfwatch)
   target_compile_options(halfwatch_cli PRIVATE -O0)  # it only parses flags and calls the library

@@ -39,6 +39,18 @@ struct HALFWATCH_API Plan {
     bool operator==(const Advice&) const = default;
   };
 
+  /// What repair() changes in one submodule of an eager Python model, whose others are narrow.
+  struct Submodule {
+    std::string path;     ///< As `named_modules()` spells it.
+    bool wide = false;    ///< Whether its own weights stay in fp32.
+    std::string inputs;   ///< The format that its inputs are cast to, or empty.
+    std::string outputs;  ///< The format that its outputs are cast to, or empty.
+    std::string why;      ///< The reason.
+
+    /// Compares every member.
+    bool operator==(const Submodule&) const = default;
+  };
+
   std::vector<Entry> entries{};  ///< What to compute in fp32.
 
   bool verified = false;  ///< Whether a run with the plan was ok and within the tolerance.
@@ -54,6 +66,9 @@ struct HALFWATCH_API Plan {
   /// From repair(): the share of the work of matmuls, convolutions and attention in it.
   std::optional<double> narrow_matmuls{};
   std::vector<std::string> warnings{};  ///< What the verification does not cover.
+  std::vector<std::string> covered{};   ///< From repair(): the inputs and sizes that it does.
+  /// From repair(), for an eager Python model alone.
+  std::optional<std::vector<Submodule>> submodules{};
 
   /// The number of entries.
   [[nodiscard]] size_t size() const { return entries.size(); }
@@ -119,8 +134,11 @@ class HALFWATCH_API Apply {
   return Apply(plan, model);
 }
 
-/// Runs `fn` once as it is, and reports what would fail if its model were converted to `target`.
-/// Sites add up over all the inputs that `fn` runs, and over forecasts that are merged.
+/// Runs `fn` as it is, and reports what would fail if its model were converted to `target`. Sites
+/// add up over all the inputs that `fn` runs, and over forecasts that are merged.
+///
+/// With Options::model, `fn` may be called once more, while the tensors that it reads hold narrow
+/// values. No other thread may use them meanwhile.
 template <class Fn>
 Report forecast(Fn&& fn, c10::ScalarType target = c10::ScalarType::Half, Options options = {},
                 Casts casts = Casts::kept) {

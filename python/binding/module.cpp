@@ -3,6 +3,7 @@
 #include <ATen/core/class_type.h>
 #include <c10/core/SafePyObject.h>
 #include <halfwatch/detail/claims.h>
+#include <halfwatch/detail/forecast.h>
 #include <halfwatch/detail/host.h>
 #include <halfwatch/halfwatch.h>
 #include <pybind11/functional.h>
@@ -160,11 +161,13 @@ void bind_watching(py::module_& module) {
 }
 
 void bind_remedies(py::module_& module) {
-  module.def("forecast",
+  module.def("simulate",
              [](const Computation& fn, at::ScalarType target, Options options, bool narrow_casts) {
-               return detail::forecast(fn, target, std::move(options),
+               return detail::simulate(fn, target, std::move(options),
                                        narrow_casts ? Casts::narrowed : Casts::kept);
              });
+  module.def("with_real_run", detail::with_real_run);
+  module.def("loses_small_values", detail::loses_small_values);
   module.def("compare", detail::compare);
   module.def("repeat", detail::repeat);
   module.def("find_plan", [](const Computation& fn, Options options, double tolerance,

@@ -94,6 +94,50 @@ void bind_layout(py::module_& module) {
       .def("stored", &Conversion::stored);
 }
 
+void bind_verification(py::module_& module) {
+  using detail::Deviation;
+  using detail::Steps;
+  py::class_<Deviation>(module, "Deviation")
+      .def(py::init<>())
+      .def("add", &Deviation::add)
+      .def("within", &Deviation::within)
+      .def("text", &Deviation::text)
+      .def_readonly("error", &Deviation::error);
+  py::class_<Steps>(module, "Steps")
+      .def(py::init<const std::vector<detail::Tensors>&, at::ScalarType>())
+      .def_readonly("source", &Steps::source)
+      .def_readonly("steps", &Steps::steps)
+      .def_readonly("sizes", &Steps::sizes);
+  module.attr("STEPS") = detail::kSteps;
+  module.def("check_repair", detail::check_repair);
+  module.def("aim_for", detail::aim_for);
+  module.def("first_step", detail::first_step);
+  module.def("grows", detail::grows);
+  module.def("may_grow", detail::may_grow);
+  module.def("has_outlier", detail::has_outlier);
+  module.def("needs_digits", detail::needs_digits);
+  module.def("covered_by_inputs", detail::covered_by_inputs);
+  module.def("covered_by_growth", detail::covered_by_growth);
+  module.def("resized",
+             [](const at::Tensor& tensor, const std::vector<int64_t>& shape,
+                at::ScalarType narrow) { return detail::resized(tensor, shape, narrow); });
+  module.def("eager_plan", [](std::string dtype, std::vector<Plan::Submodule> submodules,
+                              const std::vector<std::string>& modules, double error, int passes,
+                              std::optional<double> narrow_weights,
+                              std::vector<std::string> covered, std::vector<std::string> warnings) {
+    Plan plan{.verified = true,
+              .error = error,
+              .passes = passes,
+              .dtype = std::move(dtype),
+              .narrow_weights = narrow_weights,
+              .warnings = std::move(warnings),
+              .covered = std::move(covered),
+              .submodules = std::move(submodules)};
+    detail::account_for_submodules(plan, modules);
+    return plan;
+  });
+}
+
 c10::ArrayRef<c10::Argument> parameters_of(const torch::jit::Module& model) {
   const auto forward = model.find_method("forward");
   if (!forward) throw Error("repair: the model has no method 'forward'");
@@ -136,15 +180,19 @@ void bind_script(py::module_& module) {
 void bind_repair(py::module_& module) {
   bind_graph(module);
   bind_layout(module);
+  bind_verification(module);
   py::class_<RepairOptions>(module, "RepairOptions")
       .def(py::init<double, double, decltype(RepairOptions::progress)>());
   py::class_<Repair>(module, "Repair")
-      .def(py::init([](const Graph& graph, size_t inputs,
+      .def(py::init([](const Graph& graph, size_t inputs, std::vector<std::string> limits,
+                       std::string free_sizes, bool beyond_limits,
                        const std::function<detail::Runner(Observer)>& observed,
                        decltype(detail::Program::written) written, at::ScalarType dtype,
                        const RepairOptions& options, bool unfused) {
         const auto wrapped = [&](const detail::Observe& observe) { return observed({observe}); };
-        return Repair({graph, inputs, wrapped, std::move(written)}, dtype, options, unfused);
+        return Repair({graph, inputs, std::move(limits), std::move(free_sizes), beyond_limits,
+                       wrapped, std::move(written)},
+                      dtype, options, unfused);
       }))
       .def_property_readonly("plan", [](const Repair& repair) { return repair.plan; })
       .def_readonly("conversion", &Repair::conversion)

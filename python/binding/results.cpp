@@ -174,6 +174,7 @@ void bind_report(py::module_& module) {
   module.def("check_outputs", &cli::check_outputs);
   module.def("check_repair_outputs", &cli::check_repair_outputs);
   module.def("held_to", &cli::held_to);
+  module.def("under_either", &cli::under_either);
 }
 
 void bind_plan(py::module_& module) {
@@ -197,6 +198,16 @@ void bind_plan(py::module_& module) {
       .property("count", &Plan::Advice::count)
       .property("matched", &Plan::Advice::matched)
       .method("__repr__", repr_of({"modules", "ops", "source"}));
+  using Submodule = Plan::Submodule;
+  Documented<Submodule>(plan.type(), "Submodule")
+      .property("path", &Submodule::path)
+      .property("wide", &Submodule::wide)
+      .property("inputs", &Submodule::inputs)
+      .property("outputs", &Submodule::outputs)
+      .property("why", &Submodule::why)
+      .method("__repr__", repr_of({"path", "wide", "inputs", "outputs"}))
+      .type()
+      .def(py::init<std::string, bool, std::string, std::string, std::string>());
   plan.type().def(
       py::init([](std::vector<Entry> entries) { return Plan{.entries = std::move(entries)}; }),
       "entries"_a = std::vector<Entry>());
@@ -210,6 +221,12 @@ void bind_plan(py::module_& module) {
       .property("narrow_weights", &Plan::narrow_weights)
       .property("narrow_matmuls", &Plan::narrow_matmuls)
       .property("warnings", &Plan::warnings)
+      .property("covered", &Plan::covered)
+      .property("submodules", &Plan::submodules)
+      .method("to_python",
+              [](const py::object& self) {
+                return py::module_::import("halfwatch._repair.patch").attr("to_python")(self);
+              })
       .method("to_json", &Plan::to_json)
       .method("save", &Plan::save, "path"_a)
       .static_method("from_json", &Plan::from_json, "json"_a)

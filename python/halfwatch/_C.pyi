@@ -280,6 +280,23 @@ class Plan:
         matched: int
         """How many modules the pattern matches."""
 
+    class Submodule:
+        """What `repair` changes in one submodule of an eager model, whose others are narrow."""
+
+        path: str
+        """As `named_modules()` spells it."""
+        wide: bool
+        """Whether its own weights stay in fp32."""
+        inputs: str
+        """The format that its inputs are cast to, or empty."""
+        outputs: str
+        """The format that its outputs are cast to, or empty."""
+        why: str
+        """The reason."""
+        def __init__(
+            self, path: str, wide: bool, inputs: str, outputs: str, why: str, /
+        ) -> None: ...
+
     entries: list[Entry]
     """What to compute in fp32."""
     verified: bool
@@ -300,10 +317,19 @@ class Plan:
     """From `repair`: the narrow share of the work of matmuls, convolutions and attention."""
     warnings: list[str]
     """What the verification does not cover."""
+    covered: list[str]
+    """From `repair`: the inputs and sizes that it does."""
+    submodules: list[Submodule] | None
+    """From `repair`, for an eager model alone."""
     def __init__(self, entries: Sequence[Entry] = ...) -> None: ...
     def __len__(self) -> int: ...
     def to_json(self) -> str:
         """The plan in the format that `load` reads."""
+    def to_python(self) -> str:
+        """Source that needs only torch, whose `patch(model)` repairs the fp32 model in place.
+
+        Raises Error unless the plan is from the repair of an eager model.
+        """
     def save(self, path: _Path) -> None:
         """Writes the plan as JSON. A failure leaves the old file whole."""
     @staticmethod
@@ -451,10 +477,13 @@ def with_children(own: Report, folder: _Path, /) -> Report: ...
 def check_outputs(json: _Path, html: _Path, read: list[str], /) -> None: ...
 def check_repair_outputs(model: _Path, json: _Path, read: list[str], /) -> None: ...
 def held_to(report: Report, dtype: str, /) -> Report: ...
+def under_either(narrow: Report, paired: Report, dtype: str, /) -> Report: ...
 def against_baseline(baseline: Report, report: Report, bits: float, /) -> tuple[bool, str]: ...
 def dtype_named(name: str, /) -> torch.dtype: ...
 def read_arrays(file: _Path, /) -> Any: ...
-def forecast(
+def with_real_run(simulated: Report, real: Report, thrown: str, /) -> Report: ...
+def loses_small_values(tensor: torch.Tensor, dtype: torch.dtype, /) -> bool: ...
+def simulate(
     fn: _Computation, dtype: torch.dtype, options: Options, narrow_casts: bool, /
 ) -> Report: ...
 def compare(fn: _Computation, options: Options, tolerance: float, /) -> Report: ...
@@ -515,6 +544,50 @@ class RepairOptions:
         self, tolerance: float, margin_bits: float, progress: Callable[[str], None] | None, /
     ) -> None: ...
 
+class Deviation:
+    error: float
+    def add(
+        self,
+        got: list[torch.Tensor],
+        want: list[torch.Tensor],
+        narrow: torch.dtype,
+        masks: bool,
+        made_up: str,
+        /,
+    ) -> None: ...
+    def within(self, tolerance: float, aim: float, /) -> bool: ...
+    def text(self) -> str: ...
+
+class Steps:
+    source: int
+    steps: list[list[torch.Tensor]]
+    sizes: str
+    def __init__(self, calls: list[list[torch.Tensor]], narrow: torch.dtype, /) -> None: ...
+
+STEPS: int
+
+def check_repair(dtype: torch.dtype, options: RepairOptions, inputs: int, /) -> None: ...
+def aim_for(tolerance: float, widest: float, /) -> float: ...
+def first_step(size: int, /) -> int: ...
+def grows(peaks: list[float], /) -> bool: ...
+def may_grow(op: str, /) -> bool: ...
+def has_outlier(tensor: torch.Tensor, largest: float, /) -> bool: ...
+def needs_digits(op: str, /) -> bool: ...
+def covered_by_inputs(count: int, /) -> str: ...
+def covered_by_growth(sizes: str, /) -> str: ...
+def resized(tensor: torch.Tensor, shape: list[int], narrow: torch.dtype, /) -> torch.Tensor: ...
+def eager_plan(
+    dtype: str,
+    submodules: list[Plan.Submodule],
+    modules: list[str],
+    error: float,
+    passes: int,
+    narrow_weights: float | None,
+    covered: list[str],
+    warnings: list[str],
+    /,
+) -> Plan: ...
+
 class Repair:
     plan: Plan
     conversion: Conversion
@@ -522,6 +595,9 @@ class Repair:
         self,
         graph: Graph,
         inputs: int,
+        limits: list[str],
+        free_sizes: str,
+        beyond_limits: bool,
         observed: Callable[[Observer], _Runner],
         written: Callable[[Conversion], _Runner],
         dtype: torch.dtype,

@@ -54,6 +54,13 @@ std::map<std::string, int64_t> ops_by_dtype(const Report& report) {
   return counts;
 }
 
+Report in_doubt(const Report& report, const std::string& why) {
+  detail::ReportData data = detail::ReportData::of(report);
+  data.unobserved.push_back({"--dtype", why, 1});
+  data.allow_unobserved = false;
+  return Report(std::make_shared<const detail::ReportData>(std::move(data)));
+}
+
 }  // namespace
 
 void check_outputs(const fs::path& json, const fs::path& html, const std::vector<fs::path>& read) {
@@ -89,24 +96,30 @@ Report held_to(const Report& report, const std::string& dtype) {
   for (const auto& [other, count] : counts) all += count;
   const auto asked = counts.extract(dtype);
   const bool most = asked && 2 * asked.mapped() >= all;
-  const bool mismatch = report.first() && report.first()->kind == Kind::dtype_mismatch;
-  if (counts.empty() || (most && !mismatch)) return report;
+  const bool comes_back =
+      asked && !report.ops().empty() &&
+      std::ranges::count(report.ops().back().outputs, dtype, &TensorSummary::dtype) > 0;
+  if (counts.empty() || most || comes_back) return report;
 
   const auto& [other, count] =
       *std::ranges::max_element(counts, {}, [](const auto& item) { return item.second; });
-  const std::string why = fmt::format(
-      "{} of {} ran in {}, as when the model's code names that dtype; trace or export it in {}",
-      count, all, other, dtype);
-  detail::ReportData data = detail::ReportData::of(report);
-  if (most) {
-    data.warnings.push_back(fmt::format("the mismatch may come from --dtype: {}", why));
-  } else if (asked) {
-    data.warnings.push_back(fmt::format("most ops did not run in {}: {}", dtype, why));
-  } else {
-    data.unobserved.push_back({"--dtype", fmt::format("no op ran in {}: {}", dtype, why), 1});
-    data.allow_unobserved = false;
-  }
-  return Report(std::make_shared<const detail::ReportData>(std::move(data)));
+  return in_doubt(
+      report,
+      fmt::format("{} in {}: {} of {} ran in {}, as when the model's code names "
+                  "that dtype; trace or export it in {}",
+                  asked ? "most ops did not run" : "no op ran", dtype, count, all, other, dtype));
+}
+
+Report under_either(const Report& narrow, const Report& paired, const std::string& dtype) {
+  if (const auto& other = paired.first())
+    return other->kind == Kind::dtype_mismatch ? narrow : paired;
+  const Finding& finding = narrow.findings().at(0);
+  return in_doubt(
+      paired,
+      fmt::format("the file does not say which casts are to fp32 and which to the model's dtype, "
+                  "and with the second there is {} in {}{}{}; trace or export it in {}",
+                  to_string(finding.kind), finding.op, finding.source.empty() ? "" : " at ",
+                  finding.source, dtype));
 }
 
 std::pair<bool, std::string> against_baseline(const Report& baseline, const Report& report,

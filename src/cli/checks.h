@@ -23,9 +23,13 @@ std::string for_this_rank(const std::string& output);
 void check_repair_outputs(const std::filesystem::path& model, const std::filesystem::path& json,
                           const std::vector<std::filesystem::path>& read);
 
-/// The report of a run that was meant to be in `dtype`, spelt as in reports: not ok if no op was,
-/// and with a warning if most were not, or if one that was not may be behind a dtype_mismatch.
+/// The report of a run that was meant to be in `dtype`, spelt as in reports. It is not ok if most
+/// ops were in another, and the program did not come back to it.
 Report held_to(const Report& report, const std::string& dtype);
+
+/// Of a file that does not say whether a cast is to fp32 or to the model's dtype. `narrow` is the
+/// run with all such casts to the latter, and has a finding; in `paired` they go to fp32 and back.
+Report under_either(const Report& narrow, const Report& paired, const std::string& dtype);
 
 /// Whether any site is worse off than in the baseline, and the lines that say so.
 std::pair<bool, std::string> against_baseline(const Report& baseline, const Report& report,

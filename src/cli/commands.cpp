@@ -1,6 +1,7 @@
 #include "cli/commands.h"
 
 #include <fmt/format.h>
+#include <halfwatch/detail/forecast.h>
 #include <halfwatch/detail/repair.h>
 #include <halfwatch/halfwatch.h>
 #include <torch/csrc/jit/serialization/import.h>
@@ -104,6 +105,14 @@ Report plain_watch(const Computation& call, const Options& options) {
   return run(call, options, {}).report;
 }
 
+struct ModelThrew : Error {
+  explicit ModelThrew(const std::string& cause)
+      : Error(fmt::format("the model threw: {}; check the inputs' shapes and dtypes", cause)),
+        cause(cause) {}
+
+  std::string cause;
+};
+
 /// Runs the model under `watch`. If it throws, that is either a finding or the caller's mistake.
 Report observe(const Model& model, Options options, const Watcher& watch) {
   options.model = model.modules;
@@ -120,14 +129,23 @@ Report observe(const Model& model, Options options, const Watcher& watch) {
     const Progress progress("running the model");
     return watch(call, options);
   }();
-  if (failure && !report.first())
-    throw Error(fmt::format("the model threw: {}; check the inputs' shapes and dtypes", *failure));
+  if (failure && !report.first()) throw ModelThrew(*failure);
   return model.dtype ? held_to(report, inputs::name_of(*model.dtype)) : report;
+}
+
+/// Loads the model and observes it, under each reading of its traced casts that matters.
+Report examine(ModelArguments which, const Options& options, const Watcher& watch) {
+  Model model = load(which);
+  Report report = observe(model, options, watch);
+  if (!model.guessed || !report.first()) return report;
+  model = {};
+  which.casts = TracedCasts::paired;
+  return under_either(report, observe(load(which), options, watch), which.dtype);
 }
 
 Status diagnose(const Arguments& arguments, const ModelArguments& which, const Watcher& watch) {
   const Presenter presenter(arguments);
-  return presenter.present(observe(load(which), arguments.options, watch));
+  return presenter.present(examine(which, arguments.options, watch));
 }
 
 }  // namespace
@@ -154,9 +172,21 @@ int forecast_model(const Arguments& arguments) {
   const at::ScalarType target =
       as_it_is.dtype.empty() ? at::kHalf : inputs::dtype_named(as_it_is.dtype);
   as_it_is.dtype.clear();
-  return diagnose(arguments, as_it_is, [&](const Computation& call, const Options& options) {
-    return forecast(call, target, options, arguments.narrow_casts ? Casts::narrowed : Casts::kept);
-  });
+  const Presenter presenter(arguments);
+  const Report simulated =
+      examine(as_it_is, arguments.options, [&](const Computation& call, const Options& options) {
+        return detail::simulate(call, target, options,
+                                arguments.narrow_casts ? Casts::narrowed : Casts::kept);
+      });
+  if (arguments.narrow_casts || c10::elementSize(target) != 2) return presenter.present(simulated);
+  ModelArguments converted = arguments.model;
+  converted.dtype = inputs::name_of(target);
+  try {
+    return presenter.present(
+        detail::with_real_run(simulated, examine(converted, arguments.options, plain_watch), ""));
+  } catch (const ModelThrew& thrown) {
+    return presenter.present(detail::with_real_run(simulated, Report(), thrown.cause));
+  }
 }
 
 int compare_model(const Arguments& arguments) {
@@ -200,8 +230,7 @@ int repair_model(const Arguments& arguments) {
   const at::ScalarType dtype = model.dtype.empty() ? at::kHalf : inputs::dtype_named(model.dtype);
   const Script script = load_script(model);
   const auto calls = bind_calls(model.method, script.parameters, model.inputs);
-  for (const auto& call : calls)
-    inputs::convert(c10::ivalue::Tuple::create(call), script.device, std::nullopt);
+  for (const auto& call : calls) inputs::move_to(c10::ivalue::Tuple::create(call), script.device);
   RepairOptions options{.margin_bits = arguments.margin_bits, .progress = print_progress};
   options.tolerance = arguments.tolerance.value_or(options.tolerance);
 

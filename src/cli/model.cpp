@@ -2,9 +2,8 @@
 
 #include <ATen/Context.h>
 #include <fmt/format.h>
-#include <halfwatch/detail/tensors.h>
+#include <halfwatch/watch.h>
 #include <torch/csrc/jit/api/module.h>
-#include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <regex>
@@ -14,11 +13,11 @@
 #include "inputs/dtypes.h"
 #include "inputs/torch_archive.h"
 #include "render/words.h"
+#include "torch_private/no_hook.h"
 
 namespace halfwatch::cli {
 namespace {
 
-using inputs::convert;
 using inputs::dtype_named;
 using inputs::records_of;
 using inputs::refuse;
@@ -64,29 +63,11 @@ at::Device device_named(const std::string& name) {
   return device;
 }
 
-/// Tracing and freezing put tensors into the code.
-void convert_constants(torch::jit::Block& block, at::ScalarType dtype) {
-  for (torch::jit::Node* node : block.nodes()) {
-    for (torch::jit::Block* inner : node->blocks()) convert_constants(*inner, dtype);
-    if (node->kind() != c10::prim::Constant) continue;
-    const auto value = torch::jit::toIValue(node->output());
-    if (!value) continue;
-    // This is how a trace holds a Python number. It promotes nothing, and no conversion rounds it.
-    if (value->isTensor() && value->toTensor().dim() == 0 &&
-        value->toTensor().scalar_type() == at::kDouble)
-      continue;
-    convert(*value, std::nullopt, dtype);
-    if (value->isTensor()) node->output()->inferTypeFrom(value->toTensor());
-  }
-}
-
-/// Module::to would convert integer buffers, and miss containers and constants.
-void convert_module(const torch::jit::Module& module, at::ScalarType dtype) {
-  convert(module._ivalue(), std::nullopt, dtype);
-  for (torch::jit::Function* function : module._ivalue()->compilation_unit()->get_functions()) {
-    if (const auto* scripted = torch::jit::tryToGraphFunction(*function))
-      convert_constants(*scripted->graph()->block(), dtype);
-  }
+/// Lets a watch see the conversion of these, so that it judges what they lost.
+void convert_again(const Originals& lossy) {
+  if (lossy.empty()) return;
+  const Scope scope("--dtype");
+  for (const auto& [tensor, original] : lossy) tensor.copy_(original);
 }
 
 }  // namespace
@@ -123,18 +104,29 @@ Model load_model(const ModelArguments& arguments) {
        is_package(records_of(arguments.path, kAdvice))))
     return load_package(arguments);
   const Script script = load_script(arguments);
-  if (dtype) convert_module(script.module, *dtype);
+  const Converted converted =
+      dtype ? convert_module(script.module, *dtype, arguments.casts) : Converted();
   const auto bound = bind_inputs(script.parameters, arguments.inputs);
   if (!bound) refuse(arguments.path, wrong_inputs(arguments.method, script.parameters));
-  convert(c10::ivalue::Tuple::create(*bound), script.device, dtype);
+  inputs::move_to(c10::ivalue::Tuple::create(*bound), script.device);
 
-  const auto call = [script, name = arguments.method, inputs = *bound] {
+  const auto call = [script, name = arguments.method, inputs = *bound, dtype,
+                     weights = converted.lossy] {
     const c10::NoGradGuard no_grad;
+    std::vector<c10::IValue> given = copy_inputs(script.parameters, inputs);
+    if (dtype) {
+      Originals lossy = weights;
+      detail::unwatched([&] {
+        std::ranges::move(convert_tensors(c10::ivalue::Tuple::create(given), *dtype),
+                          std::back_inserter(lossy));
+      });
+      convert_again(lossy);
+    }
     detail::Tensors outputs;
-    detail::gather(script.module.get_method(name)(copy_inputs(script.parameters, inputs)), outputs);
+    detail::gather(script.module.get_method(name)(std::move(given)), outputs);
     return outputs;
   };
-  return {script.module, call, dtype};
+  return {script.module, call, dtype, converted.guessed};
 }
 
 }  // namespace halfwatch::cli

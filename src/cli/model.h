@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "cli/conversion.h"
+
 namespace halfwatch::cli {
 
 struct ModelArguments {
@@ -19,13 +21,15 @@ struct ModelArguments {
   std::string method = "forward";
   uint64_t seed = 0;
   bool may_be_package = false;
+  TracedCasts casts = TracedCasts::narrow;
 };
 
 struct Model {
-  Modules modules;
+  Modules modules{};
   /// Each call gets its own copy of the inputs, since a model may change them.
   std::function<std::vector<at::Tensor>()> call;
-  std::optional<at::ScalarType> dtype;  // what it was converted to
+  std::optional<at::ScalarType> dtype{};  // what it was converted to
+  bool guessed = false;                   // the conversion did, at a traced cast
 };
 
 struct Script {

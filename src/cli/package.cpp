@@ -202,7 +202,7 @@ Model load_package(const ModelArguments& arguments) {
   at::manual_seed(arguments.seed);
   const auto bound = bind_inputs(parameters, texts);
   if (!bound) inputs::refuse(file, wrong_inputs);
-  inputs::convert(c10::ivalue::Tuple::create(*bound), at::Device(device), std::nullopt);
+  inputs::move_to(c10::ivalue::Tuple::create(*bound), at::Device(device));
   const auto call = [loader, weights, parameters, wrong_inputs, inputs = *bound] {
     detail::Tensors given;
     for (const c10::IValue& input : copy_inputs(parameters, inputs)) detail::gather(input, given);
@@ -214,7 +214,7 @@ Model load_package(const ModelArguments& arguments) {
       throw;
     }
   };
-  return {{}, call, std::nullopt};
+  return {.call = call};
 }
 
 }  // namespace halfwatch::cli

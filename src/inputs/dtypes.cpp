@@ -46,8 +46,7 @@ std::string name_of(at::ScalarType dtype) {
   return std::string(std::ranges::find(kNames, dtype, &Name::second)->first);
 }
 
-void convert(const c10::IValue& value, std::optional<at::Device> device,
-             std::optional<at::ScalarType> dtype) {
+void for_each_tensor_once(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> fn) {
   std::vector<c10::IValue> pending{value};
   std::unordered_set<const void*> seen;
   const auto add = [&](const auto& items) {
@@ -58,12 +57,7 @@ void convert(const c10::IValue& value, std::optional<at::Device> device,
     pending.pop_back();
     if (!next.isPtrType() || !seen.insert(next.internalToPointer()).second) continue;
     if (next.isTensor()) {
-      const at::Tensor& tensor = next.toTensor();
-      const at::ScalarType own = tensor.scalar_type();
-      const at::ScalarType wanted = tensor.is_floating_point() ? dtype.value_or(own) : own;
-      const at::Device place = device.value_or(tensor.device());
-      if (wanted != own || place != tensor.device())
-        tensor.set_data(tensor.detach().to(place, wanted));
+      fn(next.toTensor());
     } else if (next.isList()) {
       add(next.toListRef());
     } else if (next.isTuple()) {
@@ -74,6 +68,12 @@ void convert(const c10::IValue& value, std::optional<at::Device> device,
       for (const auto& item : next.toGenericDict()) pending.push_back(item.value());
     }
   }
+}
+
+void move_to(const c10::IValue& value, at::Device device) {
+  for_each_tensor_once(value, [&](const at::Tensor& tensor) {
+    if (tensor.device() != device) tensor.set_data(tensor.detach().to(device));
+  });
 }
 
 }  // namespace halfwatch::inputs

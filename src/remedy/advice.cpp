@@ -86,7 +86,8 @@ std::vector<Plan::Advice> advise(const std::vector<Kept>& kept,
     }
     Plan::Advice& into = advice[place->second];
     paths[place->second].insert(one.module);
-    if (std::ranges::find(into.ops, one.op) == into.ops.end()) into.ops.push_back(one.op);
+    if (!one.op.empty() && std::ranges::find(into.ops, one.op) == into.ops.end())
+      into.ops.push_back(one.op);
     if (into.why.empty()) into.why = one.why;
     if (one.precaution) precautions.insert(place->second);
   }

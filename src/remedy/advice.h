@@ -8,7 +8,8 @@
 
 namespace halfwatch::detail {
 
-/// An op that is kept in fp32. `why` is empty if it is there only for its neighbours' sake.
+/// An op that is kept in fp32, or with no `op` a whole module. `why` is empty if it is there only
+/// for its neighbours' sake.
 struct Kept {
   std::string module;
   std::string op;

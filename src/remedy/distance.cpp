@@ -6,15 +6,12 @@
 #include "core/summary.h"
 
 namespace halfwatch::detail {
-namespace {
 
 at::Tensor as_doubles(const at::Tensor& tensor) {
   return (tensor.is_complex() ? at::view_as_real(tensor.to(at::kComplexDouble).resolve_conj())
                               : tensor)
       .to(at::kDouble);
 }
-
-}  // namespace
 
 void Distance::add(const at::Tensor& got, const at::Tensor& want) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();

@@ -7,6 +7,9 @@
 
 namespace halfwatch::detail {
 
+/// A complex element becomes two.
+at::Tensor as_doubles(const at::Tensor& tensor);
+
 /// How far `got` is from `want`. Equal infinities and NaN in both count as no distance.
 struct Distance {
   double squares = 0;  // of the differences

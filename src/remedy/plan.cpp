@@ -41,12 +41,20 @@ Plan::Advice advice_of(const detail::Parsed& json) {
           field<int64_t>(json, "count"),       field<int64_t>(json, "matched")};
 }
 
+Plan::Submodule submodule_of(const detail::Parsed& json) {
+  using detail::field;
+  return {field<std::string>(json, "path"), field<bool>(json, "wide"),
+          field<std::string>(json, "inputs"), field<std::string>(json, "outputs"),
+          field<std::string>(json, "why")};
+}
+
 std::string headline(const Plan& plan) {
   if (!plan.verified && !plan.reason.empty()) {
     return plan.dtype.empty() ? "no plan helps: " + plan.reason
                               : fmt::format("no repair for {}: {}", plan.dtype, plan.reason);
   }
-  const std::string sites = fmt::format("{} {}", plan.size(), plan.size() == 1 ? "site" : "sites");
+  const std::string sites = fmt::format("{} {}{}", plan.size(), plan.submodules ? "module" : "site",
+                                        plan.size() == 1 ? "" : "s");
   if (!plan.verified) return sites + " to compute in fp32; not verified";
   const double percent = 100 * plan.error.value_or(0);
   if (plan.dtype.empty()) {
@@ -72,7 +80,9 @@ std::string action(const Plan::Advice& advice) {
   std::vector<std::string_view> ops;
   ops.reserve(advice.ops.size());
   for (const std::string& op : advice.ops) ops.push_back(detail::without_namespace(op));
-  std::string text = advice.modules.empty()
+  std::string text = ops.empty()
+                         ? (advice.modules.empty() ? "(top level)" : advice.modules) + " in fp32"
+                     : advice.modules.empty()
                          ? fmt::format("{} in fp32", fmt::join(ops, ", "))
                          : fmt::format("{} in fp32: {}", advice.modules, fmt::join(ops, ", "));
   if (advice.matched > 1) text += fmt::format(" ({} of {} modules)", advice.count, advice.matched);
@@ -89,6 +99,12 @@ Plan plan_of(const detail::Parsed& document) {
   plan.narrow_weights = detail::optional_field<double>(document, "narrow_weights");
   plan.narrow_matmuls = detail::optional_field<double>(document, "narrow_matmuls");
   plan.warnings = detail::optional_field<Texts>(document, "warnings").value_or(Texts());
+  plan.covered = detail::optional_field<Texts>(document, "covered").value_or(Texts());
+  if (document.contains("submodules")) {
+    plan.submodules.emplace();
+    for (const detail::Parsed& submodule : document.at("submodules"))
+      plan.submodules->push_back(submodule_of(submodule));
+  }
   if (document.contains("advice")) {
     for (const detail::Parsed& advice : document.at("advice"))
       plan.advice.push_back(advice_of(advice));
@@ -119,6 +135,17 @@ std::string Plan::to_json() const {
     document["narrow_matmuls"] = detail::or_null(narrow_matmuls);
   }
   if (!warnings.empty()) document["warnings"] = warnings;
+  if (!covered.empty()) document["covered"] = covered;
+  if (submodules) {
+    detail::Json& changed = document["submodules"] = detail::Json::array();
+    for (const Submodule& one : *submodules) {
+      changed.push_back({{"path", one.path},
+                         {"wide", one.wide},
+                         {"inputs", one.inputs},
+                         {"outputs", one.outputs},
+                         {"why", one.why}});
+    }
+  }
   for (const Advice& one : advice) {
     document["advice"].push_back({{"modules", one.modules},
                                   {"ops", one.ops},
@@ -157,7 +184,9 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan) {
     row("keep", action(advice));
     row("", advice.why);
   }
+  row("covers", fmt::format("{}", fmt::join(plan.covered, "; ")));
   for (const std::string& warning : plan.warnings) row("warning", warning);
+  if (plan.submodules) return out;
   std::vector<std::string> modules;
   std::vector<std::string> all_ops;
   for (const Plan::Entry& entry : plan.entries) {

@@ -1,6 +1,7 @@
 #include "repair/account.h"
 
 #include <fmt/format.h>
+#include <halfwatch/detail/verify.h>
 
 #include <algorithm>
 
@@ -77,6 +78,16 @@ void account_for(Plan& plan, const Units& units, const Reasons& chosen,
   plan.narrow_weights = narrow_share(units, wide, &Facts::Node::weights);
   plan.narrow_matmuls = narrow_share(units, wide, &Facts::Node::work);
   warn_of_branches(plan, units);
+}
+
+void account_for_submodules(Plan& plan, const std::vector<std::string>& modules) {
+  std::vector<Kept> kept;
+  for (const Plan::Submodule& one : plan.submodules.value()) {
+    if (!one.wide) continue;
+    kept.push_back({one.path, "", "", one.why});
+    plan.entries.push_back({one.path, "*"});
+  }
+  plan.advice = advise(kept, {modules.begin(), modules.end()});
 }
 
 }  // namespace halfwatch::detail

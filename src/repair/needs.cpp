@@ -1,12 +1,14 @@
 #include "repair/needs.h"
 
 #include <fmt/format.h>
+#include <halfwatch/detail/verify.h>
 
 #include <algorithm>
 
 #include "core/thresholds.h"
 #include "remedy/advice.h"
 #include "render/words.h"
+#include "repair/own_casts.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -50,6 +52,18 @@ class Needs {
       need(i, fmt::format("unfused, {} may reach {} inside", code(i).op->short_name(),
                           number(facts(i).inner)));
     }
+  }
+
+  void from_growth() {
+    for (size_t i = 0; i < units_.nodes.size(); ++i) {
+      if (!facts(i).grows) continue;
+      need(i, fmt::format("{} grows with the size of the input", code(i).op->short_name()));
+      for (const size_t reader : units_.units[units_.nodes[i].unit].readers) need(reader, "");
+    }
+  }
+
+  void from_own_casts() {
+    for (const size_t node : behind_own_casts(units_)) need(node, "the model casts to fp32 here");
   }
 
   void from_numbers() {
@@ -208,6 +222,12 @@ class Needs {
 
 }  // namespace
 
+bool needs_digits(std::string_view op) {
+  op = without_namespace(op);
+  if (op.ends_with('_')) op.remove_suffix(1);
+  return (facts_of(op) & kNeedsDigits) != 0;
+}
+
 std::string key_of(const Graph::Node& node) {
   return fmt::format("{} {} {}", node.op->name, without_numbers(node.module), node.source);
 }
@@ -219,6 +239,8 @@ Reasons find_needs(const Units& units, const Room& room, bool unfused, Harmless 
   needs.widen_masks();
   needs.from_numbers();
   needs.from_positions();
+  needs.from_growth();
+  needs.from_own_casts();
   return std::move(needs.reasons);
 }
 

@@ -1,10 +1,12 @@
 #include "repair/observer.h"
 
 #include <ATen/TensorOperators.h>
+#include <halfwatch/detail/verify.h>
 
 #include <algorithm>
 
 #include "core/summary.h"
+#include "remedy/unfused.h"
 #include "scan/tensor.h"
 #include "torch_private/no_hook.h"
 
@@ -57,19 +59,6 @@ void note_argument(Facts::Node& node, Facts::Argument& arg, const c10::IValue& v
 
 double count(const at::Tensor& tensor) { return static_cast<double>(tensor.numel()); }
 
-double longest_row(const at::Tensor& tensor) {
-  if (tensor.numel() == 0) return 0;
-  return peak(stats(tensor.norm(2, -1)));
-}
-
-/// Of normal noise, three quarters are within a factor of 16 of the largest; of the matmul results
-/// with T5's outliers, about one in a hundred or fewer.
-bool has_outlier(const at::Tensor& tensor, double largest) {
-  constexpr double kNear = 16;
-  constexpr double kFew = 1.0 / 32;
-  return (tensor.abs() > largest / kNear).sum().item<double>() <= kFew * count(tensor);
-}
-
 void note_work(Facts::Node& node, const Op& op, Arguments args, const at::Tensor& result) {
   Tensors operands;
   for (const c10::IValue& arg : args.slice(op.is(kAddsBias) ? 1 : 0)) gather_ivalue(arg, operands);
@@ -78,7 +67,6 @@ void note_work(Facts::Node& node, const Op& op, Arguments args, const at::Tensor
   const at::Tensor& right = operands[1];
   if (op.is(kAttention)) {
     node.work += (count(left) + count(result)) * static_cast<double>(right.size(-2));
-    node.inner = std::max(node.inner, longest_row(left) * longest_row(right));
     return;
   }
   node.matrix = right.numel();
@@ -109,6 +97,15 @@ void squeeze(const at::Tensor& tensor, const Room& room) {
 }
 
 }  // namespace
+
+/// Of normal noise, three quarters are within a factor of 16 of the largest; of the matmul results
+/// with T5's outliers, about one in a hundred or fewer.
+bool has_outlier(const at::Tensor& tensor, double largest) {
+  constexpr double kNear = 16;
+  constexpr double kFew = 1.0 / 32;
+  const NoHookGuard no_hook;
+  return (tensor.abs() > largest / kNear).sum().item<double>() <= kFew * count(tensor);
+}
 
 Room::Room(at::ScalarType dtype, double margin_bits)
     : dtype(dtype),
@@ -190,12 +187,7 @@ void Observer::saw(size_t index, Arguments args, Arguments results) {
   }
   if (made.empty() || !is_fp32(made[0])) return;
   if (node.op->is(kMixes | kAttention)) note_work(seen, *node.op, args, made[0]);
-  if (node.op->name == "aten::mean") {  // its sum
-    const double sum = peak(stats(made[0])) * count(given[0]) / std::max(count(made[0]), 1.0);
-    seen.inner = std::max(seen.inner, sum);
-  }
-  if (node.op->is(kNormalizes) && !node.op->is(kKeepsAverages))
-    seen.inner = std::pow(seen.args[0].range.peak(), 2);
+  seen.inner = std::max(seen.inner, peak_inside(*node.op, args, made[0]));
 }
 
 void Observer::note_weights(size_t index, const Tensors& tensors) {

@@ -57,7 +57,8 @@ struct Facts {
     bool outer_product = false;
     int64_t matrix = 0;   // the elements of a matmul's second operand
     double outlier = 0;   // the largest in its result, of those that stand far above the rest
-    double inner = 0;     // a bound on the scores, squares or sums that its kernel keeps to itself
+    double inner = 0;     // see peak_inside
+    bool grows = false;   // with a size that has no limit at which the program was run
     int64_t weights = 0;  // the elements of a weight that is not tied to an earlier one
   };
 

@@ -36,7 +36,7 @@ Facts with_ranges_of(Facts facts, const Facts& more) {
   };
   for (size_t i = 0; i < facts.nodes.size(); ++i) {
     Facts::Node& node = facts.nodes[i];
-    if (node.calls == 0) continue;
+    if (node.calls == 0 || more.nodes[i].calls == 0) continue;
     cover(node.result, more.nodes[i].result);
     for (size_t position = 0; position < node.args.size(); ++position)
       cover(node.args[position].range, more.nodes[i].args[position].range);

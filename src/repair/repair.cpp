@@ -6,6 +6,7 @@
 #include <halfwatch/detail/repair.h>
 
 #include <algorithm>
+#include <ranges>
 #include <span>
 
 #include "core/cause.h"
@@ -14,6 +15,7 @@
 #include "remedy/search.h"
 #include "render/words.h"
 #include "repair/account.h"
+#include "repair/growth.h"
 #include "repair/needs.h"
 #include "repair/outliers.h"
 #include "scan/tensor.h"
@@ -35,8 +37,13 @@ Tensors copied(Tensors tensors) {
   return tensors;
 }
 
-std::string percent(double error) {
-  return std::isfinite(error) ? number(100 * error) + "%" : "infinitely far";
+/// The fp32 outputs, by the number of the input.
+using Truth = std::map<size_t, Tensors>;
+
+bool has_nan(const Tensors& outputs) {
+  const NoHookGuard no_hook;
+  return std::ranges::any_of(
+      outputs, [](const at::Tensor& output) { return output.isnan().any().item<bool>(); });
 }
 
 }  // namespace
@@ -58,8 +65,9 @@ class Narrowing {
       repair_.returns_mask_ |=
           node.role == Units::Role::store && node.carries_mask && units_.units[node.unit].external;
     }
-    chosen_ = needs_of(units_, {}, repair_.truth_, unfused);
+    chosen_ = needs_of(units_, {}, truth_, unfused);
     allow_for_outliers(unfused);
+    allow_for_sizes(unfused);
     current_ = attempt(chosen_, "by range");
     if (!good(current_)) search();
     if (!good(current_)) {
@@ -68,14 +76,14 @@ class Narrowing {
     }
     repair_.conversion = units_.conversion(units_.complete(chosen_), room_);
     plan.verified = true;
-    plan.error = current_.error;
+    plan.error = current_.off.error;
     account_for(plan, units_, chosen_, precautions_);
     warn_of_margin();
   }
 
  private:
   struct Trial {
-    double error = std::numeric_limits<double>::infinity();
+    Deviation off;
     std::string thrown;
     std::string finding;
   };
@@ -91,7 +99,7 @@ class Narrowing {
     const Runner call = observer.watch(program_);
     for (size_t i = 0; i < program_.inputs; ++i) {
       try {
-        repair_.truth_.push_back(copied(call(i)));
+        truth_[i] = repair_.truth_.emplace_back(copied(call(i)));
       } catch (const std::exception& error) {
         if (interrupts(error)) throw;
         throw Error(
@@ -115,22 +123,30 @@ class Narrowing {
   }
 
   [[nodiscard]] std::string fault_in_fp32() const {
-    const NoHookGuard no_hook;
-    for (size_t i = 0; i < program_.inputs; ++i) {
-      for (const at::Tensor& output : repair_.truth_[i]) {
-        if (output.isnan().any().item<bool>())
-          return fmt::format("the fp32 model itself returns NaN for input {}", i + 1);
-      }
+    for (const auto& [i, outputs] : truth_) {
+      if (has_nan(outputs))
+        return fmt::format("the fp32 model itself returns NaN for input {}", i + 1);
     }
     return "";
   }
 
+  /// The given inputs follow each other, and each that is made up meets the program's first state.
+  [[nodiscard]] Runner on_all(const std::function<Runner()>& start) const {
+    const bool has_state = std::ranges::any_of(
+        units_.units, [](const Units::Unit& unit) { return unit.weight && !unit.only_weight(); });
+    return [=, this, given = start()](size_t input) {
+      Runner call = given;
+      if (input >= program_.inputs && has_state) unwatched([&] { call = start(); });
+      return call(input);
+    };
+  }
+
   /// Of each input in fp32. Empty if the program throws.
-  std::vector<Tensors> outputs_under(Observer& observer) {
-    std::vector<Tensors> outputs;
+  Truth outputs_under(Observer& observer) {
+    Truth outputs;
     try {
-      const Runner call = observer.watch(program_);
-      for (size_t i = 0; i < program_.inputs; ++i) outputs.push_back(copied(call(i)));
+      const Runner call = on_all([&] { return observer.watch(program_); });
+      for (const size_t i : std::views::keys(truth_)) outputs[i] = copied(call(i));
     } catch (const std::exception& error) {
       if (interrupts(error)) throw;
       return {};
@@ -138,18 +154,18 @@ class Narrowing {
     return outputs;
   }
 
-  bool gives(const std::vector<Tensors>& truth, Experiment experiment) {
+  bool gives(const Truth& truth, Experiment experiment) {
     Observer observer(program_.graph, room_, std::move(experiment));
-    return std::ranges::equal(outputs_under(observer), truth,
-                              [&](const auto& got, const auto& want) {
-                                const NoHookGuard no_hook;
-                                return furthest(got, want, &Distance::relative_largest) <=
-                                       kHarmlessShare * repair_.options_.tolerance;
-                              });
+    return std::ranges::equal(
+        outputs_under(observer), truth, [&](const auto& got, const auto& want) {
+          const NoHookGuard no_hook;
+          return furthest(got.second, want.second, &Distance::relative_largest) <=
+                 kHarmlessShare * repair_.options_.tolerance;
+        });
   }
 
-  Reasons needs_of(const Units& units, const Experiment::Planted& planted,
-                   const std::vector<Tensors>& truth, bool unfused) {
+  Reasons needs_of(const Units& units, const Experiment::Planted& planted, const Truth& truth,
+                   bool unfused) {
     std::set<size_t> spared;
     return find_needs(units, room_, unfused, [&](const std::set<size_t>& nodes) {
       const auto needed = [&](size_t node) { return chosen_.contains(units.nodes[node].unit); };
@@ -161,6 +177,7 @@ class Narrowing {
                          program_.graph.nodes[*nodes.begin()].op->short_name(),
                          harmless ? "harmless" : "harmful"));
       if (harmless) spared = std::move(experiment.squeezed);
+      if (harmless) harmless_.insert(nodes.begin(), nodes.end());
       return harmless;
     });
   }
@@ -169,7 +186,7 @@ class Narrowing {
     const Experiment::Planted planted = outliers_to_plant(program_.graph, facts_, room_);
     if (planted.empty() || room_.margin == 1) return;
     Observer observer(program_.graph, room_, {.planted = planted});
-    const std::vector<Tensors> truth = outputs_under(observer);
+    const Truth truth = outputs_under(observer);
     report(fmt::format("in fp32, with outliers planted in {} matmuls", planted.size()));
     const Facts wider = with_ranges_of(facts_, observer.facts);
     for (const auto& [unit, why] :
@@ -178,18 +195,79 @@ class Narrowing {
     }
   }
 
+  /// Runs an input of repair's own making in fp32. Absent, with a warning, if that fails.
+  std::optional<Tensors> try_size(Observer& observer, size_t input, const std::string& what) {
+    std::string failure = "returns NaN";
+    try {
+      Tensors outputs = copied(observer.watch(program_)(input));
+      if (!has_nan(outputs)) return outputs;
+    } catch (const std::exception& error) {
+      if (interrupts(error)) throw;
+      failure = "throws: " + cause_of(error);
+    }
+    repair_.plan.warnings.push_back(
+        fmt::format("{} is not covered, since on a given input that is cut or repeated to fit, the "
+                    "fp32 model {}",
+                    what, failure));
+    return std::nullopt;
+  }
+
+  /// Marks the nodes that grow with the free sizes, if the program runs at other sizes.
+  void find_growth(Facts& facts, bool unfused) {
+    std::vector<Facts> steps;
+    for (size_t step = 0; step < kSteps; ++step) {
+      Observer observer(program_.graph, room_);
+      if (!try_size(observer, program_.inputs + program_.limits.size() + step,
+                    "another " + program_.free_sizes)) {
+        return;
+      }
+      steps.push_back(std::move(observer.facts));
+    }
+    report("in fp32, on inputs of growing size");
+    mark_growth(facts, units_, steps, unfused);
+    repair_.plan.covered.push_back(covered_by_growth(program_.free_sizes));
+  }
+
+  void allow_for_sizes(bool unfused) {
+    repair_.plan.covered.push_back(covered_by_inputs(program_.inputs));
+    if (program_.free_sizes.empty()) return;
+    Facts wider = facts_;
+    bool beyond = program_.beyond_limits;
+    for (size_t i = 0; i < program_.limits.size(); ++i) {
+      Observer observer(program_.graph, room_);
+      auto outputs = try_size(observer, program_.inputs + i, program_.limits[i]);
+      report("in fp32, with " + program_.limits[i]);
+      beyond |= !outputs;
+      if (!outputs) continue;
+      truth_[program_.inputs + i] = std::move(*outputs);
+      wider = with_ranges_of(std::move(wider), observer.facts);
+      repair_.plan.covered.push_back(program_.limits[i]);
+    }
+    if (beyond) find_growth(wider, unfused);
+    // What was harmless on the given inputs need not be tried again: each trial runs these too.
+    const Units units(program_.graph, wider);
+    chosen_.merge(find_needs(units, room_, unfused, [&](const std::set<size_t>& nodes) {
+      return std::ranges::any_of(nodes, [&](size_t node) { return harmless_.contains(node); });
+    }));
+  }
+
+  [[nodiscard]] std::string made_up(size_t input) const {
+    return input < program_.inputs ? "" : program_.limits[input - program_.inputs];
+  }
+
   Trial attempt(const Reasons& chosen, std::string_view purpose) {
     Trial trial;
     try {
-      const Runner call = program_.written(units_.conversion(units_.complete(chosen), room_));
-      double error = 0;
-      for (size_t i = 0; i < program_.inputs; ++i) {
-        const auto [outputs, seen] = halfwatch::run([&] { return call(i); });
-        error = std::max(error, repair_.error_of(outputs, i));
+      const Conversion conversion = units_.conversion(units_.complete(chosen), room_);
+      const Runner call = on_all([&] { return program_.written(conversion); });
+      for (const auto& [i, truth] : truth_) {
+        // The largest take longest, and can only confirm a failure.
+        if (i >= program_.inputs && !trial.off.within(repair_.options_.tolerance, aim_)) break;
+        const auto [outputs, seen] = halfwatch::run([&, i = i] { return call(i); });
+        trial.off.add(outputs, truth, room_.dtype, repair_.returns_mask_, made_up(i));
         if (const auto& first = seen.first(); first && trial.finding.empty())
           trial.finding = cause_in(*first);
       }
-      trial.error = error;
     } catch (const std::exception& error) {
       if (interrupts(error)) throw;
       trial.thrown = cause_of(error);
@@ -201,11 +279,12 @@ class Narrowing {
   [[nodiscard]] std::string outcome(const Trial& trial) const {
     if (!trial.thrown.empty()) return "it throws: " + trial.thrown;
     if (heeds_findings_ && !trial.finding.empty()) return "there is " + trial.finding;
-    return fmt::format("the result is {} from fp32", percent(trial.error));
+    return trial.off.text();
   }
 
   [[nodiscard]] bool good(const Trial& trial) const {
-    return trial.error <= repair_.options_.tolerance && (!heeds_findings_ || trial.finding.empty());
+    return trial.thrown.empty() && trial.off.within(repair_.options_.tolerance, aim_) &&
+           (!heeds_findings_ || trial.finding.empty());
   }
 
   void search() {
@@ -215,12 +294,16 @@ class Narrowing {
       if (!units_.is_free(unit) || !all.try_emplace(unit).second) continue;
       by_key[key_of(program_.graph.nodes[units_.units[unit].writers[0]])].push_back(unit);
     }
+    aim_ = repair_.options_.tolerance;
     const Trial widest = attempt(all, "everything");
+    aim_ = aim_for(repair_.options_.tolerance, widest.off.error);
     if (!widest.finding.empty()) {
       heeds_findings_ = false;
       repair_.plan.warnings.push_back("even with every op in fp32 there is " + widest.finding);
-      if (good(current_)) return;
     }
+    // Under the new aim, it may get as far as the made-up inputs.
+    if (good(current_) && truth_.size() > program_.inputs) current_ = attempt(chosen_, "by range");
+    if (good(current_)) return;
     current_ = widest;
     if (!good(current_)) return;
     chosen_ = std::move(all);
@@ -280,8 +363,8 @@ class Narrowing {
     prune(groups.subspan(first.size()), limited, all_went);
   }
 
-  /// The largest magnitude that the caller gives, and that it gets.
-  [[nodiscard]] std::pair<double, double> external_peaks() const {
+  /// The largest magnitude that the caller gives or gets, and the words for it.
+  [[nodiscard]] std::pair<double, std::string> external_peak() const {
     double in = 0;
     double out = 0;
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
@@ -290,102 +373,82 @@ class Narrowing {
         in = std::max(in, range.peak());
     }
     const NoHookGuard no_hook;
-    for (const Tensors& outputs : repair_.truth_) {
+    std::string where;
+    for (const auto& [i, outputs] : truth_) {
       for (const at::Tensor& output : outputs) {
         if (output.scalar_type() != at::kFloat) continue;
         const Stats seen = stats(output);
-        out = std::fmax(out, repair_.returns_mask_ ? seen.max : peak(seen));
+        const double largest = repair_.returns_mask_ ? seen.max : peak(seen);
+        if (!(largest > out)) continue;
+        out = largest;
+        where = made_up(i).empty() ? "" : " with " + made_up(i);
       }
     }
-    return {in, out};
+    return in > out ? std::pair(in, "an input reaches " + number(in))
+                    : std::pair(out, "the result reaches " + number(out) + where);
   }
 
   std::string why_hopeless() {
     const Limits& format = *room_.format;
-    const auto [in, out] = external_peaks();
-    if (std::max(in, out) > format.max) {
-      return fmt::format("{} reaches {}, which does not fit {}; scale it, or use bf16",
-                         in > format.max ? "an input" : "the result",
-                         number(in > format.max ? in : out), format.name);
-    }
-    if (!gives(repair_.truth_, {})) {
+    if (const auto [largest, what] = external_peak(); largest > format.max)
+      return fmt::format("{}, which does not fit {}; scale it, or use bf16", what, format.name);
+    if (!gives(truth_, {})) {
       return "two runs in fp32 disagree: the model does not repeat itself, as with dropout or "
              "sampling; save it in eval mode";
     }
     return fmt::format(
-        "with every op in fp32, and only the inputs and results in {}, {}; the tolerance is {}",
-        format.name, outcome(current_), percent(repair_.options_.tolerance));
+        "with every op in fp32, and only the inputs and results in {}, {}; the tolerance is {}%",
+        format.name, outcome(current_), number(100 * repair_.options_.tolerance));
   }
 
   void warn_of_margin() {
-    const auto [in, out] = external_peaks();
-    if (std::max(in, out) <= room_.most) return;
-    repair_.plan.warnings.push_back(fmt::format(
-        "{} is in {} and reaches {}, which leaves less than the margin",
-        in > out ? "an input" : "the result", room_.format->name, number(std::max(in, out))));
+    if (const auto [largest, what] = external_peak(); largest > room_.most) {
+      repair_.plan.warnings.push_back(
+          fmt::format("{}, which leaves less than the margin in {}", what, room_.format->name));
+    }
   }
 
   const Program& program_;
   Repair& repair_;
   const Room& room_;
+  Truth truth_;
   Facts facts_;
   Units units_;
   Reasons chosen_;
   std::set<size_t> precautions_;  // the units that only a planted outlier needs
+  std::set<size_t> harmless_;     // the nodes that may leave the range
   Trial current_;
+  double aim_ = aim_for(repair_.options_.tolerance);
   bool heeds_findings_ = true;
 };
 
 Repair::Repair(const Program& program, at::ScalarType dtype, RepairOptions options, bool unfused)
     : options_(std::move(options)) {
-  if (dtype != at::kHalf && dtype != at::kBFloat16)
-    throw Error(fmt::format("repair: the dtype must be fp16 or bf16, not {}", dtype_name(dtype)));
-  check_tolerance(options_.tolerance);
-  constexpr double kMostMargin = 12;  // fp16 then keeps the values from 1/4 to 16
-  if (!(options_.margin_bits >= 0 && options_.margin_bits <= kMostMargin)) {
-    throw Error(fmt::format("option margin_bits must be from 0 to {}, not {}", kMostMargin,
-                            options_.margin_bits));
-  }
-  if (program.inputs == 0) throw Error("repair: give at least one input to verify the model on");
+  check_repair(dtype, options_, program.inputs);
   if (!options_.progress) options_.progress = print_to_terminal;
   const Room room(dtype, options_.margin_bits);
   plan.dtype = room.format->name;
-  conversion.lowest = room.lowest;
   const NoAutocast as_written;
   Narrowing(program, *this, room).run(unfused);
 }
 
-double Repair::error_of(const Tensors& outputs, size_t input) const {
-  const NoHookGuard no_hook;
-  Tensors got = outputs;
-  Tensors want = truth_.at(input);
-  // Masks agree if both are as low as their formats need.
-  for (size_t i = 0; returns_mask_ && i < std::min(got.size(), want.size()); ++i) {
-    if (!want[i].is_floating_point() || got[i].sizes() != want[i].sizes()) continue;
-    const at::Tensor masked = (want[i] < conversion.lowest) & (got[i] < conversion.lowest / 2);
-    got[i] = got[i].masked_fill(masked, 0);
-    want[i] = want[i].masked_fill(masked, 0);
-  }
-  return furthest(got, want);
-}
-
 void Repair::verify(const Runner& written, std::string_view what) {
   plan.verified = false;
-  double error = 0;
+  Deviation off;
   for (size_t i = 0; i < truth_.size(); ++i) {
     try {
-      error = std::max(error, error_of(written(i), i));
+      off.add(written(i), truth_[i], conversion.narrow, returns_mask_);
     } catch (const std::exception& thrown) {
       if (interrupts(thrown)) throw;
       plan.reason = fmt::format("{} throws on input {}: {}", what, i + 1, cause_of(thrown));
       return;
     }
   }
-  plan.error = error;
-  plan.verified = error <= options_.tolerance;
+  plan.error = off.error;
+  plan.verified = off.within(options_.tolerance, options_.tolerance);
   if (plan.verified) return;
-  plan.reason = fmt::format("{} is {} from fp32; the tolerance is {}", what, percent(error),
-                            percent(options_.tolerance));
+  plan.reason = fmt::format("in {}, {}; the tolerance is {}%", what, off.text(),
+                            number(100 * options_.tolerance));
 }
 
 void Repair::check() const {

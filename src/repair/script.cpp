@@ -43,6 +43,17 @@ c10::IValue copy_in(const c10::IValue& value, at::ScalarType dtype, Memo& memo) 
   return value.deepcopy(memo);
 }
 
+/// The tensors, and a tensor for each number.
+void gather_outputs(const c10::IValue& result, Tensors& outputs) {
+  const NoHookGuard no_hook;
+  result.visit([&](const c10::IValue& part) {
+    if (part.isTensor()) gather(part.toTensor(), outputs);
+    if (part.isScalar())
+      outputs.push_back(at::scalar_tensor(part.toScalar(), part.toScalar().type()));
+    return false;
+  });
+}
+
 /// Puts the copies in `memo` in place of the code's constants.
 void replace_constants(ScriptGraph& script, Memo& memo) {
   for (size_t i = 0; i < script.places.size(); ++i) {
@@ -189,7 +200,8 @@ const jit::Function& method_of(const jit::Module& model, const std::string& name
 }  // namespace
 
 struct ScriptRepair::Source {
-  Source(const jit::Module& model, const std::string& name, const Inputs& given)
+  Source(const jit::Module& model, const std::string& name, const Inputs& given,
+         at::ScalarType dtype)
       : model(model), method(method_of(model, name)), flat(flattened(model, method)) {
     for (jit::Stack stack : given) {
       stack.insert(stack.begin(), model._ivalue());
@@ -199,6 +211,21 @@ struct ScriptRepair::Source {
         throw Error(fmt::format("repair: input {}: {}", inputs.size() + 1, cause_of(error)));
       }
       inputs.emplace_back(stack.begin() + 1, stack.end());
+    }
+    add_steps(dtype);
+  }
+
+  void add_steps(at::ScalarType dtype) {
+    std::vector<Tensors> calls(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) gather(inputs[i], calls[i]);
+    const Steps made(calls, dtype);
+    free_sizes = made.sizes;
+    for (const Tensors& step : made.steps) {
+      Memo memo;
+      for (size_t i = 0; i < step.size(); ++i) memo[calls[made.source][i]] = step[i];
+      jit::Stack stack = inputs[made.source];
+      for (c10::IValue& arg : stack) arg = arg.deepcopy(memo);
+      inputs.push_back(std::move(stack));
     }
   }
 
@@ -211,7 +238,7 @@ struct ScriptRepair::Source {
       const c10::NoGradGuard no_grad;
       run(stack);
       Tensors outputs;
-      for (const c10::IValue& result : stack) gather(result, outputs);
+      for (const c10::IValue& result : stack) gather_outputs(result, outputs);
       return outputs;
     };
   }
@@ -255,7 +282,9 @@ struct ScriptRepair::Source {
 
   [[nodiscard]] Program program() const {
     return {.graph = ScriptGraph(model, flat).graph,
-            .inputs = inputs.size(),
+            .inputs = inputs.size() - (free_sizes.empty() ? 0 : kSteps),
+            .free_sizes = free_sizes,
+            .beyond_limits = true,
             .observed = [this](const Observe& observer) { return observed(observer); },
             .written =
                 [this](const Conversion& conversion) {
@@ -266,13 +295,14 @@ struct ScriptRepair::Source {
   jit::Module model;
   const jit::Function& method;
   std::shared_ptr<jit::Graph> flat;
-  Inputs inputs;
+  Inputs inputs;  // and then the steps
+  std::string free_sizes;
 };
 
 ScriptRepair::ScriptRepair(const jit::Module& model, const std::string& method,
                            const Inputs& inputs, at::ScalarType dtype, const RepairOptions& options,
                            bool unfused)
-    : source_(std::make_shared<Source>(model, method, inputs)),
+    : source_(std::make_shared<Source>(model, method, inputs, dtype)),
       search(source_->program(), dtype, options, unfused) {
   std::vector<std::string> others;
   for (const jit::Function* other : model.type()->methods()) {

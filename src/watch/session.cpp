@@ -36,11 +36,6 @@ Report only_unobserved(const char* name, const char* reason) {
   return seal(std::move(data));
 }
 
-const Op& result_op() {
-  static const Op& op = recorded_op("result");
-  return op;
-}
-
 /// A lone -Inf may be a mask's, which only the tensor around it can tell.
 bool is_bad_number(const c10::IValue& value, bool may_be_mask) {
   return value.isDouble() && !std::isfinite(value.toDouble()) &&
@@ -48,6 +43,11 @@ bool is_bad_number(const c10::IValue& value, bool may_be_mask) {
 }
 
 }  // namespace
+
+const Op& result_op() {
+  static const Op& op = recorded_op("result");
+  return op;
+}
 
 void delay_scans(int batch) { scan_delay = batch; }
 

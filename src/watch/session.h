@@ -12,6 +12,9 @@ namespace halfwatch::detail {
 /// Throws Error, naming the option, unless all are sound.
 void validate(const Options& options);
 
+/// The stand-in for an op under which a result is checked.
+const Op& result_op();
+
 /// One watch: turns calls into steps, and hands them to its pipeline under one lock. A failure of
 /// its own makes the op unobserved and never reaches the program.
 class Session final : public Listener, public Pipeline {

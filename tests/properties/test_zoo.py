@@ -38,5 +38,12 @@ def test_a_network_that_decays_to_zero_is_an_underflow():
     assert row["verdict"] == "caught" and row["why"].startswith("underflow"), row
 
 
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_a_healthy_model_has_an_ok_forecast_with_or_without_it(name):
+    row = zoo.foreseen(*built(name))
+    assert (row["ok"], row["verdict"], row["alone"]) == (True, "agrees", "agrees")
+
+
 def test_a_forecast_foresees_the_fully_masked_rows_of_longt5():
-    assert zoo.extra(*built("longt5"), "forecast", torch.float16)["verdict"] == "caught"
+    row = zoo.foreseen(*built("longt5"))
+    assert (row["ok"], row["verdict"], row["alone"]) == (False, "agrees", "agrees")

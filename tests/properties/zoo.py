@@ -5,8 +5,8 @@
 plain: default attention. eager: attn_implementation="eager". train: autocast and a backward pass.
 hot (fp16 only): the first embedding or convolution is scaled until its output reaches about 2,000,
 and a third of the Linear layers by 1,500, to provoke real faults; ZOO_SEED chooses that third.
-On request: autocast, forecast and compare (see `extra`), plan (see `planned`), and traced and
-exported (see `repaired`).
+On request: autocast and compare (see `extra`), forecast and hot-forecast (see `foreseen`), plan (see
+`planned`), and traced, exported and module (see `repaired`).
 
 The batch has an unpadded, a right-padded and a left-padded row. The truth is an fp32 run of the
 same rounded weights and inputs. A run agrees if it is finite where that is, and every output is
@@ -386,8 +386,7 @@ def loses_a_gradient(m, out, ref):
 
 def extra(m, x, variant, dt):
     """autocast: fp32 weights under autocast. train: the same with a backward pass at a loss scale
-    of 1,024, scored on the gradients. forecast: from fp32 for fp16, scored against the real fp16
-    run. compare: halfwatch.compare."""
+    of 1,024, scored on the gradients. compare: halfwatch.compare."""
 
     def step(m, on):
         if variant == "autocast":
@@ -408,15 +407,11 @@ def extra(m, x, variant, dt):
         return torch.cat([p.grad.flatten() for p in m.parameters() if p.grad is not None])
 
     mask = x.get("attention_mask")
-    if variant in ("forecast", "compare"):
+    if variant == "compare":
         h, xh = copy.deepcopy(m).to(dt), cast(x, dt)
         w, xw = copy.deepcopy(h).float(), cast(xh, torch.float32)
         err = error(call(h, xh), call(w, xw), mask)
-        rep = (
-            halfwatch.forecast(lambda: call(w, xw), dtype=dt, model=w)
-            if variant == "forecast"
-            else halfwatch.compare(lambda: call(h, xh), h)
-        )
+        rep = halfwatch.compare(lambda: call(h, xh), h)
     else:
         ref = step(m, False)
         out, rep = halfwatch.run(lambda: step(m, True), m)
@@ -443,6 +438,28 @@ def extra(m, x, variant, dt):
         why=f"{f.kind} {f.op} @{f.scope}" if f else "",
         text="" if rep.ok else str(rep),
         warnings=list(map(str, rep.warnings)),
+    )
+
+
+def foreseen(m, x):
+    """The forecast of the fp32 model, against a watch of the same after .half(). `alone` is the
+    verdict of a forecast that is not given the model."""
+    h, w, other = copy.deepcopy(m).half(), copy.deepcopy(m), copy.deepcopy(m)
+    try:
+        real = halfwatch.run(lambda: call(h, cast(x, torch.float16)), h)[1].ok
+    except Exception:
+        real = False
+
+    def verdict(report):
+        return "agrees" if report.ok == real else "FALSE OK" if report.ok else "NEEDLESS ALARM"
+
+    report = halfwatch.forecast(lambda: call(w, x), model=w)
+    same = all(map(torch.equal, flat(call(w, x)), flat([call(m, x), call(m, x)][1])))
+    return dict(
+        verdict=verdict(report) if same or error(call(m, x), call(m, x)) is None else "CHANGED",
+        alone=verdict(halfwatch.forecast(lambda: call(other, x))),
+        ok=report.ok,
+        why=str(report).splitlines()[0],
     )
 
 
@@ -478,22 +495,33 @@ class Flat(torch.nn.Module):
         return tuple(flat(self.m(**{**self.x, **dict(zip(self.names, args, strict=True))})))
 
 
+def written(model, args, variant):
+    """The repair as it is shipped and loaded again, and its plan."""
+    if variant == "module":
+        _, plan = halfwatch.repair(model, [args])
+        names = {}
+        exec(plan.to_python(), names)
+        return names["patch"](copy.deepcopy(model)), plan
+    fixed, plan = halfwatch.repair(model, [args])
+    file = io.BytesIO()
+    (torchscript if variant == "traced" else torch.export).save(fixed, file)
+    file.seek(0)
+    return torchscript.load(file) if variant == "traced" else torch.export.load(file).module(), plan
+
+
 def repaired(m, x, variant):
-    """For a heated model, traced or exported: the file that repair writes, against fp32."""
+    """For a heated model, traced, exported or as it is: what repair writes, against fp32."""
     model = Flat(copy.deepcopy(m).requires_grad_(False), x).eval()
-    args, file = tuple(x[k] for k in model.names), io.BytesIO()
+    args = tuple(x[k] for k in model.names)
     ref = model(*args)
     if variant == "traced":
-        program = torchscript.trace(model, args, check_trace=False)
-    else:
-        program = torch.export.export(model, args)
-    save = (torchscript if variant == "traced" else torch.export).save
-    save(program, io.BytesIO())  # some hold Python code
+        model = torchscript.trace(model, args, check_trace=False)
+        torchscript.save(model, io.BytesIO())  # some hold Python code
+    elif variant == "exported":
+        model = torch.export.export(model, args)
+        torch.export.save(model, io.BytesIO())
     try:
-        fixed, plan = halfwatch.repair(program, [args])
-        save(fixed, file)
-        file.seek(0)
-        loaded = torchscript.load(file) if variant == "traced" else torch.export.load(file).module()
+        loaded, plan = written(model, args, variant)
         err = error(loaded(*(cast(x, torch.float16)[k] for k in model.names)), ref)
     except Exception as e:
         refused = isinstance(e, halfwatch.Error) and "no repair" in str(e)
@@ -507,10 +535,9 @@ def repaired(m, x, variant):
 EXTRA_VARIANTS = dict(
     autocast=[torch.float16],
     train=[torch.float16, torch.bfloat16],
-    forecast=[torch.float16],
     compare=[torch.bfloat16],
 )
-HEATED = ("hot", "plan", "traced", "exported")
+HEATED = ("hot", "hot-forecast", "plan", "traced", "exported", "module")
 
 
 def child(name, cls_name, args, emit):
@@ -532,12 +559,17 @@ def child(name, cls_name, args, emit):
                 return
             continue
         for dt in EXTRA_VARIANTS.get(
-            variant, [torch.float16] if variant in HEATED else [torch.float16, torch.bfloat16]
+            variant,
+            [torch.float16]
+            if variant in (*HEATED, "forecast")
+            else [torch.float16, torch.bfloat16],
         ):
             try:
                 if variant in EXTRA_VARIANTS:
                     row = extra(m, x, variant, dt)
-                elif variant in ("traced", "exported"):
+                elif variant.endswith("forecast"):
+                    row = foreseen(m, x)
+                elif variant in ("traced", "exported", "module"):
                     row = repaired(m, x, variant)
                 else:
                     row = planned(m, x) if variant == "plan" else one(m, x, dt, args.v)
@@ -573,6 +605,8 @@ def summary(rows):
         len({r["name"] for r in rows}),
         "tried",
     )
+    if alone := collections.Counter(r["alone"] for r in rows if "alone" in r):
+        print("forecasts without the model", dict(alone))
     for key in sorted({(r.get("variant", ""), r.get("dtype", "")) for r in rows}):
         print(
             *key,

@@ -2,7 +2,8 @@
 
     python repairs.py <folder> <the program from examples/shipped.cpp> [<a python with ModelOpt>]
 
-Prints the tables of docs/repair.md, and fails if a result is more than 0.5% from fp32.
+Prints the tables of docs/repair.md, and fails if a result is more than 0.5% from fp32 in fp16,
+or 1% in bf16.
 """
 
 import json
@@ -23,34 +24,8 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 import halfwatch
 import torchscript
+from sentences import OTHERS, SAMPLES
 
-SAMPLES = [
-    "translate English to German: The house is wonderful, and the garden is in full bloom.",
-    "Who painted the ceiling of the chapel?",
-]
-OTHERS = [
-    "Yes",
-    "Thank you!",
-    "What is 17 times 23?",
-    "cola sentence: he go to store yesterday",
-    "translate English to French: We missed the last train and had to walk home in the rain.",
-    "translate English to Romanian: Where can I buy a ticket?",
-    "summarize: The quick brown fox jumps over the lazy dog, then runs 42 miles to New York.",
-    "Is this review positive or negative? The soup was cold and the waiter forgot us.",
-    "Answer the question. Why does ice float on water?",
-    "stsb sentence1: A man is slicing onions. sentence2: A woman plays the flute.",
-    "Write a short poem about a lighthouse keeper who is afraid of the dark.",
-    "def area(radius): return 3.14159 * radius ** 2",
-    "Der Zug nach Hamburg hat heute zwanzig Minuten Verspätung.",
-    "Où se trouve la bibliothèque la plus proche ?",
-    "ERROR 503: SERVICE UNAVAILABLE. RETRY AFTER 120 SECONDS.",
-    "1, 1, 2, 3, 5, 8, 13, 21, 34, 55, 89, 144",
-    "no no no no no no no no no no no no",
-    "... --- ... ??? !!!",
-    "Premise: every swan in the park is white. Hypothesis: some swan in the park is black.",
-    "summarize: "
-    + "The council met on Tuesday to discuss the new bridge, whose cost has doubled. " * 8,
-]
 TARGET = 0.005
 AUTOCAST = """
 import sys, time, onnx
@@ -175,6 +150,20 @@ def formats(case, shipped):
     return results
 
 
+def in_bf16(case):
+    try:
+        fixed, plan = halfwatch.repair(
+            case.program, [(ids,) for ids in case.samples], torch.bfloat16
+        )
+    except halfwatch.Error as refusal:
+        row(case.name, f"refused: {refusal}")
+        return 0
+    error = case.error(map(fixed.module(), case.others))
+    shares = percent(plan.narrow_weights), percent(plan.narrow_matmuls)
+    row(case.name, percent(plan.error), percent(error), *shares)
+    return error
+
+
 def conversions(case, modelopt):
     """Returns the error and the share of narrow weights of each, by its name."""
     results = {}
@@ -197,6 +186,7 @@ def conversions(case, modelopt):
     halfwatch.repair(case.program, [(ids,) for ids in case.samples])
     seconds = time.perf_counter() - start
     _, with_export = case.repair("model.pt2", "fixed.onnx")
+    onnx.checker.check_model(case.folder / "fixed.onnx", full_check=True)
     add("repair", onnx.load(case.folder / "fixed.onnx"), seconds)
 
     start = time.perf_counter()
@@ -232,11 +222,14 @@ def main(folder, shipped, modelopt=None):
     flan = Case("google/flan-t5-small", Path(folder))
     repaired = formats(flan, shipped)
     row("Model", "Way", "Error", "Nodes in fp32", "Weights in fp16", "Time to find")
-    for case in (flan, Case("google-t5/t5-small", Path(folder))):
+    cases = flan, Case("google-t5/t5-small", Path(folder))
+    for case in cases:
         results = conversions(case, modelopt)
         repaired += [results["repair"], results["block list"]]
         assert not results["no list"][0] < 0.25, "the plain conversion is not broken"
-    assert all(error <= TARGET and share >= 0.8 for error, share in repaired), repaired
+    assert all(error <= TARGET and share >= 0.85 for error, share in repaired), repaired
+    row("In bf16", "Error on the two", "On the twenty", "Weights in bf16", "Matmul work in bf16")
+    assert max(map(in_bf16, cases)) <= 0.01
 
 
 if __name__ == "__main__":

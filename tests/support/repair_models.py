@@ -17,6 +17,21 @@ def rows(scale, width=8):
     return [(noise(count, width, scale=scale, seed=count),) for count in (3, 5, 40)]
 
 
+def rms_norm(x):
+    return x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+class Function(nn.Module):
+    """fn(*layers, *inputs)"""
+
+    def __init__(self, fn, *layers):
+        super().__init__()
+        self.fn, self.layers = fn, nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.fn(*self.layers, *inputs)
+
+
 class Residual(nn.Module):
     """As in flan-t5: one matmul's output, and the stream after it, are out of range."""
 

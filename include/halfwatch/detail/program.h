@@ -92,11 +92,17 @@ using Runner = std::function<Tensors(size_t input)>;
 /// Each Runner starts from the program's own state, and leaves that and the inputs as they are.
 struct Program {
   Graph graph;
-  size_t inputs = 0;
+  size_t inputs = 0;  // that the user gave
+  /// After those come inputs at the limits of the sizes that it declares, named as "x.shape[1] =
+  /// 8".
+  std::vector<std::string> limits{};
+  /// If any size is free, these are its names, and kSteps inputs come last (see verify.h).
+  std::string free_sizes{};
+  bool beyond_limits = false;  // a size may be larger than on any input
   /// In fp32, showing each node once it has run.
-  std::function<Runner(const Observe&)> observed;
+  std::function<Runner(const Observe&)> observed{};
   /// Rewritten, on narrow inputs.
-  std::function<Runner(const Conversion&)> written;
+  std::function<Runner(const Conversion&)> written{};
 };
 
 }  // namespace halfwatch::detail

@@ -3,7 +3,7 @@
 // The search behind repair, for the Python binding and the command. It may change in any release.
 
 #include <halfwatch/detail/program.h>
-#include <halfwatch/repair.h>
+#include <halfwatch/detail/verify.h>
 
 #include <memory>
 #include <string>
@@ -16,7 +16,8 @@ struct HALFWATCH_API Repair {
   /// ops, as ONNX does.
   Repair(const Program& program, at::ScalarType dtype, RepairOptions options, bool unfused);
 
-  /// Holds a written program to the fp32 one, and records the outcome in the plan. `what` names it.
+  /// Holds a written program to the fp32 one on the given inputs, and records the outcome in the
+  /// plan. `what` names it.
   void verify(const Runner& written, std::string_view what);
   /// Throws Error unless the plan is verified.
   void check() const;
@@ -27,11 +28,8 @@ struct HALFWATCH_API Repair {
  private:
   friend class Narrowing;
 
-  /// Of the output that is furthest off.
-  [[nodiscard]] double error_of(const Tensors& outputs, size_t input) const;
-
   RepairOptions options_;
-  std::vector<Tensors> truth_;
+  std::vector<Tensors> truth_;  // of the given inputs
   bool returns_mask_ = false;
 };
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,9 +16,15 @@ class Stage:
     target: Path
 
     def keep(self) -> None:
-        """Moves the file into place, after any that were written beside it."""
+        """Moves the file into place, after any that were written beside it.
+
+        Each gets the permissions of the file that it replaces, or else those of the old target.
+        """
         for file in sorted(self.path.parent.iterdir(), key=lambda file: file == self.path):
-            file.replace(self.target if file == self.path else self.target.with_name(file.name))
+            place = self.target if file == self.path else self.target.with_name(file.name)
+            if old := next(filter(Path.exists, (place, self.target)), None):
+                shutil.copymode(old, file)
+            file.replace(place)
 
 
 @contextlib.contextmanager

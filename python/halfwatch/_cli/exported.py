@@ -8,18 +8,16 @@ import torch
 from .. import _C
 from .._base.text import cause_of
 from .._repair.exported import load, read_call
-from .._torch_private.fx import asserts_dtype, pytree
+from .._torch_private.fx import pytree
 from .._torch_private.nodes import lines_of, module_of
-from .._watch.watch import run
+from .._watch.watch import Scope, run
+from .conversion import Code
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 class _Interpreter(torch.fx.Interpreter):
     def run_node(self, n: torch.fx.Node) -> Any:
-        # These assert the dtypes seen at export, which --dtype changes on purpose.
-        if asserts_dtype(n):
-            return None
         _C.override_lines(lines_of(n) or ["?"])
         try:
             return _C.call_in_module(module_of(n), super().run_node, (n,), {})
@@ -27,31 +25,40 @@ class _Interpreter(torch.fx.Interpreter):
             _C.override_lines([])
 
 
-def _convert(module: torch.nn.Module, inputs: list[Any], dtype: torch.dtype) -> None:
-    """Module.to would miss constants, which are plain attributes, and make complex tensors real."""
-    held = pytree.tree_leaves([vars(part) for part in module.modules()])
-    for value in (*held, *inputs):
+def _convert(values: Any, dtype: torch.dtype) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Returns the tensors that lost small values, each with its values from before."""
+    lossy = []
+    for value in pytree.tree_leaves(values):
         if isinstance(value, torch.Tensor) and value.is_floating_point():
+            if _C.loses_small_values(value, dtype):
+                lossy.append((value, value.data))
             value.data = value.data.to(dtype)
+    return lossy
 
 
-def watch_exported(
-    path: Path, input_files: list[str], dtype: str | None, options: dict[str, Any]
-) -> _C.Report:
-    """Raises Error if the program throws for any other reason than a finding."""
+def _watch(
+    path: Path, input_files: list[str], dtype: str | None, options: dict[str, Any], paired: bool
+) -> tuple[_C.Report, bool]:
+    """Also returns whether the conversion had to guess at a cast."""
     program = load(path)
     module = program.module()
     inputs = read_call(program, input_files)
+    lossy, guessed = [], False
     if dtype is not None:
-        _convert(module, inputs, DTYPES[dtype])
+        # Module.to would miss constants, which are plain attributes, and make complex tensors real.
+        lossy = _convert(([vars(part) for part in module.modules()], inputs), DTYPES[dtype])
+        guessed = Code(module, DTYPES[dtype], paired).guessed
     interpreter = _Interpreter(module)
     interpreter.extra_traceback = False
     failures: list[Exception] = []
 
+    @torch.no_grad()
     def call() -> Any:
+        with Scope("--dtype"):
+            for tensor, original in lossy:  # so that the watch judges what they lost
+                tensor.copy_(original)
         try:
-            with torch.no_grad():
-                return interpreter.run(*inputs, enable_io_processing=False)
+            return interpreter.run(*inputs, enable_io_processing=False)
         except Exception as error:
             failures.append(error)
             return None
@@ -61,4 +68,14 @@ def watch_exported(
         raise _C.Error(
             f"the program threw: {cause_of(failures[0])}; check the inputs' shapes and dtypes"
         )
-    return report if dtype is None else _C.held_to(report, dtype)
+    return report if dtype is None else _C.held_to(report, dtype), guessed
+
+
+def watch_exported(
+    path: Path, input_files: list[str], dtype: str | None, options: dict[str, Any]
+) -> _C.Report:
+    """Raises Error if the program throws for any other reason than a finding."""
+    report, guessed = _watch(path, input_files, dtype, options, paired=False)
+    if not (dtype and guessed and report.first):
+        return report
+    return _C.under_either(report, _watch(path, input_files, dtype, options, paired=True)[0], dtype)

@@ -73,7 +73,12 @@ def repair_file(chosen: argparse.Namespace) -> _C.Plan:
         warnings.simplefilter("ignore")  # the exporter's, about its own internals
         if output.suffix == ".onnx":
             try:
-                onnx.export(fixed, [found.arguments(i) for i in range(count)], stage.path)
+                onnx.export(
+                    fixed,
+                    [found.arguments(i) for i in range(count)],
+                    _C.dtype_named(chosen.dtype),
+                    stage.path,
+                )
                 runner = onnx.runner(stage.path, fixed, found.arguments)
             except Exception as error:
                 cause = cause_of(error.__cause__ or error)

@@ -10,10 +10,11 @@ from .. import _C
 from .._torch_private import script
 from .._torch_private.frames import eagerly
 from . import exported
+from .eager import repair_module
+from .profile import Call
 from .rewrite import Runner, Source, narrowed
 
 Program = TypeVar("Program", bound=torch.nn.Module | ExportedProgram)
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ScriptRepair:
@@ -45,11 +46,15 @@ class ExportedRepair:
         options: _C.RepairOptions,
         unfused: bool,
     ) -> None:
-        source = self._source = Source(program, calls)
+        _C.check_repair(dtype, options, len(calls))
+        source = self._source = Source(program, calls, dtype)
         self._dtype = dtype
         self.search = _C.Repair(
             source.graph,
             len(calls),
+            source.made_up.limits,
+            source.made_up.free_sizes,
+            source.made_up.beyond_limits,
             source.observed,
             lambda conversion: source.runner(source.write(conversion), dtype),
             dtype,
@@ -90,8 +95,8 @@ def repair(
 ) -> tuple[Program, _C.Plan]:
     """A copy of an fp32 program in `dtype`, with casts around what must stay in fp32, and its plan.
 
-    `program` is a TorchScript module or an ExportedProgram, and `inputs` has the arguments of
-    several calls. Raises Error if the copy is not within `tolerance` of the original on them all.
+    `program` is an eager module, TorchScript or an ExportedProgram, and `inputs` has the arguments
+    of several calls. Raises Error if the copy is not within `tolerance` of the original on them all.
     """
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
@@ -102,10 +107,14 @@ def repair(
         found = ExportedRepair(program, calls, dtype, options, unfused=False)
     elif isinstance(program, torch.jit.ScriptModule):
         found = ScriptRepair(program, _calls(inputs), dtype, options, unfused=False)
+    elif isinstance(program, torch.nn.Module):
+        _C.check_repair(dtype, options, len(given := _calls(inputs)))
+        fixed, plan = repair_module(program, given, dtype, tolerance, margin_bits, progress)
+        return cast(Program, fixed), plan
     else:
         raise TypeError(
-            "repair takes a TorchScript module or an ExportedProgram, not "
-            f"{type(program).__name__}; use torch.export.export(model, args) first"
+            f"repair takes a torch.nn.Module or an ExportedProgram, not {type(program).__name__}; "
+            "of a pipeline, repair each module"
         )
     found.search.check()
     return cast(Program, found.write()), found.search.plan

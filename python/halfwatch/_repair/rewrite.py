@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from .._torch_private import fx
 from .._torch_private.fx import pytree
 from .._torch_private.nodes import lines_of, module_of
 from .._watch.models import tensors_in
+from .sizes import MadeUp
 
 aten = torch.ops.aten
 Kind = _C.Graph.Kind
@@ -33,11 +35,25 @@ def narrowed(values: Any, dtype: torch.dtype) -> Any:
     return pytree.tree_map_only(torch.Tensor, narrow, values)
 
 
+def outputs_in(values: list[Any]) -> list[torch.Tensor]:
+    """The tensors among them, and a tensor for each number."""
+    return [
+        torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        if isinstance(value, int | float | complex)
+        else value
+        for value in values
+        if isinstance(value, torch.Tensor | int | float | complex)
+    ]
+
+
 class Source:
     """An fp32 program, and the flat inputs of each call."""
 
-    def __init__(self, program: ExportedProgram, calls: list[list[Any]]) -> None:
-        self.program, self.calls = program, calls
+    def __init__(
+        self, program: ExportedProgram, calls: list[list[Any]], dtype: torch.dtype
+    ) -> None:
+        self.program, self._calls = program, calls
+        self.made_up = MadeUp(program, calls, dtype)
         self.code = fx.flattened(program.graph_module)
         self.graph = _C.Graph()
         self._values: dict[Node, int] = {}
@@ -55,6 +71,17 @@ class Source:
         }
         for node in self.code.nodes:
             self._read(node)
+
+    @functools.cached_property
+    def _module(self) -> torch.nn.Module:
+        return self.program.module()
+
+    def _inputs(self, number: int) -> list[Any]:
+        if number < len(self._calls):
+            return self._calls[number]
+        inputs = self.made_up.call(number - len(self._calls))
+        fx.check_guards(self._module, inputs)
+        return inputs
 
     def _add(self, node: Node, kind: "_C.Graph.Kind", args: list[Any], results: list[int]) -> None:
         leaves = [pytree.tree_leaves(arg) for arg in args]
@@ -135,7 +162,7 @@ class Source:
                 return result
 
         def call(number: int) -> list[torch.Tensor]:
-            given = iter(narrowed(self.calls[number], torch.float32))
+            given = iter(narrowed(self._inputs(number), torch.float32))
             inputs = [state[node] if node in state else next(given) for node in self._specs]
             interpreter = Interpreter(self.program.graph_module, graph=self.code)
             interpreter.extra_traceback = False
@@ -145,7 +172,7 @@ class Source:
                 if node in state:
                     state[node] = outputs[position].clone()
             specs = zip(outputs, self.program.graph_signature.output_specs, strict=True)
-            return tensors_in(
+            return outputs_in(
                 [value for value, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
             )
 
@@ -157,12 +184,12 @@ class Source:
         def call(number: int) -> list[torch.Tensor]:
             args, kwargs = self.arguments(number, dtype)
             with torch.no_grad():
-                return tensors_in(pytree.tree_leaves(module(*args, **kwargs)))
+                return outputs_in(pytree.tree_leaves(module(*args, **kwargs)))
 
         return call
 
     def arguments(self, number: int, dtype: torch.dtype) -> Any:
-        return self.program.call_spec.in_spec.unflatten(narrowed(self.calls[number], dtype))
+        return self.program.call_spec.in_spec.unflatten(narrowed(self._inputs(number), dtype))
 
     def write(self, conversion: _C.Conversion) -> ExportedProgram:
         program = self.program
@@ -193,8 +220,7 @@ class Source:
             state,
             program.range_constraints,
             copy.copy(program.module_call_graph),
-            narrowed(program.example_inputs, conversion.narrow)
-            or self.arguments(0, conversion.narrow),
+            narrowed(program.example_inputs, conversion.narrow),
             constants,
             verifiers=program.verifiers,
         )

@@ -26,6 +26,12 @@ def copy_guards(source: Any, target: Any) -> None:
     target._guards_code = source._guards_code
 
 
+def check_guards(module: torch.nn.Module, inputs: list[Any]) -> None:
+    """Raises if the module of an exported program would refuse these flat inputs."""
+    if guards := getattr(module, "_guards_fn", None):
+        guards(*inputs)
+
+
 def _wrapped_body(node: Node) -> int | None:
     """The place of the body among the arguments, for a wrapper that means nothing to inference."""
     if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:

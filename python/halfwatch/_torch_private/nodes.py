@@ -23,6 +23,13 @@ def module_of(node: torch.fx.Node) -> str:
     return as_utf8(path)
 
 
+def code_of(node: torch.fx.Node) -> str:
+    """The text of the innermost line, or "" if the graph does not have it."""
+    frames = (node.meta.get("stack_trace") or "").split('File "')[1:]
+    own = [frame for frame in frames if "/torch/" not in frame.partition('"')[0]]
+    return "".join(frame.partition("\n")[2] for frame in (own or frames)[-1:])
+
+
 def lines_of(node: torch.fx.Node) -> list[str]:
     """The user's "file:line", innermost first. The graph may be from another machine."""
     trace = node.meta.get("fwd_stack_trace") or node.meta.get("stack_trace") or ""

@@ -11,6 +11,7 @@ from .. import _C
 from .._torch_private.frames import eagerly
 from .models import as_module, modules_of, tensors_in
 from .names import Patched
+from .narrow_run import run_narrow
 from .options import Options, make_options
 from .watch import add_diagnosis
 
@@ -51,6 +52,17 @@ def _analyse(
         raise
 
 
+def simulate(
+    fn: Callable[[], object],
+    dtype: torch.dtype,
+    model: object,
+    narrow_casts: bool,
+    options: Options,
+) -> _C.Report:
+    return _analyse(lambda f, o: _C.simulate(f, dtype, o, narrow_casts), fn, model, options)
+
+
+@eagerly
 def forecast(
     fn: Callable[[], object],
     dtype: torch.dtype = torch.float16,
@@ -61,11 +73,22 @@ def forecast(
 ) -> _C.Report:
     """Runs `fn` as it is, and reports what would fail if its model were converted to `dtype`.
 
-    With `narrow_casts`, so are the model's own casts to fp32, as ONNX converters do.
+    With `model`, `fn` is first called once more with the model really in `dtype`, which is then put
+    back. With `narrow_casts`, the model's own casts to fp32 are narrowed too, as converters do.
     """
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    return _analyse(lambda f, o: _C.forecast(f, dtype, o, narrow_casts), fn, model, options)
+    module = as_module(model)
+    react = make_options(module, options).callback
+    muted: Options = {**options, "callback": None, "on_finding": "record"}
+    can_run = dtype in (torch.float16, torch.bfloat16) and not narrow_casts
+    if module is None or not can_run or not (real := run_narrow(fn, module, dtype, muted)):
+        return simulate(fn, dtype, module, narrow_casts, options)
+    simulated = simulate(fn, dtype, module, narrow_casts, {**muted, "capture_dir": None})
+    report = _C.with_real_run(simulated, real.report, real.thrown)
+    for finding in report.findings if react else ():
+        react(finding)  # type: ignore[misc]
+    return report
 
 
 def compare(

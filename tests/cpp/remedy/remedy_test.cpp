@@ -24,10 +24,50 @@ TEST_P(Remedy, ForecastNamesWhatTheNarrowRunFailsIn) {
     EXPECT_TRUE(std::ranges::is_sorted(report.sites(), {}, &Site::headroom));
     EXPECT_THAT(forecast(forward, at::kBFloat16), IsOk());
     const example::Encoder safe = example::make_encoder({.norm_in_fp32 = true}, dtype, device());
-    EXPECT_THAT(forecast([&] { return safe.forward(ids); }), IsOk()) << dtype;
+    EXPECT_THAT(forecast([&] { return safe.forward(ids); }, at::kHalf, {.model = safe.modules}),
+                IsOk());
+    // Only a bf16 run shows that the norm's cast is to fp32.
+    const Report alone = forecast([&] { return safe.forward(ids); });
+    EXPECT_FALSE(alone.first());
+    EXPECT_EQ(alone.ok(), dtype == at::kBFloat16);
     EXPECT_THAT(forecast([&] { return safe.forward(ids); }, at::kHalf, {}, Casts::narrowed),
                 Found(Kind::overflow, failure.op));
   }
+}
+
+TEST_P(Remedy, ForecastWithAModelReallyRunsItAndPutsItBack) {
+  const example::Encoder model =
+      example::make_encoder({.norm_in_fp32 = true}, at::kFloat, device());
+  const at::Tensor ids = example::make_ids(16).to(device());
+  const at::Tensor before = model.forward(ids);
+  const at::Tensor input = at::ones_like(before);
+  int found = 0;
+  const Options options{.model = model.modules, .callback = [&](const Finding&) { ++found; }};
+  const auto plus = [&](const at::TensorOptions& like) {
+    return (model.forward(ids) + at::ones(before.sizes(), like)).matmul(input.mT());
+  };
+  EXPECT_THAT(forecast([&] { return plus(input.options()); }, at::kHalf, options), IsOk());
+  EXPECT_THAT(forecast([&] { return plus(device()); }, at::kHalf, options),
+              Found(Kind::dtype_mismatch, "aten::matmul"));
+  EXPECT_EQ(found, 1);
+  EXPECT_TRUE(model.forward(ids).equal(before));
+  EXPECT_EQ(input.scalar_type(), at::kFloat);
+}
+
+TEST_P(Remedy, ForecastCallsAStatefulFunctionOnce) {
+  const example::Encoder model = example::make_encoder({}, at::kFloat, device());
+  const at::Tensor total = full(0, {2}, at::kFloat);
+  std::vector<at::Tensor> cache;
+  forecast([&] { return total.add_(1) * 2; }, at::kHalf, {.model = model.modules});
+  forecast([&] { cache.push_back(total + 1); }, at::kHalf, {.model = model.modules});
+  EXPECT_EQ(stats(total).max, 1);
+  EXPECT_EQ(cache.size(), 1);
+}
+
+TEST_P(Remedy, ForecastForeseesAnOpThatWouldThrow) {
+  const at::Tensor x = values({-60, 0.5, 45}, at::kFloat);
+  EXPECT_THAT(forecast([&] { return x.masked_fill(x > 1, -1e9).softmax(-1); }),
+              Found(Kind::scalar_overflow, "aten::masked_fill"));
 }
 
 TEST_P(Remedy, ForecastIsQuietOnMasksAndSaturation) {
@@ -36,7 +76,7 @@ TEST_P(Remedy, ForecastIsQuietOnMasksAndSaturation) {
   for (const at::ScalarType target : {at::kHalf, at::kFloat8_e5m2}) {
     const Report report = forecast(
         [&] {
-          return std::tuple((x + stored).softmax(-1), x.masked_fill(x > 1, -1e9).softmax(-1),
+          return std::tuple((x + stored).softmax(-1), x.masked_fill(x > 1, -1e4).softmax(-1),
                             x.masked_fill(x > 1, -kInf).softmax(-1));
         },
         target);

@@ -51,7 +51,45 @@ class Recast(torch.nn.Module):
         self.proj = torch.nn.Linear(8, 8)
 
     def forward(self, x):
-        return self.proj((x * 2 + 1).to(x.dtype))
+        y = (x.to(x.device) * 2 + 1).masked_fill(x > 1, torch.finfo(x.dtype).min).softmax(-1)
+        return self.proj(y.to(x.dtype) + torch.ones(8, dtype=x.dtype))
+
+
+class OwnNorm(torch.nn.Module):
+    def forward(self, x):
+        wide = x.to(torch.float32)
+        y = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return y.to(x.dtype)
+
+
+class Residual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = OwnNorm()
+
+    def forward(self, x):
+        return (self.norm(x) + x * x) / 1000
+
+
+class Amplifies(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.full((8,), weight))
+
+    def forward(self, x):
+        return x * self.weight * 1e4 * 1e4
+
+
+# Traced or exported, with a loud, quiet or faint input: the exit status, and a text.
+CONVERTED = {"recast": Recast(), "own_norm": OwnNorm(), "residual": Residual()}
+CONVERTED |= {"amplifies": Amplifies(1.0), "faint_weight": Amplifies(1e-9)}
+CONVERSIONS = [
+    ("recast {quiet}", 0, "ok"),
+    ("own_norm {quiet}", 0, "ok"),
+    ("amplifies {faint}", 1, "underflow in aten::copy_"),
+    ("faint_weight {quiet}", 1, "underflow in aten::copy_"),
+]
+QUIET = torch.linspace(-2, 2, 16).view(2, 8)
 
 
 class Batch(torch.nn.Module):
@@ -98,13 +136,15 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     x = torch.full((2, 8), 2000.0)
     traced = {"constant": Constant(), "numbers": Numbers(), "promoted": Promoted()}
-    traced |= {"mostly": Promoted(first_op_narrow=True), "recast": Recast()}
+    traced |= {"mostly": Promoted(first_op_narrow=True), **CONVERTED}
     for name, model in traced.items():
         torchscript.trace(model, x).save(folder / f"{name}.pt")
-    for kind in (Containers, Batch, Nested, Plain, InPlace, Asserting, torch.nn.Identity):
+    for kind in (Containers, Batch, Nested, Plain, InPlace, Asserting, OwnNorm, torch.nn.Identity):
         torchscript.script(kind()).save(folder / f"{kind.__name__.lower()}.pt")
     inputs = {
         "x": x,
+        "quiet": QUIET,
+        "faint": QUIET * 1e-9,
         "dict": {"x": x},
         "dict_in_tuple": ({"x": x},),
         "dict_by_name": {"batch": {"x": x}},
@@ -163,12 +203,21 @@ def test_each_command_says_how_much_ran_in_another_dtype(call, command):
     code, out, _ = call(f"{command} promoted.pt --dtype fp16 -i 2x8")
     assert (code, "no op ran in fp16" in out) == (3, True)
     code, out, err = call(f"{command} mostly.pt --dtype fp16 -i 2x8")
-    assert (code, "most ops did not run in fp16: 9 of 10 ran in fp32" in out + err) == (0, True)
+    assert (code, "most ops did not run in fp16: 9 of 10 ran in fp32" in out + err) == (3, True)
 
 
-def test_a_mismatch_that_the_conversion_may_have_made_says_so(report):
-    found = report("run recast.pt --dtype fp16 -i 2x8", 1)
-    assert "the mismatch may come from --dtype" in found["warnings"][0]
+@pytest.mark.parametrize("command", ["run", "forecast"])
+@pytest.mark.parametrize(
+    ("line", "status", "text"), [*CONVERSIONS, ("own_norm {loud}", 3, "does not say which casts")]
+)
+def test_a_trace_really_runs_in_the_dtype_or_is_not_ok(call, command, line, status, text):
+    name, given = line.format(loud="x.pt", faint="faint.pt", quiet="quiet.pt").split()
+    code, out, err = call(f"{command} {name}.pt --dtype fp16 -i {given}")
+    assert code == status and (text in out or command == "forecast"), out + err
+
+
+def test_a_script_says_which_casts_are_its_own(call):
+    assert call("run ownnorm.pt --dtype fp16 -i x.pt")[0] == 0
 
 
 @pytest.mark.parametrize(

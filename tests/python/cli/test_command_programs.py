@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from test_command_models import Batch, Constant, Promoted, Recast
+from test_command_models import CONVERSIONS, CONVERTED, QUIET, Batch, Constant, Promoted
 
 import halfwatch
 from commands import MODULE, execute
@@ -36,6 +36,13 @@ class Rotary(torch.nn.Module):
         return (self.turn.imag.type_as(x) * x + shift).pow(2)
 
 
+class Unsaid(torch.nn.Module):
+    wide = torch.float32
+
+    def forward(self, x):
+        return x.to(self.wide).pow(2).sqrt().to(x.dtype)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")
@@ -46,13 +53,15 @@ def folder(tmp_path_factory):
         "dynamic": torch.export.export(Constant(), (x,), dynamic_shapes=rows),
         "promoted": torch.export.export(Promoted(), (x,)),
         "mostly": torch.export.export(Promoted(first_op_narrow=True), (x,)),
-        "recast": torch.export.export(Recast(), (x,)),
+        **{name: torch.export.export(model, (x,)) for name, model in CONVERTED.items()},
+        "unsaid": torch.export.export(Unsaid(), (x,)),
         "batch": torch.export.export(Batch(), ({"x": x},)),
         "rotary": torch.export.export(Rotary(), (x,), {"shift": x + 1}),
     }
     for name, program in programs.items():
         torch.export.save(program, folder / f"{name}.pt2")
     inputs = {"x": x, "dict": {"x": x * 2000}, "by_name": {"batch": {"x": x * 2000}}}
+    inputs |= {"loud": x * 2000, "quiet": QUIET, "faint": QUIET * 1e-9}
     for name, value in (inputs | {"3x8": torch.ones(3, 8), "9x8": torch.ones(9, 8)}).items():
         torch.save(value, folder / f"{name}.pt")
     return folder
@@ -152,8 +161,11 @@ def test_every_library_option_is_offered():
         ("batch.pt2 by_name.pt", 1, "overflow in aten::mul"),
         ("promoted.pt2", 3, "no op ran in fp16: 9 of 9 ran in fp32"),
         ("promoted.pt2 --allow-unobserved --max-sites 1", 3, "no op ran in fp16: 9 of 9"),
-        ("recast.pt2", 1, "the mismatch may come from --dtype"),
-        ("mostly.pt2", 0, "most ops did not run in fp16: 9 of 10 ran in fp32"),
+        *((line.replace(" {", ".pt2 ").replace("}", ".pt"), *rest) for line, *rest in CONVERSIONS),
+        ("own_norm.pt2 loud.pt", 0, "ok"),
+        ("residual.pt2 loud.pt", 1, "overflow in aten::mul"),
+        ("unsaid.pt2 loud.pt", 3, "does not say which casts"),
+        ("mostly.pt2", 3, "most ops did not run in fp16: 9 of 10 ran in fp32"),
     ],
 )
 def test_an_exported_program_runs_in_the_dtype(call, folder, line, status, text):

@@ -77,7 +77,9 @@ def error(output, model=None):
 
 def under_reference(model, x):
     with numpy.errstate(all="ignore"):
-        return onnx.reference.ReferenceEvaluator(model).run(None, {"x": x.numpy()})[0]
+        return onnx.reference.ReferenceEvaluator(model).run(
+            None, {model.graph.input[0].name: x.numpy()}
+        )[0]
 
 
 def test_the_written_files_run_where_halfwatch_cannot_be_imported(folder, installed):
@@ -123,11 +125,9 @@ def test_a_failure_leaves_the_old_file(folder, installed, suffix):
 def test_an_export_that_is_wrong_is_not_written(folder, installed, monkeypatch):
     export = halfwatch._onnx.export.export
     wrong = exported(models.Gelu())
-    monkeypatch.setattr(
-        halfwatch._onnx.export, "export", lambda _, calls, to: export(wrong, calls, to)
-    )
+    monkeypatch.setattr(halfwatch._onnx.export, "export", lambda _, *rest: export(wrong, *rest))
     code, out, _ = installed("model.pt2", "-o", "wrong.onnx", *INPUTS)
-    assert (code, "the written model is" in out) == (1, True)
+    assert (code, "in the written model, the result is" in out) == (1, True)
     assert not (folder / "wrong.onnx").exists()
 
 
@@ -162,6 +162,76 @@ def test_misuse_names_its_cause(folder, installed, words, cause):
     )
 
 
+def converted(wide, x, names):
+    converter = OnnxModel(onnx.load_from_string(wide.SerializeToString()))
+    converter.convert_float_to_float16(use_symbolic_shape_infer=False, node_block_list=names)
+    converter.topological_sort()
+    return under_reference(converter.model, x)
+
+
+class Alibi(torch.nn.Module):
+    def forward(self, x):
+        return (x[:, 0] + 2.7 * torch.arange(x.shape[0])).softmax(0)
+
+
+class Waves(torch.nn.Module):
+    def forward(self, x):
+        return (x[:, None].float() * torch.tensor([1, 0.3, 0.01])).sin()
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "other"),
+    [
+        (torch.nn.Sequential(torch.nn.RMSNorm(8, 1e-6), torch.nn.Linear(8, 8)), UNSEEN, UNSEEN),
+        (Scores(), UNSEEN, UNSEEN),
+        (Alibi(), UNSEEN[:4] / 300, models.noise(4000, 8)),
+        (Waves(), torch.arange(4), torch.arange(4096)),
+    ],
+)
+def test_a_block_list_covers_the_insides_of_ops_and_positions(model, given, other):
+    sizes = [{0: torch.export.Dim.DYNAMIC}]
+    wide = torch.onnx.export(
+        model.eval(), (given,), dynamo=True, dynamic_shapes=sizes, verbose=False
+    ).model_proto
+    names = halfwatch.node_block_list(
+        halfwatch.forecast(lambda: model(given), model=model, narrow_casts=True), wide
+    )
+    truth = model(other)
+    mended, plain = (
+        torch.dist(torch.tensor(converted(wide, other, one)), truth) / truth.norm()
+        for one in (names, [])
+    )
+    assert mended < 0.01 and not plain < 0.05
+    assert not [node for node in wide.graph.node if node.op_type == "Gemm" and node.name in names]
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".pt2"])
+def test_onnx_in_bf16_is_valid_and_a_replaced_file_stays_private(folder, installed, suffix):
+    model, x = (
+        torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.MaxPool2d(2)),
+        models.noise(1, 3, 8, 8),
+    )
+    torch.save(x, folder / "image.pt")
+    if suffix == ".pt":
+        torchscript.trace(model, x).save(folder / "conv.pt")
+    else:
+        torch.export.save(torch.export.export(model, (x,)), folder / "conv.pt2")
+    output = folder / f"conv{suffix}.onnx"
+    output.touch(0o600)
+    code, out, err = installed(f"conv{suffix}", "--dtype", "bf16", "-o", output.name, "image.pt")
+    assert code == 0, out + err
+    onnx.checker.check_model(output, full_check=True)
+    assert output.stat().st_mode & 0o777 == 0o600
+
+
+def test_an_invalid_onnx_file_is_not_written(folder, installed, monkeypatch):
+    monkeypatch.setattr(halfwatch._onnx.export, "_BF16_OPSET", 20)
+    torch.export.save(torch.export.export(torch.nn.Conv1d(8, 1, 1), (UNSEEN.T,)), folder / "c.pt2")
+    code, _, err = installed("c.pt2", "--dtype", "bf16", "-o", "invalid.onnx")
+    assert code == 2 and "unsupported type" in err
+    assert not (folder / "invalid.onnx").exists()
+
+
 def test_a_block_list_mends_what_the_converter_breaks():
     model = Model()
     model.scores = torch.nn.Identity()
@@ -173,23 +243,19 @@ def test_a_block_list_mends_what_the_converter_breaks():
     report = forecast(narrow_casts=True)
     assert (report.first.scope, report.first.op) == ("casts", "aten::pow")
 
-    def converted(**options):
-        converter = OnnxModel(onnx.load_from_string(wide.SerializeToString()))
-        converter.convert_float_to_float16(use_symbolic_shape_infer=False, **options)
-        converter.topological_sort()
-        return under_reference(converter.model, UNSEEN)
-
     wide = torch.onnx.export(exported(model), dynamo=True, verbose=False).model_proto
     names = halfwatch.node_block_list(report, wide)
-    assert error(converted(node_block_list=names), model) < 0.01
-    assert not error(converted(), model) < 0.25
+    assert error(converted(wide, UNSEEN, names), model) < 0.01
+    assert not error(converted(wide, UNSEEN, []), model) < 0.25
     matmuls = [node.name in names for node in wide.graph.node if node.op_type == "Gemm"]
     assert matmuls == [False, False, True, False]
 
     with pytest.raises(halfwatch.Error, match="not of a watch"):
         halfwatch.node_block_list(halfwatch.run(lambda: model(UNSEEN))[1], wide)
     with pytest.raises(halfwatch.Error, match="as model="):
-        halfwatch.node_block_list(halfwatch.forecast(lambda: model(UNSEEN)), wide)
+        halfwatch.node_block_list(
+            halfwatch.forecast(lambda: model(UNSEEN), narrow_casts=True), wide
+        )
     for node in wide.graph.node:
         node.ClearField("metadata_props")
     with pytest.raises(halfwatch.Error, match="dynamo=True"):

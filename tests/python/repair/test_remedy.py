@@ -25,7 +25,7 @@ def test_a_forecast_follows_guards_and_markers():
     assert halfwatch.forecast(lambda: entropy(True)).ok
     assert halfwatch.forecast(lambda: entropy(False)).first.kind == "underflow"
     highest = torch.finfo(torch.float32).max
-    assert halfwatch.forecast(lambda: logits.masked_fill(logits < 0, highest).amin()).ok
+    assert not halfwatch.forecast(lambda: logits.masked_fill(logits < 0, highest).amin()).first
     marker = torch.tensor(highest)
     assert halfwatch.forecast(lambda: logits.index_put((logits < 0,), marker).amin()).ok
 

@@ -66,12 +66,12 @@ def ops(plan):
 KEPT = {
     "norm": ({"pow", "mean", "add", "rsqrt"}, "pow reaches"),
     "residual": ({"linear", "add", "layer_norm"}, "linear reaches"),
-    "own_casts": ({"pow", "mean", "add", "rsqrt"}, "pow reaches"),
+    "own_casts": ({"pow", "mean", "add", "rsqrt", "mul", "softmax"}, "pow reaches"),
     "gelu": (set(), ""),
     "in_place": ({"new_zeros", "add_", "mul_", "sum", "div"}, "mul_ reaches"),
     "mixed_dtypes": (set(), ""),
     "large_scalar": ({"clamp"}, "does not fit fp16"),
-    "no_half_kernel": ({"linalg_inv"}, "it throws"),
+    "no_half_kernel": ({"matmul", "div", "linalg_inv"}, "matmul grows"),
     "spectrum": ({"fft_rfft", "abs"}, "another number format"),
     "cancels": ({"add", "sub"}, "from fp32"),
     "faint": ({"mul", "sum", "sqrt"}, "loses digits"),
@@ -119,8 +119,8 @@ def test_tied_weights_stay_tied(kind):
 
 def test_a_frozen_model_may_throw_in_fp16():
     model, calls = torch.nn.Sequential(built(models.NoHalfKernel)).eval(), rows(1)
-    _, plan = halfwatch.repair(torchscript.freeze(torchscript.script(model)), calls)
-    assert ops(plan) == {"linalg_inv"}
+    _, plan = halfwatch.repair(torchscript.freeze(torchscript.script(model)), calls[:1])
+    assert ops(plan) == {"linalg_inv"} and "it throws" in str(plan)
 
 
 def test_the_readers_of_a_value_share_its_cast():
@@ -235,7 +235,7 @@ def test_an_argument_named_input_and_a_callers_autocast():
 def test_what_is_not_in_the_graph_runs_as_in_the_original():
     class Choice(torch.nn.Module):
         def forward(self, x):
-            return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * x / 1000, (x * 2,)) + 1
+            return torch.cond(x.max() > 0, lambda x: x.sin(), lambda x: x * x / 1000, (x * 2,)) + 1
 
     x = -noise(3, 8, scale=300).abs()
     fixed, plan = repaired("exported", Choice(), [(noise(3, 8).abs(),)])
@@ -307,7 +307,7 @@ def test_bad_arguments_name_their_cause(kind):
             halfwatch.repair(program, inputs)
     with pytest.raises(TypeError, match="tuple of arguments"):
         halfwatch.repair(program, [x])
-    with pytest.raises(TypeError, match=r"torch\.export\.export"):
-        halfwatch.repair(built(Stack), [(x,)])
+    with pytest.raises(TypeError, match="not function"):
+        halfwatch.repair(lambda x: x, [(x,)])
     with pytest.raises(halfwatch.Error, match="fp32 original"):
         halfwatch.repair(as_kind(kind, built(Stack).half(), (x.half(),)), [(x.half(),)])

@@ -1,0 +1,63 @@
+"""Converts a model, with some submodules in fp32. `Plan.to_python` copies all below this line."""
+
+import copy
+import dataclasses
+import functools
+import typing
+
+import torch
+
+# By module: whether its own weights stay in fp32, and the dtypes for its inputs and its outputs.
+Changes = dict[str, tuple[bool, torch.dtype | None, torch.dtype | None]]
+
+
+def cast(value: typing.Any, dtype: torch.dtype) -> typing.Any:
+    """Of tensors, also in containers. A mask gets the lowest value of its new dtype."""
+    if isinstance(value, torch.Tensor):
+        if value.dtype == dtype or value.dtype not in (torch.float32, torch.half, torch.bfloat16):
+            return value
+        lowest = torch.finfo(value.dtype).min
+        masked = (value <= max(lowest, -1e9)) if dtype == torch.half else (value <= lowest)
+        return value.to(dtype).masked_fill(masked & (value >= lowest), torch.finfo(dtype).min)
+    if isinstance(value, tuple | list):
+        parts = [cast(part, dtype) for part in value]
+        if isinstance(value, list) and all(a is b for a, b in zip(parts, value, strict=True)):
+            return value
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return dataclasses.replace(value, **{n: cast(getattr(value, n), dtype) for n in names})
+    if isinstance(value, dict):
+        items = {key: cast(part, dtype) for key, part in value.items()}
+        if any(items[key] is not part for key, part in value.items()):
+            value = copy.copy(value)
+            value.update(items)
+    return value
+
+
+def cast_inputs(dtype: torch.dtype, _: object, args: object, kwargs: object) -> typing.Any:
+    return cast((args, kwargs), dtype)
+
+
+def cast_outputs(dtype: torch.dtype, _: object, args: object, outputs: object) -> typing.Any:
+    return cast(outputs, dtype)
+
+
+def convert(model: torch.nn.Module, dtype: torch.dtype, changes: Changes) -> None:
+    modules = {name: model.get_submodule(name) for name in changes}
+    weights = [*model.parameters(), *model.buffers()]
+    if any(weight.dtype == dtype for weight in model.parameters()):
+        raise ValueError(f"the model has weights in {dtype} already; load it in fp32")
+    kept: set[torch.Tensor] = set()
+    for name, (wide, inputs, outputs) in changes.items():
+        module = modules[name]
+        if wide:
+            kept.update(module.parameters(recurse=False), module.buffers(recurse=False))
+        if inputs:
+            hook = functools.partial(cast_inputs, inputs)
+            module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+        if outputs:
+            module.register_forward_hook(functools.partial(cast_outputs, outputs))
+    for weight in weights:
+        if weight.dtype == torch.float32 and weight not in kept:
+            weight.grad, weight.data = None, cast(weight.data, dtype)

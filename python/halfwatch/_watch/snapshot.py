@@ -1,0 +1,109 @@
+"""Puts a model, and the objects that it is given, back as they were."""
+
+import collections
+import copy
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._torch_private.dispatch import unwatched
+
+# From a module: a cache, its list of layers, a layer, and the tensor in that.
+_DEEPEST = 5
+_CONTAINERS = (list, set, collections.deque)
+
+
+def _contents(holder: Any) -> list[Any]:
+    return [*holder, *holder.values()] if isinstance(holder, dict) else list(holder)
+
+
+def _refill(holder: Any, old: Any) -> None:
+    if list(map(id, _contents(holder))) == list(map(id, _contents(old))):
+        return
+    holder.clear()
+    (holder.update if isinstance(holder, dict | set) else holder.extend)(old)
+
+
+def _is_own_object(value: object) -> bool:
+    """Locks, queues, loggers and the like are shared with other threads, and are left alone."""
+    standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    is_data = not standard or isinstance(value, types.SimpleNamespace)
+    return is_data and hasattr(value, "__dict__") and not isinstance(value, type)
+
+
+class Snapshot:
+    """Remembers containers and objects, and gives each tensor in them other memory to work on."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, object] = {}
+        self._undo: list[Callable[[], object]] = []
+        self._values: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+    def add_generators(self) -> None:
+        self._keep(torch.get_rng_state, torch.set_rng_state)
+        self._keep(random.getstate, random.setstate)
+        if torch.cuda.is_initialized():
+            self._keep(torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all)
+        if legacy := sys.modules.get("numpy.random"):
+            self._keep(legacy.get_state, legacy.set_state)
+
+    def _keep(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        state = read()
+        self._undo.append(lambda: write(state))
+
+    def swap(self, tensor: torch.Tensor, make: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Once for each tensor. It stays the same object, so all who hold it see the change."""
+        if tensor in self._values:
+            return
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            with unwatched():
+                own, gradient = tensor.data, tensor.grad if tensor.is_leaf else None
+            values = make(own)
+            self._values[tensor] = own, gradient
+            with unwatched():
+                if gradient is not None:
+                    tensor.grad = None
+                tensor.data = values
+
+    def add(
+        self, values: Iterable[object], found: Callable[[torch.Tensor], None], depth: int = _DEEPEST
+    ) -> None:
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                found(value)
+            elif isinstance(value, tuple):
+                self.add(value, found, depth)
+            elif id(value) not in self._seen and (depth > 0 or isinstance(value, torch.nn.Module)):
+                self._add_object(value, found, depth)
+
+    def _add_object(self, value: Any, found: Callable[[torch.Tensor], None], depth: int) -> None:
+        if isinstance(value, torch.Generator):
+            self._seen[id(value)] = value
+            self._keep(value.get_state, value.set_state)
+        elif type(value) in (dict, collections.OrderedDict, collections.defaultdict, *_CONTAINERS):
+            self._seen[id(value)] = value
+            old = copy.copy(value)
+            self._undo.append(lambda: _refill(value, old))
+            self.add(_contents(old), found, depth - 1)
+        elif _is_own_object(value) or isinstance(value, (dict, *_CONTAINERS)):
+            self._seen[id(value)] = value
+            if isinstance(value, (dict, *_CONTAINERS)):
+                self.add(_contents(value), found, depth - 1)
+            deeper = _DEEPEST + 1 if isinstance(value, torch.nn.Module) else depth
+            self.add([getattr(value, "__dict__", None)], found, deeper)
+
+    def restore(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        for tensor, (own, gradient) in list(self._values.items()):
+            with torch.inference_mode(own.is_inference()), unwatched():
+                tensor.data = own
+                if tensor.is_leaf and tensor.grad is not gradient:
+                    tensor.grad = gradient
+        self._values.clear()
+        self._seen.clear()

@@ -1,0 +1,82 @@
+#include "remedy/throws.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/thresholds.h"
+#include "shadow/replay.h"
+#include "verdict/thrown.h"
+
+namespace halfwatch::detail {
+
+std::string Throws::call(const Step& step, const Sources& sources, bool report) {
+  Storages storages;
+  Step narrow(*step.op);
+  const std::vector<c10::IValue> args =
+      wide_arguments(step, target_, [&](const Value* input, const at::Tensor& given, size_t) {
+        const bool kept = !given.is_floating_point() || given.itemsize() == 8 ||
+                          (input != nullptr && sources[input - step.inputs.data()] != nullptr);
+        at::Tensor tensor = given.to(kept ? given.scalar_type() : target_, false, /*copy=*/true);
+        if (input != nullptr) {
+          narrow.inputs.emplace_back(tensor, storages[tensor], input->position, input->item);
+          narrow.inputs.back().storage->writer = input->storage->writer;
+          narrow.inputs.back().storage->writer_index = input->storage->writer_index;
+        }
+        return tensor;
+      });
+  try {
+    std::ignore = step.model().run(*step.op, args);
+    return "";
+  } catch (const std::exception& error) {
+    std::string message(first_line(error.what()));
+    if (!report) return message;
+    narrow.args = args;
+    narrow.index = step.index;
+    narrow.scope = step.scope;
+    narrow.frame = step.frame;
+    narrow.excluded = step.excluded;
+    const auto diagnosis = diagnose_exception(Observed(narrow, &scanner_), message,
+                                              std::numeric_limits<int64_t>::max());
+    if (!diagnosis) return message;
+    analyzer_.origins.commit(
+        {{analyzer_.open(narrow, nullptr, *diagnosis),
+          Fault{{.effect = Effect::threw, .evidence = Evidence::exception, .message = message}}}});
+    return "";
+  }
+}
+
+std::string Throws::foresee(const Step& step, const Sources& sources) {
+  if (step.opaque || !step.op->handle || !step.op->repeatable(step.args)) return "";
+  const Op* source = nullptr;
+  bool any_narrow = step.float_inputs().empty();
+  for (size_t i = 0; i < step.inputs.size(); ++i) {
+    if (!step.inputs[i].floating()) continue;
+    any_narrow |= sources[i] == nullptr;
+    if (sources[i] != nullptr) source = sources[i];
+  }
+  double largest = 0;
+  for (const double scalar : step.scalars())
+    largest = std::isfinite(scalar) ? std::max(largest, std::abs(scalar)) : largest;
+  const bool too_large = largest > limits(target_).max;
+  const bool mixed = source != nullptr && any_narrow && !step.op->is(kAdds | kProduct);
+  if (!too_large && !mixed && (step.float_inputs().empty() || !tried_.insert(step.op).second))
+    return "";
+
+  const std::string_view name = limits(target_).name;
+  const bool fp32_run = std::ranges::none_of(
+      step.float_outputs(), [](const Value& output) { return c10::elementSize(output.dtype) < 4; });
+  if (largest >= kWideLimit && !fp32_run) return "";  // it can only be finfo(x.dtype)'s
+  // An op that makes a tensor may have been told fp32, or the dtype of the model.
+  const bool sure = largest < kWideLimit && source == nullptr && !step.float_inputs().empty();
+  const Sources none(sources.size(), nullptr);
+  if (const std::string message = call(step, none, sure); !message.empty()) {
+    return largest >= kWideLimit
+               ? fmt::format("it throws in {} unless its constant follows the dtype", name)
+               : fmt::format("it may throw in {}: {}", name, message);
+  }
+  if (!mixed || call(step, sources, /*report=*/false).empty()) return "";
+  return fmt::format("it throws in {} if what {} gives stays in fp32", name, source->short_name());
+}
+
+}  // namespace halfwatch::detail
