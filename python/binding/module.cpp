@@ -167,6 +167,7 @@ void bind_remedies(py::module_& module) {
                                        narrow_casts ? Casts::narrowed : Casts::kept);
              });
   module.def("with_real_run", detail::with_real_run);
+  module.def("wants_one_dtype", detail::wants_one_dtype);
   module.def("loses_small_values", detail::loses_small_values);
   module.def("compare", detail::compare);
   module.def("repeat", detail::repeat);

@@ -27,6 +27,14 @@ void paired_dtype(jit::Stack& stack) {
   jit::push(stack, is_wide ? narrow : c10::IValue(at::kFloat));
 }
 
+void beside(jit::Stack& stack) {
+  const at::ScalarType narrow = jit::pop(stack).toScalarType();
+  const bool mixed =
+      std::ranges::count(jit::pop(stack).toTensorVector(), narrow, &at::Tensor::scalar_type) > 0;
+  at::Tensor operand = jit::pop(stack).toTensor();
+  jit::push(stack, mixed && operand.scalar_type() == at::kFloat ? operand.to(narrow) : operand);
+}
+
 class Converter {
  public:
   Converter(at::ScalarType dtype, TracedCasts casts) : dtype_(dtype), casts_(casts) {}
@@ -67,11 +75,14 @@ class Converter {
   void convert_arguments(jit::Node& node) {
     static const jit::RegisterOperators operators(
         {jit::Operator("halfwatch::paired_dtype(Tensor x, int narrow) -> int", paired_dtype,
-                       c10::AliasAnalysisKind::FROM_SCHEMA)});
+                       c10::AliasAnalysisKind::FROM_SCHEMA),
+         jit::Operator("halfwatch::beside(Tensor x, Tensor[] operands, int narrow) -> Tensor",
+                       beside, c10::AliasAnalysisKind::CONSERVATIVE)});
     const c10::FunctionSchema* schema = node.maybeSchema();
     if (schema == nullptr) return;
     jit::Graph& graph = *node.owningGraph();
     const jit::WithInsertPoint here(&node);
+    if (casts_ == TracedCasts::paired && detail::wants_one_dtype(schema->name())) cast_back(node);
     for (size_t i = 0; i < std::min(node.inputs().size(), schema->arguments().size()); ++i) {
       const auto value = jit::toIValue(node.input(i));
       if (!value) continue;
@@ -99,6 +110,21 @@ class Converter {
                                             {node.input(0), dtype_}));
         }
       }
+    }
+  }
+
+  /// A cast back that the source makes only in a narrow dtype is not in the trace.
+  void cast_back(jit::Node& node) const {
+    jit::Graph& graph = *node.owningGraph();
+    std::vector<jit::Value*> operands;
+    std::ranges::copy_if(node.inputs(), std::back_inserter(operands), [](jit::Value* input) {
+      return input->type()->kind() == c10::TensorType::Kind;
+    });
+    jit::Value* all =
+        graph.insertNode(graph.createList(c10::TensorType::get(), operands))->output();
+    for (jit::Value* operand : operands) {
+      node.replaceInputWith(operand, graph.insert(c10::Symbol::fromQualString("halfwatch::beside"),
+                                                  {operand, all, dtype_}));
     }
   }
 

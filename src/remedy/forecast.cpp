@@ -65,6 +65,10 @@ Report with_narrow_call(const Report& simulated, const Computation& fn, c10::Sca
 
 }  // namespace
 
+bool wants_one_dtype(std::string_view op) {
+  return (facts_of(without_namespace(op)) & (kMixes | kAttention | kNormalizes)) != 0;
+}
+
 bool loses_small_values(const at::Tensor& tensor, c10::ScalarType dtype) {
   constexpr double kCoarse = 50;      // steps; below that, rounding may cost a value 1%
   constexpr double kByChance = 1e-3;  // of ordinary weights, about a tenth as many are that small

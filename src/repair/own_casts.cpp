@@ -36,7 +36,7 @@ bool is_cast(const Units& units, size_t index) {
 }
 
 /// It throws unless its operands have one dtype.
-bool wants_one_dtype(const Units& units, size_t index) {
+bool ends_promotion(const Units& units, size_t index) {
   const Op& op = *units.graph.nodes[index].op;
   return op.is(kMixes | kAttention) ||
          (units.nodes[index].role == Role::compute && units.nodes[index].reads_weights &&
@@ -50,7 +50,7 @@ std::vector<bool> make_masks(const Units& units) {
     const bool does = !units.nodes[i].mask_numbers.empty() ||
                       std::ranges::any_of(units.graph.nodes[i].results,
                                           [&](size_t value) { return bool{makes[value]}; });
-    if (!does || is_cast(units, i) || wants_one_dtype(units, i)) continue;
+    if (!does || is_cast(units, i) || ends_promotion(units, i)) continue;
     for (const Units::Operand& operand : units.nodes[i].operands) makes[operand.value] = true;
   }
   return makes;
@@ -84,8 +84,11 @@ std::vector<Width> widths_of(const Units& units) {
       width = only_mask ? Width::narrow : of_wide ? Width::doubtful : Width::wide;
     } else if (is_cast(units, i)) {
       width = std::min(values[code.args[1][0]], Width::doubtful);
-    } else if (wants_one_dtype(units, i) && !all) {
+    } else if (ends_promotion(units, i) && !all) {
       width = Width::narrow;
+    } else if (node.reads_weights && !all && code.op->is(kProduct)) {
+      // A norm's gain. The cast back comes before it, and is not in the graph if it is conditional.
+      width = std::min(most, Width::doubtful);
     } else if (most == Width::doubtful && code.op->is(kReduces | kNormalizes | kSoftmax)) {
       width = Width::wide;  // which is what people cast for
     }

@@ -19,6 +19,9 @@ HALFWATCH_API Report simulate(const Computation& fn, c10::ScalarType target, Opt
 HALFWATCH_API Report with_real_run(const Report& simulated, const Report& real,
                                    const std::string& thrown);
 
+/// Whether an op such as "aten::linear" throws for operands of two floating-point dtypes.
+HALFWATCH_API bool wants_one_dtype(std::string_view op);
+
 /// Whether a cast would flush enough of the tensor, or round it among the subnormals, for a watch
 /// to be shown that cast.
 HALFWATCH_API bool loses_small_values(const at::Tensor& tensor, c10::ScalarType dtype);

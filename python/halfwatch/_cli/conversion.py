@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .. import _C
 from .._torch_private import fx
-from .._torch_private.nodes import code_of, module_of
+from .._torch_private.nodes import code_of, lines_of, module_of
 
 _WIDE = torch.float32
 _NAMES_FP32 = re.compile(r"(dtype\s*=\s*)?(\w+\.)?(float32|torch\.float)\b")
 _NAMES_A_CAST = re.compile(r"[^(]*=.*\.(float\(\)|to\([^()]*\))\s*(#.*)?$")
+_RETURNS_A_CAST = re.compile(r"return .*\.(float\(\)|to\(torch\.float(32)?\))\s*(#.*)?$")
 # Beyond this lie only the limits of fp32.
 _WIDE_LIMIT = 1e38
 
@@ -36,9 +38,9 @@ def _give_operand_back(cast: Node) -> None:
     or if that result got a name, those of the same module.
     """
     operand: Any = cast.args[0]
-    if operand.meta["val"].dtype != _WIDE:
-        return
     code, module = code_of(cast).strip().partition("\n")[0], module_of(cast)
+    if operand.meta["val"].dtype != _WIDE or _RETURNS_A_CAST.match(code):
+        return
     is_named = _NAMES_A_CAST.match(code)
     for reader in sorted(cast.users)[1:]:
         inside = module_of(reader).startswith(module)
@@ -53,9 +55,11 @@ class Code:
     """
 
     guessed = False
+    _went_up = False
 
     def __init__(self, module: torch.nn.Module, dtype: torch.dtype, paired: bool) -> None:
         self._dtype, self._paired = dtype, paired
+        self.uncast: list[str] = []  # the lines at which a run needed a cast that the graph lacks
         for part in module.modules():
             if not isinstance(part, torch.fx.GraphModule):
                 continue
@@ -67,16 +71,38 @@ class Code:
             part.recompile()
 
     def _convert(self, node: Node) -> None:
+        if self._went_up and _C.wants_one_dtype(fx.schema_of(node).name):
+            self._cast_back(node)
         for key in fx.keys_of(node):
             value = fx.argument(node, key)
             if value is _WIDE:
                 with node.graph.inserting_before(node):
-                    fx.set_argument(node, key, self._dtype_of(node))
-                if _casts(node):
+                    fx.set_argument(node, key, dtype := self._dtype_of(node))
+                goes_up = dtype is _WIDE or getattr(dtype, "target", None) is _back_or_up
+                self._went_up |= goes_up and bool(node.all_input_nodes)
+                if goes_up and _casts(node):
                     _give_operand_back(node)
             elif isinstance(value, float) and _WIDE_LIMIT <= abs(value) < math.inf:
                 if not re.search(r"finfo\(torch\.float(32)?\)", code_of(node)):
                     fx.set_argument(node, key, math.copysign(torch.finfo(self._dtype).max, value))
+
+    def _cast_back(self, node: Node) -> None:
+        """One that the source makes only in a narrow dtype, as T5's norm does, is not in the graph."""
+        narrow, place = self._dtype, "".join(lines_of(node)[:1])
+
+        def beside(operand: Any, operands: list[Any]) -> Any:
+            dtypes = [getattr(one, "dtype", None) for one in (operand, *operands)]
+            if dtypes[0] != _WIDE or narrow not in dtypes:
+                return operand
+            self.uncast.append(place)
+            return operand.to(narrow)
+
+        operands = node.all_input_nodes
+        for operand in operands:
+            with node.graph.inserting_before(node):
+                cast = node.graph.call_function(beside, (operand, operands))
+            cast.meta.update(node.meta)
+            node.replace_input_with(operand, cast)
 
     def _dtype_of(self, node: Node) -> torch.dtype | Node:
         if node.target is torch.ops.aten.to.dtype_layout:  # which `x.to(device)` calls

@@ -14,6 +14,10 @@ from .._watch.watch import Scope, run
 from .conversion import Code
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_UNCAST = (
+    "fp32 values were cast to {1} for {0}, which throws unless the source has such a cast under a "
+    "test of the dtype; export it in {1}"
+)
 
 
 class _Interpreter(torch.fx.Interpreter):
@@ -43,11 +47,11 @@ def _watch(
     program = load(path)
     module = program.module()
     inputs = read_call(program, input_files)
-    lossy, guessed = [], False
+    lossy, code = [], None
     if dtype is not None:
         # Module.to would miss constants, which are plain attributes, and make complex tensors real.
         lossy = _convert(([vars(part) for part in module.modules()], inputs), DTYPES[dtype])
-        guessed = Code(module, DTYPES[dtype], paired).guessed
+        code = Code(module, DTYPES[dtype], paired)
     interpreter = _Interpreter(module)
     interpreter.extra_traceback = False
     failures: list[Exception] = []
@@ -62,13 +66,16 @@ def _watch(
         except Exception as error:
             failures.append(error)
             return None
+        finally:
+            if code and code.uncast:
+                _C.declare_unobserved("--dtype", _UNCAST.format(code.uncast[0] or "an op", dtype))
 
     _, report = run(call, module, **options)
     if failures and not report.first:
         raise _C.Error(
             f"the program threw: {cause_of(failures[0])}; check the inputs' shapes and dtypes"
         )
-    return report if dtype is None else _C.held_to(report, dtype), guessed
+    return report if dtype is None else _C.held_to(report, dtype), bool(code and code.guessed)
 
 
 def watch_exported(

@@ -71,6 +71,18 @@ class Residual(torch.nn.Module):
         return (self.norm(x) + x * x) / 1000
 
 
+class CastsBackIfNarrow(torch.nn.Module):
+    """As T5's norm does."""
+
+    def __init__(self):
+        super().__init__()
+        self.proj = torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        y = x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True))
+        return self.proj(y if x.dtype == torch.float32 else y.to(x.dtype))
+
+
 class Amplifies(torch.nn.Module):
     def __init__(self, weight):
         super().__init__()
@@ -82,10 +94,15 @@ class Amplifies(torch.nn.Module):
 
 # Traced or exported, with a loud, quiet or faint input: the exit status, and a text.
 CONVERTED = {"recast": Recast(), "own_norm": OwnNorm(), "residual": Residual()}
-CONVERTED |= {"amplifies": Amplifies(1.0), "faint_weight": Amplifies(1e-9)}
+CONVERTED |= {
+    "if_narrow": CastsBackIfNarrow(),
+    "amplifies": Amplifies(1.0),
+    "faint_weight": Amplifies(1e-9),
+}
 CONVERSIONS = [
     ("recast {quiet}", 0, "ok"),
     ("own_norm {quiet}", 0, "ok"),
+    ("if_narrow {loud}", 3, "export it in fp16"),
     ("amplifies {faint}", 1, "underflow in aten::copy_"),
     ("faint_weight {quiet}", 1, "underflow in aten::copy_"),
 ]
