@@ -111,10 +111,11 @@ packages: python ## A pretrained BERT, decoder and ResNet as AOTInductor package
 	@$(SETUP) pip test
 	$(PYTHON) -m pytest -q tests/python/torch_private/test_packages.py --real-models -k planted
 
-repairs: python ## Pretrained T5 encoders, repaired as TorchScript, a package and ONNX
-	@$(SETUP) pip test
+repairs: python ## Pretrained models, repaired as TorchScript, a package, ONNX and eager modules
+	@$(SETUP) pip test stock
 	$(call build,shipped)
 	$(SCRIPT) tests/slow/repairs.py build/repairs $(BUILD)/bin/shipped $(MODELOPT)
+	$(SCRIPT) tests/slow/eager_repairs.py build/repairs
 
 package-check: python ## Install, FetchContent, wheel and pip, from the committed tree
 	@$(SETUP) pip test

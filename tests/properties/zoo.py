@@ -5,8 +5,8 @@
 plain: default attention. eager: attn_implementation="eager". train: autocast and a backward pass.
 hot (fp16 only): the first embedding or convolution is scaled until its output reaches about 2,000,
 and a third of the Linear layers by 1,500, to provoke real faults; ZOO_SEED chooses that third.
-On request: autocast and compare (see `extra`), forecast and hot-forecast (see `foreseen`), plan (see
-`planned`), and traced, exported and module (see `repaired`).
+On request: autocast and compare (see `extra`), forecast and hot-forecast (see `foreseen`), plan
+(see `planned`), and traced, exported and module (see `repaired`).
 
 The batch has an unpadded, a right-padded and a left-padded row. The truth is an fp32 run of the
 same rounded weights and inputs. A run agrees if it is finite where that is, and every output is

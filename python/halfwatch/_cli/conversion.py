@@ -15,8 +15,11 @@ _WIDE = torch.float32
 _NAMES_FP32 = re.compile(r"(dtype\s*=\s*)?(\w+\.)?(float32|torch\.float)\b")
 _NAMES_A_CAST = re.compile(r"[^(]*=.*\.(float\(\)|to\([^()]*\))\s*(#.*)?$")
 _RETURNS_A_CAST = re.compile(r"return .*\.(float\(\)|to\(torch\.float(32)?\))\s*(#.*)?$")
-# Beyond this lie only the limits of fp32.
-_WIDE_LIMIT = 1e38
+_LIMITS_OF_FP32 = re.compile(r"finfo\(torch\.float(32)?\)")
+
+
+def _is_limit(value: object) -> bool:
+    return isinstance(value, float) and 1e38 <= abs(value) < math.inf
 
 
 def _back_or_up(operand: torch.Tensor, narrow: torch.dtype) -> torch.dtype:
@@ -32,10 +35,10 @@ def _casts(node: Node) -> bool:
 
 
 def _give_operand_back(cast: Node) -> None:
-    """In fp32 the cast gave the tensor itself, so the graph has all its later readers read the cast.
+    """In fp32 the cast gave the tensor itself, so in the graph all its later readers read the cast.
 
-    Those that the source gave the cast's result to are the first, and those of the same statement;
-    or if that result got a name, those of the same module.
+    The source gave the cast's result to the first, and to those of the same statement; or, if that
+    result got a name, to those of the same module.
     """
     operand: Any = cast.args[0]
     code, module = code_of(cast).strip().partition("\n")[0], module_of(cast)
@@ -82,12 +85,11 @@ class Code:
                 self._went_up |= goes_up and bool(node.all_input_nodes)
                 if goes_up and _casts(node):
                     _give_operand_back(node)
-            elif isinstance(value, float) and _WIDE_LIMIT <= abs(value) < math.inf:
-                if not re.search(r"finfo\(torch\.float(32)?\)", code_of(node)):
-                    fx.set_argument(node, key, math.copysign(torch.finfo(self._dtype).max, value))
+            elif _is_limit(value) and not _LIMITS_OF_FP32.search(code_of(node)):
+                fx.set_argument(node, key, math.copysign(torch.finfo(self._dtype).max, value))
 
     def _cast_back(self, node: Node) -> None:
-        """One that the source makes only in a narrow dtype, as T5's norm does, is not in the graph."""
+        """One that the source makes only in a narrow dtype, as T5 does, is not in the graph."""
         narrow, place = self._dtype, "".join(lines_of(node)[:1])
 
         def beside(operand: Any, operands: list[Any]) -> Any:

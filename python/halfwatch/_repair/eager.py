@@ -101,24 +101,19 @@ class _Search:
         )
         trials.report("in fp32, for the range of each op")
         callers = set().union(*(seen.callers for seen in layout.seen.values()))
-        limit = torch.finfo(trials.dtype).max
+        limit, misfits = torch.finfo(trials.dtype).max, []
         for site in report.sites:
-            path = self._module_at(site.scope)
-            if _C.needs_digits(site.op):
-                self._pin(path, f"{short(site.op)} needs all the digits of its operand")
-            elif (
-                site.headroom < trials.margin_bits
-                and path not in callers
-                and layout.seen[path].inputs <= layout.most
-            ):
+            op = short(site.op)
+            if _C.needs_digits(op):
+                self._pin(self._module_at(site.scope), f"{op} needs all the digits of its operand")
+            elif site.headroom < trials.margin_bits:
                 share = 2**-site.headroom
-                why = f"{short(site.op)} reaches {share * limit:.6g}, {share:.3g}x the {layout.name} limit"
-                self._choice.wide.setdefault(path, why)
-        for finding in report.findings:
-            if (path := self._module_at(finding.module)) not in callers and layout.seen[
-                path
-            ].inputs <= layout.most:
-                self._choice.wide.setdefault(path, cause_in(finding))
+                why = f"{op} reaches {share * limit:.6g}, {share:.3g}x the {layout.name} limit"
+                misfits.append(Fault(site.scope, why))
+        for misfit in (*misfits, *(Fault(one.module, cause_in(one)) for one in report.findings)):
+            path = self._module_at(misfit.scope)
+            if path not in callers and layout.seen[path].inputs <= layout.most:
+                self._choice.wide.setdefault(path, misfit.why)
 
     def _allow_for_outliers(self) -> None:
         """The layer that makes a transformer's few huge activations depends on the input."""
@@ -142,7 +137,8 @@ class _Search:
             self._pin(path, _UNREACHED)
         if paths := self._layout.unreached:
             self._warnings.append(
-                f"modules that no input reached stay in fp32, and are not verified; the first is {paths[0]}"
+                "modules that no input reached stay in fp32, and are not verified; "
+                f"the first is {paths[0]}"
             )
 
     def _attempt(self, choice: Choice, purpose: str) -> Trial:
@@ -242,7 +238,8 @@ class _Search:
                 )
             self._refuse(
                 f"with every module in fp32, and only the inputs and results in {layout.name}, "
-                f"{widest if widest.threw else widest.off.text()}; the tolerance is {100 * self._tolerance:.6g}%"
+                f"{widest if widest.threw else widest.off.text()}; "
+                f"the tolerance is {100 * self._tolerance:.6g}%"
             )
         self._choice, self._current = everything, widest
 

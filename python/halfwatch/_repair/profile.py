@@ -39,7 +39,7 @@ def tensors_of(value: object) -> list[torch.Tensor]:
 
 
 def with_tensors(call: Call, tensors: list[torch.Tensor], dtype: torch.dtype) -> Call:
-    """A copy of the call, with copies of those tensors for its own, and `dtype` in place of fp32."""
+    """A copy of the call, with copies of those tensors for its own, and `dtype` for fp32."""
     memo = {
         id(old): new.detach().to(dtype if new.dtype == torch.float32 else None, copy=True)
         for old, new in zip(tensors_of(call), tensors, strict=True)

@@ -96,7 +96,7 @@ def repair(
     """A copy of an fp32 program in `dtype`, with casts around what must stay in fp32, and its plan.
 
     `program` is an eager module, TorchScript or an ExportedProgram, and `inputs` has the arguments
-    of several calls. Raises Error if the copy is not within `tolerance` of the original on them all.
+    of several calls. Raises Error unless the copy is within `tolerance` of the original on each.
     """
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")

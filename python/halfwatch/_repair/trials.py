@@ -101,7 +101,10 @@ class Trials:
             if (peak := max(map(peak_of, tensors_of(values)), default=0)) > torch.finfo(
                 self.dtype
             ).max:
-                return f"{what} reaches {peak:.6g}, which does not fit {self.name}; scale it, or use bf16"
+                return (
+                    f"{what} reaches {peak:.6g}, which does not fit {self.name}; "
+                    "scale it, or use bf16"
+                )
         return ""
 
     def repeats_itself(self, tolerance: float) -> bool:
@@ -137,7 +140,7 @@ class Trials:
             trial.faults += [
                 Fault(
                     site.scope,
-                    f"{short(site.op)} is only {site.headroom:.2g} bits below the {self.name} limit",
+                    f"{short(site.op)} has only {site.headroom:.2g} bits of headroom",
                 )
                 for site in report.sites
                 if site.dtype == self.name
