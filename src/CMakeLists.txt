@@ -61,7 +61,7 @@ if(NOT HALFWATCH_WATCH_ONLY)
   target_sources(halfwatch_core PRIVATE
     sources/claims.cpp exec/ending.cpp exec/process.cpp
     remedy/advice.cpp remedy/apply.cpp remedy/compare.cpp remedy/diff.cpp remedy/distance.cpp
-    remedy/find_plan.cpp remedy/forecast.cpp remedy/plan.cpp remedy/search.cpp
+    remedy/find_plan.cpp remedy/footprint.cpp remedy/forecast.cpp remedy/plan.cpp remedy/search.cpp
     remedy/simulation.cpp remedy/throws.cpp remedy/unfused.cpp remedy/wide_limits.cpp
     repair/account.cpp repair/deviation.cpp repair/growth.cpp repair/needs.cpp repair/observer.cpp
     repair/outliers.cpp repair/own_casts.cpp repair/program.cpp repair/repair.cpp repair/script.cpp repair/script_graph.cpp

@@ -45,10 +45,7 @@ Report with_narrow_call(const Report& simulated, const Computation& fn, c10::Sca
     for (const auto& [tensor, own] : swapped) tensor.set_data(own);
   });
   std::map<const ModuleIndex::Weight*, at::Tensor> weights;
-  for (const auto& [address, weak] : footprint.read) {
-    auto alive = weak.lock();
-    if (!alive) continue;
-    const at::Tensor tensor(std::move(alive));
+  for (const at::Tensor& tensor : footprint.read()) {
     const c10::InferenceMode as_it_was_made(tensor.is_inference());
     const HideHook hidden;
     if (const auto* weight = index->find(tensor)) weights[weight] = tensor;
@@ -119,7 +116,7 @@ Report forecast(const Computation& fn, c10::ScalarType target, Options options, 
   uncaptured.capture_dir.clear();
   Report report = simulate(fn, target, std::move(uncaptured), casts, &footprint);
   // State that the call has left behind, such as a cache, could not be put back after a second.
-  if (footprint.repeatable && std::ranges::all_of(footprint.made, &WeakStorage::expired))
+  if (footprint.repeatable())
     report = with_narrow_call(report, fn, target, std::move(options), footprint);
   if (callback) std::ranges::for_each(report.findings(), callback);
   if (const auto& first = report.first(); first && reaction == OnFinding::raise)

@@ -36,9 +36,6 @@ struct Simulated : Shadowed {
   bool wide = false;       // the model keeps it in fp32 on purpose
   bool just_cast = false;  // to fp32, which in an fp32 run returns the tensor itself
   bool checked = false;
-  bool made = false;  // by this call
-  /// It is simulated as narrow, but this op made it, or its operand, in fp32 from nothing narrow.
-  const Op* fp32_from = nullptr;
 };
 
 class Simulation final : public Analysis {
@@ -62,9 +59,9 @@ class Simulation final : public Analysis {
   void after(Step& step) override {
     auto early = prepared_.extract(step.serial);
     const NoHookGuard no_hook;
-    if (footprint_ != nullptr) add_to_footprint(step);
+    if (footprint_ != nullptr) footprint_->add(step);
     if (step.outputs.empty() && changes_device_only(*step.op)) return;
-    const Throws::Sources sources = follow_fp32(step);
+    const Throws::Sources sources = throws_.follow(step, kept_wide(step));
     if (step.outputs.empty()) return note_cast(step);
     if (step.op->is(kAllocates | kCollective)) {
       for (const Value& output : step.outputs) simulated_.forget(output.tensor);
@@ -163,58 +160,14 @@ class Simulation final : public Analysis {
         fmt::format("{}; give forecast the model, so that it can run it in {}", why, format_.name));
   }
 
-  void add_to_footprint(const Step& step) {
-    for (const c10::IValue& arg : step.args) {
-      for_each_tensor(arg, [&](const at::Tensor& tensor) {
-        if (!tensor.is_floating_point() || is_wrapped_number(tensor)) return;
-        footprint_->repeatable &= is_plain(tensor);
-        if (is_plain(tensor) && !simulated_[tensor]->made)
-          footprint_->read.try_emplace(tensor.unsafeGetTensorImpl(), tensor.getIntrusivePtr());
-      });
-    }
-    footprint_->repeatable &= step.op->repeatable(step.args) || step.op->is(kAllocates | kMetadata);
-    for (const Value& output : step.outputs) {
-      if (std::exchange(simulated_[output.tensor]->made, true)) continue;
-      footprint_->repeatable &= !step.op->is(kMutates);
-      if (footprint_->made.size() == footprint_->made.capacity())
-        std::erase_if(footprint_->made, std::mem_fn(&WeakStorage::expired));
-      footprint_->made.push_back(output.tensor.storage().getWeakStorageImpl());
-    }
-  }
-
-  /// Follows the tensors that conversion would leave in fp32, as those that `forward` makes.
-  /// Returns what the step reads of them.
-  Throws::Sources follow_fp32(const Step& step) {
-    Throws::Sources sources;
-    const Op* promoted = nullptr;
+  /// For each input, whether the model has it in fp32 on purpose.
+  c10::SmallVector<bool, 3> kept_wide(const Step& step) {
+    c10::SmallVector<bool, 3> kept;
     for (const Value& input : step.inputs) {
       const Simulated& state = *simulated_[input.tensor];
-      const Op* writer = input.storage->writer != nullptr ? input.storage->writer : step.op;
-      const bool kept = has_narrow_ || state.wide || (state.just_cast && !input.mask);
-      sources.push_back(input.dtype != at::kFloat ? nullptr : kept ? writer : state.fp32_from);
-      if (!input.shape.empty() && state.fp32_from != nullptr) promoted = state.fp32_from;
-      reads_model_ |= input.floating() && input.storage->writer == nullptr && !step.op->is(kAdopts);
+      kept.push_back(has_narrow_ || state.wide || (state.just_cast && !input.mask));
     }
-    bool given_floats = false;
-    for (const c10::IValue& arg : step.args) {
-      for_each_tensor(arg, [&](const at::Tensor& tensor) {
-        given_floats |= tensor.is_floating_point() && !is_wrapped_number(tensor);
-      });
-    }
-    if (step.op->is(kAdopts) || !given_floats) {
-      // Data that is drawn or loaded before the model has begun is its input.
-      const bool is_input = !reads_model_ && step.op->is(kRandom | kAdopts);
-      if (is_input && footprint_ != nullptr) footprint_->repeatable = false;
-      promoted = is_input ? nullptr : step.op;
-    } else if (step.op->is(kCasts) && !step.op->is(kMutates)) {
-      promoted = nullptr;
-    } else if (step.op->is(kMutates) || step.outputs.empty()) {
-      return sources;
-    }
-    for (const Value& value :
-         step.outputs.empty() ? std::span(step.inputs) : std::span(step.outputs))
-      simulated_[value.tensor]->fp32_from = value.dtype == at::kFloat ? promoted : nullptr;
-    return sources;
+    return kept;
   }
 
   static bool asks_for_fp32(const Step& step) {
@@ -382,7 +335,6 @@ class Simulation final : public Analysis {
   int64_t serial_ = 0;
   bool has_narrow_ = false;  // the run is in 16 bits, so whatever it has in fp32 is so on purpose
   bool note_given_ = false;
-  bool reads_model_ = false;  // an op has read a tensor from before the call
 };
 
 }  // namespace

@@ -10,6 +10,35 @@
 
 namespace halfwatch::detail {
 
+Throws::Sources Throws::follow(const Step& step, c10::ArrayRef<bool> kept) {
+  Sources sources;
+  const Op* promoted = nullptr;
+  for (const Value& input : step.inputs) {
+    const Op* by = promoted_[input.tensor]->by;
+    const Op* writer = input.storage->writer != nullptr ? input.storage->writer : step.op;
+    sources.push_back(input.dtype != at::kFloat ? nullptr : kept[sources.size()] ? writer : by);
+    if (!input.shape.empty() && by != nullptr) promoted = by;
+    reads_model_ |= input.floating() && input.storage->writer == nullptr && !step.op->is(kAdopts);
+  }
+  bool given_floats = false;
+  for (const c10::IValue& arg : step.args) {
+    for_each_tensor(arg, [&](const at::Tensor& tensor) {
+      given_floats |= tensor.is_floating_point() && !is_wrapped_number(tensor);
+    });
+  }
+  if (step.op->is(kAdopts) || !given_floats) {
+    // Data that is drawn or loaded before the model has begun is its input.
+    promoted = !reads_model_ && step.op->is(kRandom | kAdopts) ? nullptr : step.op;
+  } else if (step.op->is(kCasts) && !step.op->is(kMutates)) {
+    promoted = nullptr;
+  } else if (step.op->is(kMutates) || step.outputs.empty()) {
+    return sources;
+  }
+  for (const Value& value : step.outputs.empty() ? std::span(step.inputs) : std::span(step.outputs))
+    promoted_[value.tensor]->by = value.dtype == at::kFloat ? promoted : nullptr;
+  return sources;
+}
+
 std::string Throws::call(const Step& step, const Sources& sources, bool report) {
   Storages storages;
   Step narrow(*step.op);

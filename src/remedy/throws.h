@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "trace/by_storage.h"
 #include "verdict/analyzer.h"
 
 namespace halfwatch::detail {
@@ -15,11 +16,22 @@ class Throws {
   Throws(at::ScalarType target, Analyzer& analyzer, Scanner& scanner)
       : target_(target), analyzer_(analyzer), scanner_(scanner) {}
 
+  /// Follows the tensors that conversion would leave in fp32, such as those that `forward` makes.
+  /// `kept` marks the inputs that the model has cast to it. For every step.
+  Sources follow(const Step& step, c10::ArrayRef<bool> kept);
+
   /// A sure exception becomes a finding. For one that depends on what an fp32 run does not show,
   /// this returns the reason. Needs a NoHookGuard.
   std::string foresee(const Step& step, const Sources& sources);
 
  private:
+  struct Promoted {
+    explicit Promoted(WeakStorage weak) : weak(std::move(weak)) {}
+
+    WeakStorage weak;
+    const Op* by = nullptr;  // which made it, or an operand of it, from nothing narrow
+  };
+
   /// The message, or "" if it runs. With `report`, an exception is diagnosed.
   std::string call(const Step& step, const Sources& sources, bool report);
 
@@ -27,6 +39,8 @@ class Throws {
   Analyzer& analyzer_;
   Scanner& scanner_;
   std::set<const Op*> tried_;
+  ByStorage<Promoted> promoted_;
+  bool reads_model_ = false;  // an op has read a tensor from before the call
 };
 
 }  // namespace halfwatch::detail

@@ -19,19 +19,27 @@ def cast(value: typing.Any, dtype: torch.dtype) -> typing.Any:
         lowest = torch.finfo(value.dtype).min
         masked = (value <= max(lowest, -1e9)) if dtype == torch.half else (value <= lowest)
         return value.to(dtype).masked_fill(masked & (value >= lowest), torch.finfo(dtype).min)
+    parts: dict[typing.Any, typing.Any]
     if isinstance(value, tuple | list):
-        parts = [cast(part, dtype) for part in value]
-        if isinstance(value, list) and all(a is b for a, b in zip(parts, value, strict=True)):
-            return value
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+        parts = dict(enumerate(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        parts = dict(value) if isinstance(value, dict) else {}
+    casts = {key: cast(part, dtype) for key, part in parts.items()}
+    changed = {key: part for key, part in casts.items() if part is not parts[key]}
+    if not changed:  # the module may write into it, as into a cache
+        return value
+    if isinstance(value, tuple | list):
+        return (
+            type(value)(*casts.values())
+            if hasattr(value, "_fields")
+            else type(value)([*casts.values()])
+        )
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{n: cast(getattr(value, n), dtype) for n in names})
-    if isinstance(value, dict):
-        items = {key: cast(part, dtype) for key, part in value.items()}
-        if any(items[key] is not part for key, part in value.items()):
-            value = copy.copy(value)
-            value.update(items)
+        return dataclasses.replace(value, **changed)
+    value = copy.copy(value)
+    value.update(changed)
     return value
 
 

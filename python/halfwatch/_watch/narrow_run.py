@@ -15,6 +15,7 @@ from .. import _C
 from .._base.text import as_utf8, cause_of
 from .._torch_private.dispatch import unwatched
 from .._torch_private.frames import not_compiled
+from .models import as_module
 from .options import Options
 from .snapshot import Snapshot
 from .watch import Scope, Watch
@@ -30,9 +31,9 @@ class NarrowRun:
     thrown: str
 
 
-def convert(tensor: torch.Tensor, dtype: torch.dtype, scope: str) -> torch.Tensor:
+def _convert(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A watch sees the cast only if it loses small values, and then judges whether that matters."""
-    with Scope(scope) if _C.loses_small_values(tensor, dtype) else unwatched():
+    with Scope("input") if _C.loses_small_values(tensor, dtype) else unwatched():
         return tensor.to(dtype, copy=True)
 
 
@@ -57,12 +58,12 @@ class _Conversion:
     def is_possible(self) -> bool:
         return all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in self._weights)
 
-    def apply(self) -> None:
+    def apply(self, holder: object) -> None:
         self.state.add_generators()
         for weight in self._weights:
             dtype = self._dtype if weight.is_floating_point() else weight.dtype
             self.state.swap(weight, functools.partial(torch.Tensor.to, dtype=dtype, copy=True))
-        self.state.add([self._model], self._keep)
+        self.state.add([self._model, holder], self._keep)
         entry_points = functools.cache(_entry_points)
         for module in self._model.modules():
             for name in entry_points(type(module)):  # type: ignore[arg-type]
@@ -77,7 +78,7 @@ class _Conversion:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.dtype == self._dtype:
             return
         dtype = self._dtype if tensor.dtype in self._wide else tensor.dtype
-        self.inputs.swap(tensor, lambda own: convert(own, dtype, "input"))
+        self.inputs.swap(tensor, lambda own: _convert(own, dtype))
 
     def _casting(self, method: Callable[..., Any]) -> Callable[..., Any]:
         # Hooks would make some modules leave their fused path.
@@ -111,11 +112,12 @@ def _no_optimizer_steps() -> Iterator[None]:
 
 
 def run_narrow(
-    fn: Callable[[], object], model: torch.nn.Module, dtype: torch.dtype, options: Options
+    fn: Callable[[], object], holder: object, dtype: torch.dtype, options: Options
 ) -> NarrowRun | None:
     """None if the model cannot be run so, or if `fn` itself is not ready for that dtype."""
-    conversion = _Conversion(model, dtype)
-    if not conversion.is_possible():
+    if (model := as_module(holder)) is None or not (
+        conversion := _Conversion(model, dtype)
+    ).is_possible():
         return None
 
     def call() -> object:
@@ -125,7 +127,7 @@ def run_narrow(
             conversion.inputs.restore()  # or their narrow values would outlive the watch
 
     try:
-        conversion.apply()
+        conversion.apply(holder)
         eager: Options = {**options, "compiled": "eager"}
         watch = Watch(model, **eager)
         try:

@@ -82,7 +82,7 @@ def forecast(
     react = make_options(module, options).callback
     muted: Options = {**options, "callback": None, "on_finding": "record"}
     can_run = dtype in (torch.float16, torch.bfloat16) and not narrow_casts
-    if module is None or not can_run or not (real := run_narrow(fn, module, dtype, muted)):
+    if not can_run or not (real := run_narrow(fn, model, dtype, muted)):
         return simulate(fn, dtype, module, narrow_casts, options)
     simulated = simulate(fn, dtype, module, narrow_casts, {**muted, "capture_dir": None})
     report = _C.with_real_run(simulated, real.report, real.thrown)

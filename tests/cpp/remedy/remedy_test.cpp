@@ -62,6 +62,9 @@ TEST_P(Remedy, ForecastCallsAStatefulFunctionOnce) {
   forecast([&] { cache.push_back(total + 1); }, at::kHalf, {.model = model.modules});
   EXPECT_EQ(stats(total).max, 1);
   EXPECT_EQ(cache.size(), 1);
+  std::array<float, 2> request{1, 2};
+  const auto serve = [&] { return at::from_blob(request.data(), {2}).to(device()).dot(total); };
+  EXPECT_THAT(forecast(serve, at::kHalf, {.model = model.modules}), IsOk());
 }
 
 TEST_P(Remedy, ForecastForeseesAnOpThatWouldThrow) {
