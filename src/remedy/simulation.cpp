@@ -100,6 +100,9 @@ class Simulation final : public Analysis {
                                 ? peak_inside(*step.op, step.args, output.tensor)
                                 : 0;
       output.reach = static_cast<float>(std::max(largest, inside) / format_.max);
+      // ONNX has an op of its own for a layer norm.
+      if (inside > format_.max && largest <= format_.max && !step.op->name.ends_with("layer_norm"))
+        blame_inside(step, inside);
       wanted |= peak(stats) > format_.max || stats.min_abs <= format_.min_subnormal / 2;
       if (!step.op->is(kCopies)) analyzer_.note_near_miss(step, output, largest, format_);
     }
@@ -236,6 +239,13 @@ class Simulation final : public Analysis {
       sound = false;
     }
     return sound;
+  }
+
+  void blame_inside(Step& step, double largest) {
+    const Provenance provenance = session_.analyzer.open(
+        step, nullptr, {.cause = Cause::kept_wide, .value = largest, .format = &format_});
+    provenance->record.outputs.clear();
+    session_.analyzer.origins.commit({{provenance, Fault{{.evidence = Evidence::bound}}}});
   }
 
   void note_wide(Step& step, double largest) {

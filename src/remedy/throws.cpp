@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/thresholds.h"
+#include "scan/tensor.h"
 #include "shadow/replay.h"
 #include "verdict/thrown.h"
 
@@ -26,7 +27,9 @@ Throws::Sources Throws::follow(const Step& step, c10::ArrayRef<bool> kept) {
       given_floats |= tensor.is_floating_point() && !is_wrapped_number(tensor);
     });
   }
-  if (step.op->is(kAdopts) || !given_floats) {
+  if (step.op->is(kShapeOnly) && step.args[0].isTensor() && is_plain(step.args[0].toTensor())) {
+    promoted = promoted_[step.args[0].toTensor()]->by;
+  } else if (step.op->is(kAdopts) || !given_floats) {
     // Data that is drawn or loaded before the model has begun is its input.
     promoted = !reads_model_ && step.op->is(kRandom | kAdopts) ? nullptr : step.op;
   } else if (step.op->is(kCasts) && !step.op->is(kMutates)) {
@@ -76,7 +79,11 @@ std::string Throws::call(const Step& step, const Sources& sources, bool report) 
 }
 
 std::string Throws::foresee(const Step& step, const Sources& sources) {
-  if (step.opaque || !step.op->handle || !step.op->repeatable(step.args)) return "";
+  bool plain = true;  // its result may be complex
+  for_each_input(*step.op, step.args, [&](const at::Tensor& tensor, size_t /*position*/) {
+    plain &= is_plain(tensor) && !tensor.is_complex();
+  });
+  if (!plain || !step.op->repeatable(step.args)) return "";
   const Op* source = nullptr;
   bool any_narrow = step.float_inputs().empty();
   for (size_t i = 0; i < step.inputs.size(); ++i) {

@@ -29,9 +29,11 @@ constexpr int64_t kShortestRow = 4;
 constexpr double kLeastApart = 64;
 constexpr double kGap = 4;
 
-/// Other inputs were up to 2.6 times as far off as the given ones, for pretrained models in bf16.
-constexpr double kAimBelow = 3;
-constexpr double kNearWidest = 1.5;
+/// Shares of the tolerance. In bf16, one sentence in twenty takes t5-small three times as far off
+/// as the given ones, and thirteen times as far as what a search has added to the least error.
+constexpr double kAimInFp16 = 2.0 / 3;
+constexpr double kAimInBf16 = 0.3;
+constexpr double kSearchInBf16 = 1.0 / 24;
 
 std::string off_by(double error) {
   return std::isfinite(error) ? number(100 * error) + "%" : "infinitely far";
@@ -133,8 +135,9 @@ bool Deviation::within(double tolerance, double aim) const {
 
 std::string Deviation::text() const { return where_; }
 
-double aim_for(double tolerance, double widest) {
-  return std::clamp(kNearWidest * widest, tolerance / kAimBelow, tolerance);
+double aim_for(at::ScalarType narrow, double tolerance, std::optional<double> widest) {
+  const double share = narrow == at::kHalf ? kAimInFp16 : widest ? kSearchInBf16 : kAimInBf16;
+  return std::min(std::hypot(widest.value_or(0), tolerance * share), tolerance);
 }
 
 }  // namespace halfwatch::detail

@@ -1,5 +1,6 @@
 // In an fp32 graph, `x.float()` and `x.to(weight.dtype)` are the same op. In doubt, a cast is taken
-// to be to fp32.
+// to be to fp32. And since it gave the tensor itself, a tracer has all later readers of `x` read
+// the cast, so a residual stream beside such a norm is wide too.
 
 #include "repair/own_casts.h"
 
@@ -60,8 +61,6 @@ std::vector<bool> make_masks(const Units& units) {
 std::vector<Width> widths_of(const Units& units) {
   const std::vector<bool> makes_mask = make_masks(units);
   std::vector<Width> values(makes_mask.size());
-  // A cast to fp32 gave the tensor itself, so a tracer takes all its later readers for the cast's.
-  std::map<size_t, std::string_view> cast_in;
   std::vector<Width> nodes(units.nodes.size());
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Graph::Node& code = units.graph.nodes[i];
@@ -70,9 +69,7 @@ std::vector<Width> widths_of(const Units& units) {
     Width most = Width::narrow;
     bool all = true;
     for (const Units::Operand& operand : node.operands) {
-      const auto cast = cast_in.find(operand.value);
-      const bool sees = cast == cast_in.end() || code.module.starts_with(cast->second);
-      const Width width = sees && operand.read ? values[operand.value] : Width::narrow;
+      const Width width = operand.read ? values[operand.value] : Width::narrow;
       most = std::max(most, width);
       all &= width != Width::narrow || units.units[units.unit_of(operand.value)].mask;
     }
@@ -86,16 +83,10 @@ std::vector<Width> widths_of(const Units& units) {
       width = std::min(values[code.args[1][0]], Width::doubtful);
     } else if (ends_promotion(units, i) && !all) {
       width = Width::narrow;
-    } else if (node.reads_weights && !all && code.op->is(kProduct)) {
-      // A norm's gain. The cast back comes before it, and is not in the graph if it is conditional.
-      width = std::min(most, Width::doubtful);
     } else if (most == Width::doubtful && code.op->is(kReduces | kNormalizes | kSoftmax)) {
       width = Width::wide;  // which is what people cast for
     }
-    for (const size_t value : code.results) {
-      values[value] = width;
-      if (node.role == Role::view && is_cast(units, i)) cast_in[value] = code.module;
-    }
+    for (const size_t value : code.results) values[value] = width;
   }
   return nodes;
 }

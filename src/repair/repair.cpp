@@ -262,7 +262,9 @@ class Narrowing {
       const Runner call = on_all([&] { return program_.written(conversion); });
       for (const auto& [i, truth] : truth_) {
         // The largest take longest, and can only confirm a failure.
-        if (i >= program_.inputs && !trial.off.within(repair_.options_.tolerance, aim_)) break;
+        if (i >= program_.inputs &&
+            (!at_limits_ || !trial.off.within(repair_.options_.tolerance, aim_)))
+          break;
         const auto [outputs, seen] = halfwatch::run([&, i = i] { return call(i); });
         trial.off.add(outputs, truth, room_.dtype, repair_.returns_mask_, made_up(i));
         if (const auto& first = seen.first(); first && trial.finding.empty())
@@ -296,7 +298,7 @@ class Narrowing {
     }
     aim_ = repair_.options_.tolerance;
     const Trial widest = attempt(all, "everything");
-    aim_ = aim_for(repair_.options_.tolerance, widest.off.error);
+    aim_ = aim_for(room_.dtype, repair_.options_.tolerance, widest.off.error);
     if (!widest.finding.empty()) {
       heeds_findings_ = false;
       repair_.plan.warnings.push_back("even with every op in fp32 there is " + widest.finding);
@@ -306,7 +308,6 @@ class Narrowing {
     if (good(current_)) return;
     current_ = widest;
     if (!good(current_)) return;
-    chosen_ = std::move(all);
 
     std::vector<Group> groups;
     groups.reserve(by_key.size());
@@ -315,6 +316,18 @@ class Narrowing {
     std::ranges::sort(groups, {}, [&](const Group& group) {
       return std::pair(-cost_of(group), units_.units[group[0]].writers[0]);
     });
+    // The limits take longest to run, and seldom change the outcome.
+    at_limits_ = false;
+    chosen_ = all;
+    prune_all(groups);
+    at_limits_ = true;
+    if (truth_.size() == program_.inputs || good(attempt(chosen_, "at the limits"))) return;
+    chosen_ = std::move(all);
+    current_ = widest;
+    prune_all(groups);
+  }
+
+  void prune_all(const std::vector<Group>& groups) {
     const auto costly =
         std::ranges::count_if(groups, [&](auto& group) { return cost_of(group) > 0; });
     prune(std::span(groups).first(costly), /*limited=*/false);
@@ -418,8 +431,9 @@ class Narrowing {
   std::set<size_t> precautions_;  // the units that only a planted outlier needs
   std::set<size_t> harmless_;     // the nodes that may leave the range
   Trial current_;
-  double aim_ = aim_for(repair_.options_.tolerance);
+  double aim_ = aim_for(room_.dtype, repair_.options_.tolerance);
   bool heeds_findings_ = true;
+  bool at_limits_ = true;  // trials run the made-up inputs too
 };
 
 Repair::Repair(const Program& program, at::ScalarType dtype, RepairOptions options, bool unfused)

@@ -5,6 +5,7 @@
 #include <halfwatch/detail/tensors.h>
 #include <halfwatch/repair.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,8 +33,10 @@ struct HALFWATCH_API Deviation {
 };
 
 /// A search that used up the tolerance on the given inputs would exceed it on others. So it aims
-/// lower, as far as `widest`, the error with everything in fp32, allows.
-HALFWATCH_API double aim_for(double tolerance, double widest = 0);
+/// lower, as far as `widest`, the error with everything in fp32, allows. That is absent
+/// before there is a search.
+HALFWATCH_API double aim_for(at::ScalarType narrow, double tolerance,
+                             std::optional<double> widest = {});
 
 /// The tensor, cut or repeated to that shape. Integers that count along a dimension count on.
 /// Values are rounded to `narrow`, so that any error is the program's.

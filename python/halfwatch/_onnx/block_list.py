@@ -138,6 +138,8 @@ def node_block_list(report: _C.Report, model: Any, *, margin_bits: float = 1) ->
     # A value that does not fit must not be narrowed on its way to its readers either.
     kinds = {_kind(site) for site in report.sites if site.headroom < margin_bits}
     tight = [site for site in report.sites if _kind(site) in kinds]
+    blamed = {(one.scope, one.op) for one in report.findings}  # such as the op that makes a mask
+    tight += [site for site in report.sites if (site.scope, site.op) in blamed]
     blocked.update(node.name for site in tight for node in nodes_at(site.scope, site.op))
     # What is tight only inside an op, such as the squares of a norm, is no concern of its readers.
     most = torch.finfo(_C.dtype_named(report.target)).max / 2**margin_bits

@@ -15,7 +15,7 @@ from .._watch.remedy import simulate
 from .edges import cast
 from .layout import Choice, Layout, kind_of
 from .profile import Call, Profile, copy_of, tensors_of, with_tensors
-from .trials import Fault, Trial, Trials, cause_in, short
+from .trials import Fault, Trial, Trials, cause_in, is_edge, is_stock, needs_digits, short
 
 # A kind of module is always tried as a whole, and layer by layer for so many passes.
 _MOST_PASSES = 50
@@ -44,13 +44,15 @@ def repair_module(
 class _Search:
     def __init__(self, trials: Trials, tolerance: float) -> None:
         self._trials, self._tolerance = trials, tolerance
-        self._aim = _C.aim_for(tolerance, 0)
-        if reason := trials.why_hopeless():
+        self._aim = _C.aim_for(trials.dtype, tolerance, None)
+        returning_fp32 = trials.returning_fp32()
+        if reason := trials.why_hopeless("" in returning_fp32):
             self._refuse(reason)
         model = copy_of(trials.model)
         with Profile(model) as profile:
             trials.in_fp32(model)
         self._layout = Layout(trials.model, profile, trials.dtype, trials.margin_bits)
+        self._layout.returning_fp32 = returning_fp32
         self._choice = Choice()
         self._pinned: set[str] = set()  # for what the given inputs cannot show
         self._covered = [_C.covered_by_inputs(len(trials.calls))]
@@ -63,6 +65,7 @@ class _Search:
     def run(self) -> tuple[torch.nn.Module, _C.Plan]:
         self._start_from_ranges()
         self._allow_for_outliers()
+        self._keep_epsilons()
         self._keep_unreached()
         self._settle()
         self._prune()
@@ -105,7 +108,7 @@ class _Search:
         for site in report.sites:
             op = short(site.op)
             if _C.needs_digits(op):
-                self._pin(self._module_at(site.scope), f"{op} needs all the digits of its operand")
+                self._pin(self._module_at(site.scope), needs_digits(op))
             elif site.headroom < trials.margin_bits:
                 share = 2**-site.headroom
                 why = f"{op} reaches {share * limit:.6g}, {share:.3g}x the {layout.name} limit"
@@ -131,6 +134,15 @@ class _Search:
                     self._choice.wide[path] = f"an output reaches {largest:.6g}; {_OUTLIER}"
                 self._pinned.update(paths)
                 self._choice.uncast.update(paths)
+
+    def _keep_epsilons(self) -> None:
+        """One counts only where the data is zero, which the inputs may not show."""
+        format = torch.finfo(self._trials.dtype)
+        for path, seen in self._layout.seen.items():
+            if seen.least_number <= format.tiny * format.eps / 2:
+                self._pin(
+                    path, f"its constant {seen.least_number:g} is zero in {self._layout.name}"
+                )
 
     def _keep_unreached(self) -> None:
         for path in self._layout.unreached:
@@ -173,7 +185,7 @@ class _Search:
                 if all(x.dtype != torch.float32 for x in tensors_in((args, kwargs))):
                     return None
                 given_fp32.add(path)
-                if not layout.sizes[path] or not type(module).__module__.startswith("torch.nn."):
+                if not layout.sizes[path] or not is_stock(module):
                     return None
                 if layout.seen[path].inputs > layout.most:
                     self._pin(path, f"it reads values that are too large for {layout.name}")
@@ -213,9 +225,15 @@ class _Search:
         if path and layout.casts_output(path, choice, wide) and not fault.mismatch:
             choice.uncast.add(path)
             return True
-        callers = layout.callers(path) - wide.keys()
-        choice.wide.update(dict.fromkeys(callers, fault.why))
-        return bool(callers)
+        # Its code may take a dtype from the weights of a module below it.
+        below = {
+            one for one in layout.modules if layout.sizes[one] and path in layout.ancestors(one)
+        }
+        more = layout.callers(path) - wide.keys() or (
+            set() if fault.of_result else below - wide.keys()
+        )
+        choice.wide.update(dict.fromkeys(more, fault.why))
+        return bool(more)
 
     def _start_from_widest(self, failed: Trial) -> None:
         layout = self._layout
@@ -223,7 +241,7 @@ class _Search:
         everything = self._choice.without(set())
         everything.wide = dict.fromkeys(used, f"in {layout.name}, {failed}") | everything.wide
         widest = self._attempt(everything, "everything")
-        self._aim = _C.aim_for(self._tolerance, widest.off.error)
+        self._aim = _C.aim_for(self._trials.dtype, self._tolerance, widest.off.error)
         if widest.faults and not widest.threw and self._heeds_faults:
             self._heeds_faults = False
             self._warnings.append(f"even with every module in fp32 there is {widest}")
@@ -311,7 +329,9 @@ class _Search:
             self._module_at(scope): op for (scope, op), some in peaks.items() if _C.grows(some)
         }
         faults = [
-            Fault(path, f"{short(op)} grows with the size of the input")
+            Fault(
+                path, f"{short(op)} grows with the size of the input", of_result=is_edge(path, op)
+            )
             for path, op in growing.items()
         ]
         if [fault for fault in faults if self._mend(fault.scope, fault, set())]:

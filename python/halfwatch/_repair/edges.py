@@ -11,31 +11,34 @@ import torch
 Changes = dict[str, tuple[bool, torch.dtype | None, torch.dtype | None]]
 
 
+def parts_of(value: typing.Any) -> dict[typing.Any, typing.Any]:
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(value) if isinstance(value, dict) else {}
+
+
+def needs_cast(value: typing.Any, dtype: torch.dtype) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.dtype != dtype and value.dtype in (torch.float32, torch.half, torch.bfloat16)
+    return any(needs_cast(part, dtype) for part in parts_of(value).values())
+
+
 def cast(value: typing.Any, dtype: torch.dtype) -> typing.Any:
     """Of tensors, also in containers. A mask gets the lowest value of its new dtype."""
+    if not needs_cast(value, dtype):  # the module may write into it, as into a cache
+        return value
     if isinstance(value, torch.Tensor):
-        if value.dtype == dtype or value.dtype not in (torch.float32, torch.half, torch.bfloat16):
-            return value
         lowest = torch.finfo(value.dtype).min
         masked = (value <= max(lowest, -1e9)) if dtype == torch.half else (value <= lowest)
         return value.to(dtype).masked_fill(masked & (value >= lowest), torch.finfo(dtype).min)
-    parts: dict[typing.Any, typing.Any]
     if isinstance(value, tuple | list):
-        parts = dict(enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    else:
-        parts = dict(value) if isinstance(value, dict) else {}
-    casts = {key: cast(part, dtype) for key, part in parts.items()}
-    changed = {key: part for key, part in casts.items() if part is not parts[key]}
-    if not changed:  # the module may write into it, as into a cache
-        return value
-    if isinstance(value, tuple | list):
-        return (
-            type(value)(*casts.values())
-            if hasattr(value, "_fields")
-            else type(value)([*casts.values()])
-        )
+        parts = [cast(part, dtype) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    changed = {
+        k: cast(part, dtype) for k, part in parts_of(value).items() if needs_cast(part, dtype)
+    }
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.replace(value, **changed)
     value = copy.copy(value)

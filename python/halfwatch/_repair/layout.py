@@ -31,6 +31,7 @@ class Layout:
     ) -> None:
         self.modules = dict(model.named_modules())
         self.seen = profile.seen
+        self.returning_fp32: set[str] = set()  # by their own code, which no cast may undo
         self.name = "fp16" if dtype == torch.float16 else "bf16"
         self.most = torch.finfo(dtype).max / 2**margin_bits
         self._least = torch.finfo(dtype).tiny * 2**margin_bits
@@ -86,7 +87,8 @@ class Layout:
     def casts_output(self, path: str, choice: Choice, wide: dict[str, str]) -> bool:
         """Of a wide module."""
         stays = path in choice.uncast or not self.output_fits(path)
-        return not path or not (stays or self.callers(path) & wide.keys())
+        fits = not path or not (stays or self.callers(path) & wide.keys())
+        return fits and path not in self.returning_fp32
 
     def submodules(self, choice: Choice) -> list[_C.Plan.Submodule]:
         wide, changes = self.all_wide(choice), []
@@ -106,7 +108,7 @@ class Layout:
                 why = ""
             if not path and not why and any(not self.casts_output(p, choice, wide) for p in wide):
                 why = f"the model returns {self.name}"
-            if not path and why:
+            if not path and why and path not in self.returning_fp32:
                 outputs = self.name
             if isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                 inputs = outputs = ""

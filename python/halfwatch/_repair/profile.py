@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _C
 from .._base.text import cause_of
-from .._watch.models import tensors_in
+from .._watch.models import slots_of, tensors_in
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -21,16 +21,18 @@ MASK = -1e9
 
 
 def leaves_of(value: object, seen: set[int] | None = None) -> Iterator[Any]:
-    """The tensors and numbers, also in objects such as a cache or a distribution."""
+    """The tensors, arrays and numbers, also in objects such as a cache or a distribution."""
     seen = set() if seen is None else seen
-    if isinstance(value, torch.Tensor | int | float | complex):
+    if isinstance(value, torch.Tensor | int | float | complex) or hasattr(
+        type(value), "__array_interface__"
+    ):
         yield value
     elif isinstance(value, tuple | list | Mapping):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from leaves_of(part, seen)
     elif id(value) not in seen and not callable(value) and not isinstance(value, types.ModuleType):
         seen.add(id(value))
-        slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+        slots = [getattr(value, name, None) for name in slots_of(value)]
         yield from leaves_of([getattr(value, "__dict__", {}), slots], seen)
 
 
@@ -75,6 +77,7 @@ class Seen:
     inputs: float = 0  # the peak
     outputs: float = 0
     faintest: float = math.inf  # the least peak of an output that is not all zero
+    least_number: float = math.inf  # of those above zero that its own ops are given
     outlier: float = 0  # the largest output of those that stand far above the rest
 
 
@@ -120,4 +123,11 @@ class Profile(TorchFunctionMode):
         if tensors_in(result):  # and not only a dtype or a shape
             for weight in filter(self.owners.__contains__, tensors_in((args, kwargs))):
                 self.readers.setdefault(weight, set()).update(self._stack[-1:])
+        # A norm's kernel adds its epsilon in fp32.
+        if self._stack and not getattr(func, "__name__", "").endswith("_norm"):
+            numbers = [
+                x for x in (*args, *(kwargs or {}).values()) if isinstance(x, float) and x > 0
+            ]
+            seen = self.seen[self._stack[-1]]
+            seen.least_number = min([seen.least_number, *numbers])
         return result

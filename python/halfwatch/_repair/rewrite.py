@@ -36,13 +36,14 @@ def narrowed(values: Any, dtype: torch.dtype) -> Any:
 
 
 def outputs_in(values: list[Any]) -> list[torch.Tensor]:
-    """The tensors among them, and a tensor for each number."""
+    """The tensors among them, and a tensor for each number and each array of numbers."""
     return [
-        torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-        if isinstance(value, int | float | complex)
-        else value
+        torch.tensor(value, dtype=torch.float64)
+        if isinstance(value, float)
+        else torch.as_tensor(value)
         for value in values
         if isinstance(value, torch.Tensor | int | float | complex)
+        or getattr(getattr(value, "dtype", None), "kind", "O") in "biufc"
     ]
 
 

@@ -1,6 +1,8 @@
 """Runs converted copies of an eager model, and holds them to the fp32 one."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 import sys
 import traceback
@@ -10,6 +12,7 @@ import torch
 
 from .. import _C
 from .._base.text import cause_of
+from .._watch.models import tensors_in
 from .._watch.watch import run
 from .patch import patch
 from .profile import MASK, Call, copy_of, leaves_of, peak_of, tensors_of, with_tensors
@@ -21,6 +24,7 @@ class Fault:
     scope: str
     why: str
     mismatch: bool = False  # of dtypes, perhaps
+    of_result: bool = False
 
 
 @dataclasses.dataclass
@@ -37,8 +41,22 @@ def short(op: str) -> str:
     return op.removeprefix("aten::")
 
 
+def needs_digits(op: str) -> str:
+    return f"{short(op)} needs all the digits of its operand"
+
+
 def cause_in(finding: _C.Finding) -> str:
     return f"{finding.kind} in {short(finding.op)}: {finding.reason}"
+
+
+def is_edge(scope: str, op: str) -> bool:
+    """Whether it may be the cast of the model's result."""
+    return not scope and op in ("aten::to", "aten::masked_fill")
+
+
+def is_stock(module: torch.nn.Module) -> bool:
+    """One of torch's own layers, which wants and gives the dtype of its weights."""
+    return type(module).__module__.startswith("torch.nn.") and not any(module.children())
 
 
 def _thrower(error: Exception, model: torch.nn.Module) -> str:
@@ -87,17 +105,20 @@ class Trials:
                 raise _C.Error(
                     f"repair: the fp32 model threw on input {number}: {cause_of(error)}"
                 ) from error
-            if not tensors_of(result):
+            if not (outputs := outputs_in(list(leaves_of(result)))):
                 raise _C.Error("repair: the model returns no tensor, so there is nothing to verify")
-            truth.append([x.clone() for x in outputs_in(list(leaves_of(result)))])
+            truth.append([x.clone() for x in outputs])
         return truth
 
-    def why_hopeless(self) -> str:
+    def why_hopeless(self, returns_fp32: bool) -> str:
         """What no choice of modules could mend, or ""."""
         for number, outputs in enumerate(self._truth, 1):
             if any(bool(x.isnan().any()) for x in outputs):
                 return f"the fp32 model itself returns NaN for input {number}"
-        for what, values in (("an input", self.calls), ("the result", self._truth)):
+        for what, values in (
+            ("an input", self.calls),
+            ("the result", [] if returns_fp32 else self._truth),
+        ):
             if (peak := max(map(peak_of, tensors_of(values)), default=0)) > torch.finfo(
                 self.dtype
             ).max:
@@ -118,6 +139,22 @@ class Trials:
         patch(model, self.dtype, submodules)
         return model
 
+    def returning_fp32(self) -> set[str]:
+        """The modules whose own code gives fp32 after `.half()`, as far as that runs."""
+        model, found = self.converted([]), set()
+
+        def note(path: str, _: object, args: object, outputs: object) -> None:
+            if any(x.dtype == torch.float32 for x in tensors_in(outputs)):
+                found.add(path)
+
+        for path, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule) and not is_stock(module):
+                module.register_forward_hook(functools.partial(note, path))
+        with contextlib.suppress(Exception):
+            self.call(model, self.calls[0], self.dtype)
+        self.report(f"in {self.name} throughout")
+        return found
+
     def watched(self, model: torch.nn.Module, call: Call) -> tuple[object, _C.Report]:
         args, kwargs = with_tensors(call, tensors_of(call), self.dtype)
         return run(lambda: model(*args, **kwargs), model, compiled="eager")
@@ -136,6 +173,11 @@ class Trials:
                 break
             trial.off.add(outputs_in(list(leaves_of(result))), truth, self.dtype, self._masks, "")
             trial.faults += [Fault(one.module, cause_in(one)) for one in report.findings]
+            trial.faults += [
+                Fault(site.scope, needs_digits(site.op))
+                for site in report.sites
+                if site.dtype == self.name and _C.needs_digits(site.op)
+            ]
             # An Inf with no finding is harmless. The model's result has no other dtype to go to.
             trial.faults += [
                 Fault(
@@ -145,6 +187,6 @@ class Trials:
                 for site in report.sites
                 if site.dtype == self.name
                 and -math.inf < site.headroom < self.margin_bits
-                and (site.scope or site.op not in ("aten::to", "aten::masked_fill"))
+                and not is_edge(site.scope, site.op)
             ]
         return trial

@@ -17,15 +17,19 @@ _DEEPEST = 4
 _PLAIN = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, torch.Tensor)
 
 
+def slots_of(holder: object) -> list[str]:
+    names = (name for kind in type(holder).__mro__ for name in vars(kind).get("__slots__", ()))
+    return [name for name in names if not name.startswith("__")]
+
+
 def _parts(holder: object) -> Iterable[tuple[object, object]]:
     if isinstance(holder, dict):
         return holder.items()
     if isinstance(holder, list | tuple):
         return enumerate(holder)
-    slots = [name for kind in type(holder).__mro__ for name in vars(kind).get("__slots__", ())]
     return [
         *getattr(holder, "__dict__", {}).items(),
-        *((name, getattr(holder, name, None)) for name in slots),
+        *((name, getattr(holder, name, None)) for name in slots_of(holder)),
     ]
 
 

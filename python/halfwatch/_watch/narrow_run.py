@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ from .. import _C
 from .._base.text import as_utf8, cause_of
 from .._torch_private.dispatch import unwatched
 from .._torch_private.frames import not_compiled
+from .caches import Caches
 from .models import as_module
 from .options import Options
 from .snapshot import Snapshot
@@ -51,6 +54,8 @@ class _Conversion:
         self._model, self._dtype = model, dtype
         self._weights = [*model.parameters(), *model.buffers()]
         self._wide = {x.dtype for x in self._weights if x.is_floating_point()} or {torch.float32}
+        self._modules = set(map(id, model.modules()))
+        self._methods: set[object] = set()
         self._inside = threading.local()
         self.state, self.inputs = Snapshot(), Snapshot()
         self.thrown_inside: BaseException | None = None
@@ -68,6 +73,7 @@ class _Conversion:
         for module in self._model.modules():
             for name in entry_points(type(module)):  # type: ignore[arg-type]
                 if method := getattr(module, name, None):
+                    self._methods.add(getattr(inspect.unwrap(method), "__code__", None))
                     vars(module)[name] = self._casting(method)
 
     def _keep(self, tensor: torch.Tensor) -> None:
@@ -80,12 +86,23 @@ class _Conversion:
         dtype = self._dtype if tensor.dtype in self._wide else tensor.dtype
         self.inputs.swap(tensor, lambda own: _convert(own, dtype))
 
+    def _is_under_a_method(self) -> bool:
+        for frame, _ in traceback.walk_stack(sys._getframe(2)):
+            if frame.f_code is run_narrow.__code__:
+                break
+            if frame.f_code in self._methods and id(frame.f_locals.get("self")) in self._modules:
+                return True
+        return False
+
     def _casting(self, method: Callable[..., Any]) -> Callable[..., Any]:
         # Hooks would make some modules leave their fused path.
         @not_compiled
         def call(*args: Any, **kwargs: Any) -> Any:
             if getattr(self._inside, "value", False):
                 return method(*args, **kwargs)
+            # A method that was bound before it was wrapped has had its inputs in fp32.
+            if self._is_under_a_method():
+                raise _CannotRun
             self.inputs.add((*args, *kwargs.values()), self._enter)
             self._inside.value = True
             try:
@@ -126,6 +143,7 @@ def run_narrow(
         finally:
             conversion.inputs.restore()  # or their narrow values would outlive the watch
 
+    caches = Caches(model, dtype)
     try:
         conversion.apply(holder)
         eager: Options = {**options, "compiled": "eager"}
@@ -143,3 +161,4 @@ def run_narrow(
         return NarrowRun(watch.report, "")
     finally:
         conversion.state.restore()
+        caches.restore()

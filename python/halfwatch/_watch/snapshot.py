@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import random
 import sys
 import types
@@ -12,9 +13,11 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._torch_private.dispatch import unwatched
+from .models import slots_of
 
 # From a module: a cache, its list of layers, a layer, and the tensor in that.
 _DEEPEST = 5
+_PLAIN_OBJECTS = (types.SimpleNamespace, collections.UserDict, collections.UserList)
 _CONTAINERS = (list, set, collections.deque)
 
 
@@ -22,8 +25,8 @@ def _contents(holder: Any) -> list[Any]:
     return [*holder, *holder.values()] if isinstance(holder, dict) else list(holder)
 
 
-def _refill(holder: Any, old: Any) -> None:
-    if list(map(id, _contents(holder))) == list(map(id, _contents(old))):
+def refill(holder: Any, old: Any, only_if: Callable[[Any], bool] = lambda _: True) -> None:
+    if list(map(id, _contents(holder))) == list(map(id, _contents(old))) or not only_if(holder):
         return
     holder.clear()
     (holder.update if isinstance(holder, dict | set) else holder.extend)(old)
@@ -32,8 +35,8 @@ def _refill(holder: Any, old: Any) -> None:
 def _is_own_object(value: object) -> bool:
     """Locks, queues, loggers and the like are shared with other threads, and are left alone."""
     standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
-    is_data = not standard or isinstance(value, types.SimpleNamespace)
-    return is_data and hasattr(value, "__dict__") and not isinstance(value, type)
+    is_data = not standard or isinstance(value, _PLAIN_OBJECTS)
+    return is_data and not isinstance(value, type)
 
 
 class Snapshot:
@@ -82,13 +85,12 @@ class Snapshot:
                 self._add_object(value, found, depth)
 
     def _add_object(self, value: Any, found: Callable[[torch.Tensor], None], depth: int) -> None:
-        if isinstance(value, torch.Generator):
+        if self._add_state(value):
             self._seen[id(value)] = value
-            self._keep(value.get_state, value.set_state)
         elif type(value) in (dict, collections.OrderedDict, collections.defaultdict, *_CONTAINERS):
             self._seen[id(value)] = value
             old = copy.copy(value)
-            self._undo.append(lambda: _refill(value, old))
+            self._undo.append(lambda: refill(value, old))
             self.add(_contents(old), found, depth - 1)
         elif _is_own_object(value) or isinstance(value, (dict, *_CONTAINERS)):
             self._seen[id(value)] = value
@@ -96,6 +98,38 @@ class Snapshot:
                 self.add(_contents(value), found, depth - 1)
             deeper = _DEEPEST + 1 if isinstance(value, torch.nn.Module) else depth
             self.add([getattr(value, "__dict__", None)], found, deeper)
+            for name in slots_of(value):
+                if hasattr(value, name):
+                    self._keep_attribute(value, name)
+                    self.add([getattr(value, name)], found, deeper - 1)
+
+    def _keep_attribute(self, owner: object, name: str) -> None:
+        old = getattr(owner, name)
+
+        def undo() -> None:
+            if getattr(owner, name, None) is not old:
+                setattr(owner, name, old)
+
+        self._undo.append(undo)
+
+    def _add_state(self, value: Any) -> bool:
+        """Of a random generator or an array. Returns whether it is one."""
+        numpy = sys.modules.get("numpy")
+        if isinstance(value, random.SystemRandom):
+            return True
+        if isinstance(value, random.Random):
+            self._keep(value.getstate, value.setstate)
+        elif isinstance(value, torch.Generator) or (
+            numpy and isinstance(value, numpy.random.RandomState)
+        ):
+            self._keep(value.get_state, value.set_state)
+        elif numpy and isinstance(value, numpy.random.Generator):
+            self._keep_attribute(value.bit_generator, "state")
+        elif numpy and type(value) is numpy.ndarray and value.flags.writeable:
+            self._keep(value.copy, functools.partial(numpy.copyto, value))
+        else:
+            return False
+        return True
 
     def restore(self) -> None:
         while self._undo:

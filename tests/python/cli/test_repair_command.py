@@ -174,6 +174,19 @@ class Alibi(torch.nn.Module):
         return (x[:, 0] + 2.7 * torch.arange(x.shape[0])).softmax(0)
 
 
+class Padded(torch.nn.Module):
+    def forward(self, x):
+        return (x + (1 - (x > 0).to(x.dtype)) * -1e9).softmax(-1)
+
+
+def test_a_block_list_follows_a_mask_and_a_forecast_counts_the_inside_of_attention():
+    model, x = Padded().eval(), torch.tensor([[1.0, -1], [-1, -1]])
+    wide = torch.onnx.export(model, (x,), dynamo=True, verbose=False).model_proto
+    report = halfwatch.forecast(lambda: model(x), model=model, narrow_casts=True)
+    assert converted(wide, x, halfwatch.node_block_list(report, wide)).tolist() == model(x).tolist()
+    assert not halfwatch.forecast(lambda: Scores()(UNSEEN), narrow_casts=True).ok
+
+
 class Waves(torch.nn.Module):
     def forward(self, x):
         return (x[:, None].float() * torch.tensor([1, 0.3, 0.01])).sin()

@@ -94,6 +94,32 @@ def test_a_mask_outweighs_wide_scores(lowest):
     assert torch.dist(fixed(x.half(), some).float(), model(x, some)) < 0.01
 
 
+def test_what_the_model_returns_in_fp32_stays_in_fp32():
+    child = Function(lambda x: x.float().pow(2) * torch.arange(8).cos())
+    model = Function(lambda child, x: child(x).abs().sum(), child)
+    loud = noise(4, 8, scale=1000)
+    for given in (noise(4, 8), loud):
+        fixed, _ = halfwatch.repair(model, [(given,)])
+        torch.testing.assert_close(fixed(loud.half()), model(loud), rtol=0.01, atol=0)
+
+
+def test_positions_in_a_childs_dtype_and_an_epsilon_hold_beyond_the_inputs():
+    def wave(f, x):
+        return f(x) * torch.arange(len(x), dtype=f.weight.dtype).sin()[:, None]
+
+    model = Function(wave, nn.Linear(8, 8))
+    assert error(halfwatch.repair(model, rows(1)[:1])[0], model, noise(5000, 8)) < 0.01
+    model, x = Function(nn.functional.normalize), noise(3, 8)
+    assert (
+        error(halfwatch.repair(model, [(x,)])[0], model, x * torch.tensor([[1], [0], [1]])) < 0.01
+    )
+
+
+def test_an_array_is_an_output():
+    model, x = Function(lambda x: (x + 4096 - 4096).numpy()), noise(4, 8)
+    assert abs(halfwatch.repair(model, [(x,)])[0](x.half()) - x.numpy()).max() < 0.01
+
+
 def test_a_fused_layer_whose_parent_reads_its_weights():
     model = built(lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True))
     for scale, share in ((1, 1), (2000, 0.4)):

@@ -1,9 +1,12 @@
 """A forecast is held to what `.half()` really does."""
 
+import collections
 import copy
+import functools
 import random
 import types
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,6 +60,7 @@ BROKEN = {
     "noise": lambda: (Function(lambda f, x: f(f(x) + torch.randn(4, 8)), nn.Linear(8, 8)), X),
     "no_cast_back": lambda: (Function(lambda f, x: f(x.float()), nn.Linear(8, 8)), X),
     "no_kernel": lambda: (Function(lambda x: torch.linalg.inv(x @ x.T)), X),
+    "spectrum": lambda: (Function(lambda x: torch.fft.fft(x).real), X),
     "fused_layer": lambda: (
         nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(),
         LOUD[None] * 5,
@@ -188,6 +192,38 @@ def test_the_model_its_inputs_and_the_generators_end_as_after_one_plain_call():
     torch.testing.assert_close(
         after(lambda fn, model: halfwatch.forecast(fn, model=model)), plain, rtol=0, atol=0
     )
+
+
+TABLES = {}
+
+
+class Cached(nn.Linear):
+    shared = None
+
+    @functools.lru_cache  # noqa: B019
+    def memoized(self):
+        return torch.eye(8).to(self.weight.dtype)
+
+    def forward(self, batch):
+        if Cached.shared is None:
+            Cached.shared = torch.eye(8).to(self.weight.dtype)
+        self.counts += self.dice.random()
+        table = TABLES.setdefault("eye", torch.eye(8).to(self.weight.dtype))
+        return batch["x"] @ self.memoized() @ Cached.shared @ table
+
+
+def test_caches_outside_the_model_keep_no_narrow_tensor():
+    model, batch = Cached(8, 8), collections.UserDict(x=X)
+    model.counts, model.dice = numpy.zeros(1), numpy.random.default_rng(0)
+    assert forecast(model, batch).ok
+    assert model.counts == numpy.random.default_rng(0).random()
+    assert torch.equal(model(batch), X)
+
+
+def test_a_method_that_was_bound_beforehand_hides_no_exception():
+    model, x = BROKEN["positions"]()
+    forward = model.forward
+    assert not halfwatch.forecast(lambda: forward(x), model=model).ok
 
 
 def test_an_optimizer_takes_one_step():

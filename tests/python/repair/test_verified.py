@@ -109,9 +109,9 @@ def test_the_models_own_casts_still_protect_a_louder_input(kind, norm):
 
 
 @pytest.mark.parametrize("kind", ["traced", "exported"])
-def test_what_follows_the_cast_back_or_reads_the_operand_is_narrow(kind):
+def test_what_follows_the_cast_back_is_narrow(kind):
     norm = Function(lambda x: rms_norm(x.float()).to(x.dtype).relu())
-    model = Function(lambda norm, f, x: f(norm(x)) + x.tanh(), norm, nn.Linear(8, 8))
+    model = Function(lambda norm, f, x: f(norm(x)).tanh(), norm, nn.Linear(8, 8))
     _, plan = repaired(kind, model, [(noise(4, 8),)])
     assert [entry.op[6:] for entry in plan.entries] == ["pow", "mean", "add", "rsqrt", "mul"]
 
@@ -165,11 +165,15 @@ def test_a_returned_number_is_compared(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_search_leaves_room_in_the_tolerance_for_other_inputs(kind):
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32)) for _ in range(4)))
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32)) for _ in range(9)))
     x = noise(16, 32)
     plain = error(model.bfloat16()(x.bfloat16()), model.float()(x))
     _, plan = repaired(kind, model, [(x,)], dtype=torch.bfloat16)
-    assert plan.error < 0.0036 < plain < 0.01 and plan.narrow_weights > 0.2
+    assert plan.error < 0.003 and 0.005 < plain < 0.01
+    assert (
+        repaired(kind, model[:1], [(x,)], tolerance=0.02, dtype=torch.bfloat16)[1].narrow_weights
+        == 1
+    )
 
 
 def test_a_program_without_an_example_does_not_get_an_input_as_one():
