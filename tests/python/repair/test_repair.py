@@ -218,7 +218,7 @@ def test_loops_lists_and_branches_that_no_input_takes():
 def test_bf16_and_arguments_by_name():
     model, (x,) = built(models.Cancels), rows(1)[0]
     for program in (torch.export.export(model, (), {"x": x}), torchscript.script(model)):
-        fixed, plan = halfwatch.repair(program, [{"x": x}, (x + 1,)], torch.bfloat16)
+        fixed, plan = halfwatch.repair(program, [{"x": x}, (x + 1,)], torch.bfloat16, tolerance=0.2)
         assert (plan.dtype, ops(plan)) == ("bf16", {"add", "sub"})
         assert reloaded(fixed)(x=x.bfloat16()).dtype == torch.bfloat16
 
