@@ -117,7 +117,7 @@ repairs: python ## Pretrained models, repaired as TorchScript, a package, ONNX a
 	$(SCRIPT) tests/slow/repairs.py build/repairs $(BUILD)/bin/shipped $(MODELOPT)
 	$(SCRIPT) tests/slow/eager_repairs.py build/repairs
 
-package-check: python ## Install, FetchContent, wheel and pip, from the committed tree
+package-check: demo python ## The demo, install, FetchContent, wheel and pip, from the committed tree
 	@$(SETUP) pip test
 	$(PYTHON) -m pytest -q tests/slow/packaging_check.py
 
