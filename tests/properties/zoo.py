@@ -512,7 +512,7 @@ def written(model, args, variant):
 def repaired(m, x, variant):
     """For a heated model, traced, exported or as it is: what repair writes, against fp32."""
     model = Flat(copy.deepcopy(m).requires_grad_(False), x).eval()
-    args = tuple(x[k] for k in model.names)
+    args, narrow = (tuple(given[k] for k in model.names) for given in (x, cast(x, torch.float16)))
     ref = model(*args)
     if variant == "traced":
         model = torchscript.trace(model, args, check_trace=False)
@@ -522,7 +522,7 @@ def repaired(m, x, variant):
         torch.export.save(model, io.BytesIO())
     try:
         loaded, plan = written(model, args, variant)
-        err = error(loaded(*(cast(x, torch.float16)[k] for k in model.names)), ref)
+        err = error(loaded(*narrow), ref)
     except Exception as e:
         refused = isinstance(e, halfwatch.Error) and "no repair" in str(e)
         fair = refused and ("does not fit" in str(e) or "returns NaN" in str(e))
