@@ -61,7 +61,7 @@ class Simulation final : public Analysis {
     const NoHookGuard no_hook;
     if (footprint_ != nullptr) footprint_->add(step);
     if (step.outputs.empty() && changes_device_only(*step.op)) return;
-    const Throws::Sources sources = throws_.follow(step, kept_wide(step));
+    const Throws::Sources sources = throws_.follow(step, kept_wide(step), lends_wide(step));
     if (step.outputs.empty()) return note_cast(step);
     if (step.op->is(kAllocates | kCollective)) {
       for (const Value& output : step.outputs) simulated_.forget(output.tensor);
@@ -171,6 +171,13 @@ class Simulation final : public Analysis {
       kept.push_back(has_narrow_ || state.wide || (state.just_cast && !input.mask));
     }
     return kept;
+  }
+
+  bool lends_wide(const Step& step) {
+    const at::Tensor* lender = dtype_lender(step);
+    if (lender == nullptr) return false;
+    const Simulated& state = *simulated_[*lender];
+    return state.wide || state.just_cast || asks_for_fp32(step);
   }
 
   static bool asks_for_fp32(const Step& step) {

@@ -11,7 +11,14 @@
 
 namespace halfwatch::detail {
 
-Throws::Sources Throws::follow(const Step& step, c10::ArrayRef<bool> kept) {
+const at::Tensor* dtype_lender(const Step& step) {
+  const bool cast = step.op->is(kBorrowsType) && step.op->is(kCasts);
+  if (!cast && !step.op->is(kShapeOnly)) return nullptr;
+  const c10::IValue& arg = step.args[cast ? 1 : 0];
+  return arg.isTensor() && is_plain(arg.toTensor()) ? &arg.toTensor() : nullptr;
+}
+
+Throws::Sources Throws::follow(const Step& step, c10::ArrayRef<bool> kept, bool lends_wide) {
   Sources sources;
   const Op* promoted = nullptr;
   for (const Value& input : step.inputs) {
@@ -27,8 +34,8 @@ Throws::Sources Throws::follow(const Step& step, c10::ArrayRef<bool> kept) {
       given_floats |= tensor.is_floating_point() && !is_wrapped_number(tensor);
     });
   }
-  if (step.op->is(kShapeOnly) && step.args[0].isTensor() && is_plain(step.args[0].toTensor())) {
-    promoted = promoted_[step.args[0].toTensor()]->by;
+  if (const at::Tensor* lender = dtype_lender(step)) {
+    promoted = lends_wide ? step.op : promoted_[*lender]->by;
   } else if (step.op->is(kAdopts) || !given_floats) {
     // Data that is drawn or loaded before the model has begun is its input.
     promoted = !reads_model_ && step.op->is(kRandom | kAdopts) ? nullptr : step.op;

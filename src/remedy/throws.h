@@ -7,6 +7,9 @@
 
 namespace halfwatch::detail {
 
+/// The tensor whose dtype the result takes, as x in `zeros_like(x)` and `y.type_as(x)`, or null.
+const at::Tensor* dtype_lender(const Step& step);
+
 /// Foresees the ops that would throw in a narrow format, by calling them in it.
 class Throws {
  public:
@@ -17,8 +20,9 @@ class Throws {
       : target_(target), analyzer_(analyzer), scanner_(scanner) {}
 
   /// Follows the tensors that conversion would leave in fp32, such as those that `forward` makes.
-  /// `kept` marks the inputs that the model has cast to it. For every step.
-  Sources follow(const Step& step, c10::ArrayRef<bool> kept);
+  /// `kept` marks the inputs that the model has cast to it, and `lends_wide` says that
+  /// `dtype_lender` is such a tensor, or is overruled by a dtype of fp32. For every step.
+  Sources follow(const Step& step, c10::ArrayRef<bool> kept, bool lends_wide);
 
   /// A sure exception becomes a finding. For one that depends on what an fp32 run does not show,
   /// this returns the reason. Needs a NoHookGuard.

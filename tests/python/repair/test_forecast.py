@@ -34,6 +34,10 @@ def with_constant(model):
     return model
 
 
+def into_linear(make):
+    return Function(lambda f, x: f(make(x)), nn.Linear(8, 8))
+
+
 def ranked(x):
     scores = x @ x.T
     return scores.argmax(-1), scores
@@ -59,6 +63,12 @@ BROKEN = {
     "positions": lambda: (Function(lambda f, x: f(x + torch.arange(8) / 8), nn.Linear(8, 8)), X),
     "noise": lambda: (Function(lambda f, x: f(f(x) + torch.randn(4, 8)), nn.Linear(8, 8)), X),
     "no_cast_back": lambda: (Function(lambda f, x: f(x.float()), nn.Linear(8, 8)), X),
+    "like_a_cast": lambda: (into_linear(lambda x: torch.zeros_like(x.float())), X),
+    "like_a_wide_result": lambda: (into_linear(lambda x: (x.float() * 2).new_ones(4, 8)), X),
+    "like_but_fp32": lambda: (into_linear(lambda x: torch.ones_like(x, dtype=torch.float32)), X),
+    "like_integers": lambda: (into_linear(lambda x: x.long().new_ones(8, dtype=torch.float32)), X),
+    "type_as_wide": lambda: (into_linear(lambda x: (x * 2).type_as(x.float().exp())), X),
+    "type_as_made": lambda: (into_linear(lambda x: x.type_as(torch.zeros(1))), X),
     "no_kernel": lambda: (Function(lambda x: torch.linalg.inv(x @ x.T)), X),
     "spectrum": lambda: (Function(lambda x: torch.fft.fft(x).real), X),
     "fused_layer": lambda: (
@@ -133,6 +143,13 @@ def test_what_works_in_fp16_is_ok_and_without_the_model_is_not_accused(name):
     assert forecast(*case).ok
     alone = forecast(*case, given=False)
     assert not alone.first and (alone.ok or "give forecast the model" in str(alone))
+
+
+@pytest.mark.parametrize(
+    "make", [torch.ones_like, lambda x: x.new_ones(8), lambda x: x.float().softmax(-1).type_as(x)]
+)
+def test_a_tensor_that_takes_a_narrow_ones_dtype_raises_no_doubt(make):
+    assert forecast(into_linear(make), X, given=False).ok
 
 
 def test_an_exception_that_is_sure_is_a_finding_without_the_model_too():
