@@ -56,7 +56,8 @@ std::string headline(const Plan& plan) {
   const std::string sites = fmt::format("{} {}{}", plan.size(), plan.submodules ? "module" : "site",
                                         plan.size() == 1 ? "" : "s");
   if (!plan.verified) return sites + " to compute in fp32; not verified";
-  const double percent = 100 * plan.error.value_or(0);
+  if (!plan.error) return sites + " to compute in fp32; verified, with no record of its error";
+  const double percent = 100 * *plan.error;
   if (plan.dtype.empty()) {
     return fmt::format("{} to compute in fp32; {}{:.2g}% from a wide run, found in {} passes",
                        sites, plan.warnings.empty() ? "ok and " : "", percent, plan.passes);

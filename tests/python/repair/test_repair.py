@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 
 import pytest
 import torch
@@ -269,6 +270,8 @@ def test_the_plan_leads_with_advice_and_survives_json():
     assert lines[1] == "  narrow  100% of the weights, 100% of the matmul work"
     assert "models.py:10" in lines[2] and "(2 of 3 modules)" in lines[2]
     assert str(halfwatch.Plan.from_json(plan.to_json())) == str(plan)
+    unmeasured = halfwatch.Plan.from_json(json.dumps(json.loads(plan.to_json()) | {"error": None}))
+    assert str(unmeasured).splitlines()[0].endswith("verified, with no record of its error")
 
 
 @pytest.mark.parametrize("kind", ["traced", "exported"])
