@@ -115,13 +115,13 @@ class Trials:
         for number, outputs in enumerate(self._truth, 1):
             if any(bool(x.isnan().any()) for x in outputs):
                 return f"the fp32 model itself returns NaN for input {number}"
-        for what, values in (
-            ("an input", self.calls),
-            ("the result", [] if returns_fp32 else self._truth),
+        format = torch.finfo(self.dtype)
+        for what, values, zero in (
+            ("an input", self.calls, 0.0),  # a faint one may not matter
+            ("the result", [] if returns_fp32 else self._truth, format.tiny * format.eps / 2),
         ):
-            if (peak := max(map(peak_of, tensors_of(values)), default=0)) > torch.finfo(
-                self.dtype
-            ).max:
+            peak = max(map(peak_of, tensors_of(values)), default=0)
+            if peak > format.max or 0 < peak <= zero:
                 return (
                     f"{what} reaches {peak:.6g}, which does not fit {self.name}; "
                     "scale it, or use bf16"

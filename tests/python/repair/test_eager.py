@@ -197,6 +197,7 @@ def test_a_patch_leaves_another_model_as_it_was():
     ("model", "scale", "options", "cause"),
     [
         (Function(lambda x: x * x), 300, {}, "the result reaches .* does not fit fp16"),
+        (Function(lambda x: x * x), 1e-5, {}, "the result reaches .*e-.* does not fit fp16"),
         (Function(lambda x: x / 100), 1e5, {}, "an input reaches"),
         (Function(torch.log), 1, {}, "itself returns NaN for input 1"),
         (nn.Dropout(), 1, {}, "does not repeat itself"),
