@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/thresholds.h"
+#include "ops/casts.h"
 #include "scan/tensor.h"
 #include "shadow/replay.h"
 #include "verdict/thrown.h"
@@ -12,7 +13,7 @@
 namespace halfwatch::detail {
 
 const at::Tensor* dtype_lender(const Step& step) {
-  const bool cast = step.op->is(kBorrowsType) && step.op->is(kCasts);
+  const bool cast = borrows_dtype(*step.op);
   if (!cast && !step.op->is(kShapeOnly)) return nullptr;
   const c10::IValue& arg = step.args[cast ? 1 : 0];
   return arg.isTensor() && is_plain(arg.toTensor()) ? &arg.toTensor() : nullptr;

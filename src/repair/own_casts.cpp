@@ -32,8 +32,8 @@ bool names_dtype(const Units& units, size_t index) {
 
 bool is_cast(const Units& units, size_t index) {
   const Graph::Node& code = units.graph.nodes[index];
-  const bool borrows = code.op->is(kBorrowsType) && code.args.size() > 1 && !code.args[1].empty();
-  return code.op->is(kCasts) && (borrows || names_dtype(units, index));
+  const bool borrows = borrows_dtype(*code.op) && code.args.size() > 1 && !code.args[1].empty();
+  return borrows || (code.op->is(kCasts) && names_dtype(units, index));
 }
 
 /// It throws unless its operands have one dtype.

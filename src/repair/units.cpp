@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/thresholds.h"
+#include "ops/casts.h"
 #include "trace/storage.h"
 
 namespace halfwatch::detail {
@@ -297,8 +298,7 @@ Conversion::Edit Units::edit(size_t index, const std::vector<bool>& wide,
     if (code.op->parameters[position].dtype && (seen.args[position].given || !reads_real))
       edit.dtype_position = position;
   }
-  edit.borrows_type = code.op->is(kBorrowsType) && code.op->is(kCasts) && code.args.size() > 1 &&
-                      !code.args[1].empty();
+  edit.borrows_type = borrows_dtype(*code.op) && code.args.size() > 1 && !code.args[1].empty();
   return edit;
 }
 

@@ -137,9 +137,8 @@ class _Search:
 
     def _keep_epsilons(self) -> None:
         """One counts only where the data is zero, which the inputs may not show."""
-        format = torch.finfo(self._trials.dtype)
         for path, seen in self._layout.seen.items():
-            if seen.least_number <= format.tiny * format.eps / 2:
+            if seen.least_number <= self._trials.rounds_to_zero:
                 self._pin(
                     path, f"its constant {seen.least_number:g} is zero in {self._layout.name}"
                 )

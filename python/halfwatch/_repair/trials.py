@@ -76,6 +76,8 @@ class Trials:
     ) -> None:
         self.model, self.calls, self.dtype, self.margin_bits = model, calls, dtype, margin_bits
         self.name = "fp16" if dtype == torch.float16 else "bf16"
+        format = torch.finfo(dtype)
+        self.rounds_to_zero = format.tiny * format.eps / 2  # as does all below it
         self.passes = 0
         self._progress = progress
         self._truth = self.in_fp32(copy_of(model))
@@ -115,13 +117,12 @@ class Trials:
         for number, outputs in enumerate(self._truth, 1):
             if any(bool(x.isnan().any()) for x in outputs):
                 return f"the fp32 model itself returns NaN for input {number}"
-        format = torch.finfo(self.dtype)
         for what, values, zero in (
             ("an input", self.calls, 0.0),  # a faint one may not matter
-            ("the result", [] if returns_fp32 else self._truth, format.tiny * format.eps / 2),
+            ("the result", [] if returns_fp32 else self._truth, self.rounds_to_zero),
         ):
             peak = max(map(peak_of, tensors_of(values)), default=0)
-            if peak > format.max or 0 < peak <= zero:
+            if peak > torch.finfo(self.dtype).max or 0 < peak <= zero:
                 return (
                     f"{what} reaches {peak:.6g}, which does not fit {self.name}; "
                     "scale it, or use bf16"
