@@ -69,6 +69,8 @@ struct HALFWATCH_API Plan {
   std::vector<std::string> covered{};   ///< From repair(): the inputs and sizes that it does.
   /// From repair(), for an eager Python model alone.
   std::optional<std::vector<Submodule>> submodules{};
+  /// From repair(), for ONNX alone: the nodes that a converter must leave in fp32.
+  std::optional<std::vector<std::string>> block_list{};
 
   /// The number of entries.
   [[nodiscard]] size_t size() const { return entries.size(); }

@@ -17,7 +17,7 @@ namespace {
 
 using detail::Frame;
 
-thread_local detail::Host::Lines overridden_lines;
+thread_local const detail::Host::Lines* overridden_lines = nullptr;
 
 template <class T>
 py::object stolen(T* object) {
@@ -117,7 +117,8 @@ class Python final : public detail::Host {
       : code_lines_(std::move(folders)), plain_ops_(plain_ops.inc_ref().ptr()) {}
 
   [[nodiscard]] Lines lines() const override {
-    if (overridden_lines[0] || !on_python_thread()) return overridden_lines;
+    if (overridden_lines != nullptr) return *overridden_lines;
+    if (!on_python_thread()) return {};
     const py::gil_scoped_acquire_simple gil;
     const py::error_scope pending_error;
     const NoCollection no_collection;
@@ -269,9 +270,8 @@ void become_host(std::vector<std::string> hidden_folders, std::vector<std::strin
 
 bool called_by_the_program() { return the_python->called_by_the_program(); }
 
-void override_lines(const std::vector<std::string>& lines) {
-  for (size_t i = 0; i < overridden_lines.size(); ++i)
-    overridden_lines[i] = i < lines.size() ? std::make_shared<std::string>(lines[i]) : nullptr;
+const detail::Host::Lines* override_lines(const detail::Host::Lines* lines) {
+  return std::exchange(overridden_lines, lines);
 }
 
 std::string utf8(const py::handle& text) {

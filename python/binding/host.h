@@ -3,6 +3,7 @@
 // What the library asks of Python. It asks in the middle of an op, so none of this runs bytecode,
 // where a signal's handler would raise an exception that is meant for the program.
 
+#include <halfwatch/detail/host.h>
 #include <halfwatch/modules.h>
 #include <pybind11/pybind11.h>
 
@@ -34,8 +35,9 @@ void become_host(std::vector<std::string> hidden_folders, std::vector<std::strin
 /// Whether the running Python frame is not torch's own.
 bool called_by_the_program();
 
-/// For this thread, while it interprets a graph whose nodes know their own lines.
-void override_lines(const std::vector<std::string>& lines);
+/// For this thread, while it interprets a graph whose nodes know their own lines. Null ends that.
+/// Returns what it replaces.
+const detail::Host::Lines* override_lines(const detail::Host::Lines* lines);
 
 /// UTF-8, with an escape for each lone surrogate.
 std::string utf8(const pybind11::handle& text);

@@ -19,6 +19,7 @@
 #include "host_reads.h"
 #include "inputs/arrays.h"
 #include "inputs/dtypes.h"
+#include "inputs/made_up.h"
 #include "names.h"
 #include "probe.h"
 #include "repair.h"
@@ -143,7 +144,6 @@ void bind_watching(py::module_& module) {
   });
   module.def("ops_on_this_thread", detail::ops_on_this_thread);
   module.def("declare_warning", detail::declare_warning);
-  module.def("override_lines", override_lines);
   module.def("become_host", become_host);
   module.def("before_resize", detail::before_resize);
   module.def("hook_key", detail::hook_key);
@@ -192,6 +192,7 @@ py::object to_python(const c10::IValue& value) {
 
 void bind_inputs(py::module_& module) {
   module.def("dtype_named", inputs::dtype_named);
+  module.def("made_up", [](const std::string& text) { return inputs::made_up(text); });
   module.def("read_arrays", [](const std::filesystem::path& file) {
     const auto arrays = inputs::read_arrays(file);
     return arrays ? to_python(*arrays) : py::none();

@@ -152,6 +152,27 @@ py::object or_raise(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+/// Where in its model a node of a graph is.
+class Place {
+ public:
+  Place(const py::str& scope, const std::vector<std::string>& lines, const py::str& onnx_op)
+      : name_(py::len(onnx_op) == 0 ? detail::module_name(utf8(scope))
+                                    : detail::node_name(utf8(scope), utf8(onnx_op))) {
+    for (size_t i = 0; i < std::min(lines.size(), lines_.size()); ++i)
+      lines_[i] = std::make_shared<std::string>(lines[i]);
+  }
+
+  [[nodiscard]] py::object call(const py::object& fn, const py::args& args) const {
+    const auto* const outer = override_lines(&lines_);
+    const auto restore = c10::make_scope_exit([&] { override_lines(outer); });
+    return or_raise(call_in(detail::enter_module(name_), fn, args, nullptr));
+  }
+
+ private:
+  std::shared_ptr<detail::Name> name_;
+  detail::Host::Lines lines_;
+};
+
 /// Not bound by pybind11, whose way in takes longer than all the rest. It trusts its one caller for
 /// the types of its arguments, which _C.pyi gives.
 PyObject* call_module(PyObject* /*self*/, PyObject* const* given, Py_ssize_t count) {
@@ -198,11 +219,9 @@ void bind_names(py::module_& module) {
       {{"call_module", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_module)),
         METH_FASTCALL, nullptr}}};
   if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
-  module.def("call_in_module", [](const py::str& path, const py::object& fn, const py::tuple& args,
-                                  const py::dict& kwargs) {
-    return or_raise(
-        call_in(detail::enter_module(detail::module_name(utf8(path))), fn, args, kwargs));
-  });
+  py::class_<Place>(module, "Place")
+      .def(py::init<const py::str&, const std::vector<std::string>&, const py::str&>())
+      .def("call", &Place::call);
   module.def("call_unheard",
              [](const py::object& fn, const py::tuple& args, const py::dict& kwargs) {
                return or_raise(call_in(detail::enter_unheard(), fn, args, kwargs));

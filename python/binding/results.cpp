@@ -222,6 +222,7 @@ void bind_plan(py::module_& module) {
       .property("narrow_matmuls", &Plan::narrow_matmuls)
       .property("warnings", &Plan::warnings)
       .property("covered", &Plan::covered)
+      .property("block_list", &Plan::block_list)
       .property("submodules", &Plan::submodules)
       .method("to_python",
               [](const py::object& self) {

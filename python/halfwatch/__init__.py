@@ -26,6 +26,7 @@ from ._C import (
     stats,
 )
 from ._onnx.block_list import node_block_list
+from ._onnx.load import load_onnx
 from ._repair.repair import repair
 from ._watch import process as _process
 from ._watch.options import FindingError, Options
@@ -59,6 +60,7 @@ __all__ = [
     "find_plan",
     "forecast",
     "last_report",
+    "load_onnx",
     "merge",
     "node_block_list",
     "regressions",

@@ -33,6 +33,8 @@ inline constexpr Flag kToleranceFlag{
 
 inline constexpr Flag kDtypeFlag{"--dtype", "DTYPE",
                                  "Convert the model and its inputs: fp16, bf16, fp32"};
+inline constexpr Flag kAccumulateFlag{
+    "--accumulate", "DTYPE", "What an ONNX model's fp16 sums add up in: fp32 (default) or fp16"};
 inline constexpr Flag kCompiledFlag{"--compiled", "HOW",
                                     "Watch a script's torch.compile by probes (default) or eager"};
 inline constexpr Flag kModuleFlag{"-m", "", "Run the program as a module, as python -m does"};
@@ -42,6 +44,6 @@ inline constexpr Flag kCmakeDirFlag{"--cmake-dir", "",
 inline constexpr std::array kFlags{
     kInputFlag,        kJsonFlag,   kHtmlFlag,       kTableFlag,     kBaselineFlag,
     kBaselineBitsFlag, kOutputFlag, kMarginBitsFlag, kToleranceFlag, kDtypeFlag,
-    kCompiledFlag,     kModuleFlag, kCmakeDirFlag};
+    kCompiledFlag, kAccumulateFlag,    kModuleFlag, kCmakeDirFlag};
 
 }  // namespace halfwatch::cli

@@ -18,6 +18,7 @@ namespace {
 constexpr const char* kFooter = R"(Examples:
   halfwatch run model.pt2 --dtype fp16 --input ids.pt --html report.html
   halfwatch repair model.pt2 -o fixed.pt2 --input short.pt --input long.pt
+  halfwatch forecast model.onnx --input x.npz
   halfwatch compile model.pt2 -o package.pt2 && halfwatch run package.pt2 --input ids.pt
   halfwatch exec --baseline good.json -- ./server --port 8000
 
@@ -83,7 +84,7 @@ void add_model(CLI::App& command, Arguments& a, const char* dtype_help = kDtypeF
 
 void add_repair(CLI::App& command, Arguments& a) {
   add_call(command, a.model, "The format to repair it for: fp16 (default) or bf16");
-  command.get_option("model")->description("TorchScript or an exported program, in fp32");
+  command.get_option("model")->description("TorchScript or an exported program in fp32, or ONNX");
   add(command, kOutputFlag, a.output)->required();
   add(command, kMarginBitsFlag, a.margin_bits);
   add(command, kJsonFlag, a.json);
@@ -114,9 +115,9 @@ int main(int argc, char** argv) {
   };
 
   CLI::App& run = command(
-      "run", run_model, "Watch a TorchScript model, an AOTInductor package or an exported program");
+      "run", run_model, "Watch TorchScript, an AOTInductor package, an exported program or ONNX");
   add_model(run, a);
-  run.get_option("model")->description("A TorchScript file, or a .pt2 file");
+  run.get_option("model")->description("A TorchScript, .pt2 or .onnx file");
   run.add_option("--plan", a.plan, "Apply a plan from 'halfwatch plan'")->type_name("FILE");
   CLI::App& forecast = command("forecast", forecast_model,
                                "Run a model as it is, and say what would fail in another format");

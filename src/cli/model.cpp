@@ -24,6 +24,12 @@ using inputs::refuse;
 
 constexpr std::string_view kAdvice = "give a TorchScript file or a .pt2 file";
 
+void refuse_onnx(const std::string& file) {
+  if (!file.ends_with(".onnx")) return;
+  refuse(file, "ONNX is for run, forecast, compare and repair, in the command that "
+               "'pip install halfwatch[onnx]' installs");
+}
+
 bool is_package(const std::vector<std::string>& records) {
   return std::ranges::any_of(
       records, [](const auto& name) { return name.starts_with("data/aotinductor/"); });
@@ -74,6 +80,7 @@ void convert_again(const Originals& lossy) {
 
 Script load_script(const ModelArguments& arguments) {
   const at::Device device = device_named(arguments.device);
+  refuse_onnx(arguments.path);
   const std::vector<std::string> records = records_of(arguments.path, kAdvice);
   if (is_package(records)) {
     refuse(arguments.path,
@@ -99,6 +106,7 @@ Model load_model(const ModelArguments& arguments) {
   if (dtype && !c10::isFloatingType(*dtype))
     throw Error(fmt::format("--dtype: {} is not a floating-point dtype", arguments.dtype));
   device_named(arguments.device);
+  refuse_onnx(arguments.path);
   if (arguments.may_be_package &&
       (std::filesystem::is_directory(arguments.path + "/data/aotinductor") ||
        is_package(records_of(arguments.path, kAdvice))))

@@ -109,7 +109,7 @@ struct Tried {
   bool replayed = false;  // if not, nothing could be tried
   /// How many ops of the trail must be wide with the origin, if the value then fits again.
   std::optional<size_t> stretch{};
-  std::string stretch_end{};  // the last of those ops, without its namespace
+  std::string stretch_end{};  // the last of those ops, as a sentence calls it
   bool only_stored = false;   // those ops only copy it
   bool fp32 = false;          // for that stretch, or for the op that threw
   bool bf16 = false;          // for the whole trail

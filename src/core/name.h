@@ -18,6 +18,8 @@ struct Name {
   bool is_scope = false;
   /// Of a Scope's name: the module that the op is in, which need not be settled when the name is.
   std::shared_ptr<Name> module{};
+  /// Of an ONNX node's name: its op, such as "onnx::Pow", which reports give for all that it runs.
+  std::string node_op{};
 };
 
 using NamePtr = std::shared_ptr<Name>;
@@ -25,6 +27,13 @@ using NamePtr = std::shared_ptr<Name>;
 inline const std::string& text_of(const NamePtr& name) {
   static const std::string root;
   return name ? name->text : root;
+}
+
+inline constexpr std::string_view kOnnx = "onnx::";
+
+/// What reports call the op with that name, where it runs in that scope.
+inline const std::string& shown_op(const std::string& op, const NamePtr& scope) {
+  return scope && !scope->node_op.empty() ? scope->node_op : op;
 }
 
 inline bool settled(const NamePtr& name) { return !name || name->settled; }
@@ -56,6 +65,11 @@ inline std::string_view first_line(std::string_view text) {
 inline std::string_view without_namespace(std::string_view op) {
   const size_t colons = op.find("::");
   return op.substr(colons == std::string_view::npos ? 0 : colons + 2);
+}
+
+/// What a sentence calls an op: "pow", or for an ONNX node, "node 'norm/Pow'".
+inline std::string called(std::string_view op, const std::string& scope) {
+  return op.starts_with(kOnnx) ? "node '" + scope + "'" : std::string(without_namespace(op));
 }
 
 /// "a.b" for "a.b.c", and "" for "a".

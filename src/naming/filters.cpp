@@ -55,7 +55,8 @@ std::string checked_op_pattern(std::string_view op, std::string_view where) {
         op));
   }
   const bool bare = op.find("::") == std::string_view::npos && !op.starts_with('*');
-  std::string name = bare ? fmt::format("aten::{}", op) : std::string(op);
+  const bool is_onnx = op.front() >= 'A' && op.front() <= 'Z';
+  std::string name = fmt::format("{}{}", !bare ? "" : is_onnx ? kOnnx : "aten::", op);
   if (name.starts_with("aten::") && name.find('*') == std::string::npos && !op_exists(name)) {
     throw Error(fmt::format("{}: there is no op {} (a module is written '@{}')", where, name, op));
   }

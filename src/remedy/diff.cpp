@@ -19,6 +19,7 @@ std::string_view out_of_place(std::string_view op) {
 }
 
 bool is_cast(const OpRecord& op) {
+  if (op.op == "onnx::Cast") return true;
   return op.op.starts_with("aten::") && (facts_of(out_of_place(op.op).substr(6)) & kCasts) != 0;
 }
 

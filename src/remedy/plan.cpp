@@ -53,7 +53,8 @@ std::string headline(const Plan& plan) {
     return plan.dtype.empty() ? "no plan helps: " + plan.reason
                               : fmt::format("no repair for {}: {}", plan.dtype, plan.reason);
   }
-  const std::string sites = fmt::format("{} {}{}", plan.size(), plan.submodules ? "module" : "site",
+  const char* const unit = plan.submodules ? "module" : plan.block_list ? "node" : "site";
+  const std::string sites = fmt::format("{} {}{}", plan.size(), unit,
                                         plan.size() == 1 ? "" : "s");
   if (!plan.verified) return sites + " to compute in fp32; not verified";
   if (!plan.error) return sites + " to compute in fp32; verified, with no record of its error";
@@ -101,6 +102,7 @@ Plan plan_of(const detail::Parsed& document) {
   plan.narrow_matmuls = detail::optional_field<double>(document, "narrow_matmuls");
   plan.warnings = detail::optional_field<Texts>(document, "warnings").value_or(Texts());
   plan.covered = detail::optional_field<Texts>(document, "covered").value_or(Texts());
+  plan.block_list = detail::optional_field<Texts>(document, "block_list");
   if (document.contains("submodules")) {
     plan.submodules.emplace();
     for (const detail::Parsed& submodule : document.at("submodules"))
@@ -137,6 +139,7 @@ std::string Plan::to_json() const {
   }
   if (!warnings.empty()) document["warnings"] = warnings;
   if (!covered.empty()) document["covered"] = covered;
+  if (block_list) document["block_list"] = *block_list;
   if (submodules) {
     detail::Json& changed = document["submodules"] = detail::Json::array();
     for (const Submodule& one : *submodules) {
@@ -187,7 +190,8 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan) {
   }
   row("covers", fmt::format("{}", fmt::join(plan.covered, "; ")));
   for (const std::string& warning : plan.warnings) row("warning", warning);
-  if (plan.submodules) return out;
+  if (plan.block_list) out << "  block list: " << detail::write_document(*plan.block_list, -1);
+  if (plan.submodules || plan.block_list) return out;
   std::vector<std::string> modules;
   std::vector<std::string> all_ops;
   for (const Plan::Entry& entry : plan.entries) {

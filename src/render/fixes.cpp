@@ -17,9 +17,12 @@ namespace {
 /// "compute pow .. mean in fp32", or empty if that has not worked.
 std::string wide_stretch(const Finding& finding, const Diagnosis& d) {
   if (!d.tried.fp32) return {};
+  const std::string first = called(finding.op, finding.scope);
   const std::string& end = d.tried.stretch_end;
-  return fmt::format("compute {}{}{} in fp32", without_namespace(finding.op),
-                     end.empty() ? "" : " .. ", end);
+  const bool is_node = finding.op.starts_with(kOnnx);
+  const bool alone = end.empty() || (is_node && end == first);
+  return fmt::format("{} {}{} in fp32{}", is_node ? "keep" : "compute", first,
+                     alone ? "" : " .. " + end, is_node ? ", as halfwatch repair does" : "");
 }
 
 /// "down by 8 or more", or only the direction if the true value is not known.
@@ -51,7 +54,7 @@ std::string fix_for_fp16_sums(const Diagnosis& d) {
 
 std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
   if (std::string fix = fix_for_fp16_sums(d); !fix.empty()) return fix;
-  const std::string_view op = without_namespace(finding.op);
+  const std::string op = called(finding.op, finding.scope);
   const std::string_view format = d.format->name;
   const bool small = finding.kind == Kind::underflow;
   const double factor = std::exp2(bits_to_fit(d.value, *d.format, small));
@@ -65,7 +68,7 @@ std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
   const bool past_fp32 =
       d.in_fp32 && !small && finding.kind != Kind::near_miss && d.value <= d.format->max;
   if (has_wide_range(*d.format) || past_fp32) {
-    if (op.starts_with("exp") && !small) {
+    if ((op.starts_with("exp") || finding.op == "onnx::Exp") && !small) {
       return fmt::format(
           "no wider format has more range: mask or clamp the operand of {} before it, not after; "
           "up to {} works",
@@ -85,7 +88,9 @@ std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
                  : fmt::format("scale the loss {}, or let a GradScaler do so", by);
   }
   const bool fp8 = format != "fp16";
-  if (d.cast || fp8) {
+  // A node that casts inside does so as its op is defined.
+  const bool casts = d.cast && (!finding.op.starts_with(kOnnx) || finding.op.find("Cast") != std::string::npos);
+  if (casts || fp8) {
     // A tensor that is only copied until it is widened again is narrow because it is stored so.
     if (tried.fp32 && !fp8 && !tried.only_stored)
       return fmt::format("cast to {} only after {}, where the value is back in range", format,
@@ -109,7 +114,7 @@ std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
 }  // namespace
 
 std::string fix_for(const Finding& finding, const Diagnosis& d) {
-  const std::string_view op = without_namespace(finding.op);
+  const std::string op = called(finding.op, finding.scope);
   const Limits& format = *d.format;
   const std::string operand =
       d.operand < finding.operands.size() ? finding.operands[d.operand].name : "";
@@ -174,7 +179,7 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
     case Cause::rounding:
       return fmt::format("keep the result of {} in fp32, up to {}", op,
                          finding.trail.empty() ? "the op that amplifies its error"
-                                               : without_namespace(finding.trail.back().op));
+                                               : called(finding.trail.back().op, finding.trail.back().scope));
     case Cause::operand_too_large:
     case Cause::operand_too_small:
       return "keep that tensor and this op in fp32, or rescale it";

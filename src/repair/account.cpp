@@ -12,8 +12,8 @@ namespace {
 
 std::string why_fixed(const Graph::Node& code, const Facts::Node& seen) {
   if (seen.other_floats || (code.returns_view && !code.op->is(kCustom)))
-    return fmt::format("{} mixes fp32 with another number format", code.op->short_name());
-  return fmt::format("halfwatch does not know what {} does inside", code.op->short_name());
+    return fmt::format("{} mixes fp32 with another number format", code.short_name());
+  return fmt::format("halfwatch does not know what {} does inside", code.short_name());
 }
 
 /// Absent if no node has any of that amount.
@@ -40,7 +40,8 @@ void warn_of_branches(Plan& plan, const Units& units) {
         std::ranges::none_of(node.operands, seen)) {
       continue;
     }
-    const std::string& source = units.graph.nodes[i].source;
+    const Graph::Node& code = units.graph.nodes[i];
+    const std::string& source = code.onnx ? code.onnx->name : code.source;
     plan.warnings.push_back(
         fmt::format("branches that no input took stay in fp32, and are not verified{}{}",
                     source.empty() ? "" : "; the first is at ", source));
@@ -66,13 +67,16 @@ void account_for(Plan& plan, const Units& units, const Reasons& chosen,
     const bool computes = fixed || node.role == Units::Role::compute ||
                           (node.role == Units::Role::compare && reason != chosen.end());
     if (!computes || !wide[node.unit] || seen.calls == 0) continue;
-    kept.push_back({code.module, code.op->name, code.source,
+    kept.push_back({code.module, code.op_name(), code.source,
                     fixed                    ? why_fixed(code, seen)
                     : reason == chosen.end() ? ""
                                              : reason->second,
                     precautions.contains(node.unit)});
-    if (code.op->handle && listed.emplace(code.module, code.op->name).second)
+    if (code.onnx) {
+      plan.entries.push_back({code.onnx->name, code.op_name()});
+    } else if (code.op->handle && listed.emplace(code.module, code.op->name).second) {
       plan.entries.push_back({code.module, code.op->name});
+    }
   }
   plan.advice = advise(kept, modules);
   plan.narrow_weights = narrow_share(units, wide, &Facts::Node::weights);

@@ -42,14 +42,14 @@ class Needs {
         spared = verdict->second;
       }
       excused.try_emplace(node.unit, true).first->second &= spared;
-      if (!spared) need(i, fmt::format("{} {}", code(i).op->short_name(), why));
+      if (!spared) need(i, fmt::format("{} {}", code(i).short_name(), why));
     }
   }
 
   void from_insides() {
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
       if (facts(i).inner <= room_.most) continue;
-      need(i, fmt::format("unfused, {} may reach {} inside", code(i).op->short_name(),
+      need(i, fmt::format("unfused, {} may reach {} inside", code(i).short_name(),
                           number(facts(i).inner)));
     }
   }
@@ -57,7 +57,7 @@ class Needs {
   void from_growth() {
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
       if (!facts(i).grows) continue;
-      need(i, fmt::format("{} grows with the size of the input", code(i).op->short_name()));
+      need(i, fmt::format("{} grows with the size of the input", code(i).short_name()));
       for (const size_t reader : units_.units[units_.nodes[i].unit].readers) need(reader, "");
     }
   }
@@ -80,7 +80,7 @@ class Needs {
         const bool vanishes = op.is(kAdds | kGuards) && size <= room_.format->min_subnormal / 2;
         const bool blurs = op.is(kProduct) && size < room_.format->min_normal;
         if (size <= room_.format->max && !vanishes && !blurs) continue;
-        need(i, fmt::format("{}'s constant {} does not fit {}", op.short_name(), number(given),
+        need(i, fmt::format("{}'s constant {} does not fit {}", code(i).short_name(), number(given),
                             room_.format->name));
         if (vanishes) follow_epsilon(node.unit);
       }
@@ -170,7 +170,7 @@ class Needs {
       const Spread& range = facts(index).args[operand.position].range;
       const bool mask = units_.units[from].mask;
       if (const std::string why = misfit(range, mask); !why.empty()) {
-        need(index, fmt::format("{} reads {} that {}", code(index).op->short_name(),
+        need(index, fmt::format("{} reads {} that {}", code(index).short_name(),
                                 units_.units[from].only_weight() ? "a weight" : "a value", why));
         found = true;
       } else if (const double largest = range.peak();
@@ -229,7 +229,8 @@ bool needs_digits(std::string_view op) {
 }
 
 std::string key_of(const Graph::Node& node) {
-  return fmt::format("{} {} {}", node.op->name, without_numbers(node.module), node.source);
+  return fmt::format("{} {} {} {}", node.op_name(), without_numbers(node.module), node.source,
+                     node.onnx ? node.onnx->neighbours : "");
 }
 
 Reasons find_needs(const Units& units, const Room& room, bool unfused, Harmless harmless) {

@@ -134,6 +134,12 @@ Observer::Observer(const Graph& graph, const Room& room, Experiment experiment)
 void Observer::saw(size_t index, Arguments args, Arguments results) {
   using Kind = Graph::Node::Kind;
   const NoHookGuard no_hook;
+  const Graph::Node& node = graph_.nodes.at(index);
+  Arguments inside;
+  if (node.onnx && node.kind == Kind::op) {
+    inside = results.slice(node.results.size());
+    results = results.slice(0, node.results.size());
+  }
   Tensors made;
   for (const c10::IValue& result : results)
     std::ranges::move(tensors_in(result), std::back_inserter(made));
@@ -145,7 +151,6 @@ void Observer::saw(size_t index, Arguments args, Arguments results) {
   }
   if (!experiment_.squeezed.empty()) return;
 
-  const Graph::Node& node = graph_.nodes.at(index);
   Facts::Node& seen = facts.nodes[index];
   ++seen.calls;
   // What is stored is judged by the arguments, or a list that grows would be read again and again.
@@ -185,6 +190,8 @@ void Observer::saw(size_t index, Arguments args, Arguments results) {
     if (is_fp32(tensor) && !aliases) seen.result.add(tensor);
     if (node.op->is(kAuxiliary)) break;
   }
+  for (const c10::IValue& value : inside)
+    seen.inner = std::max(seen.inner, peak(stats(value.toTensor())));
   if (made.empty() || !is_fp32(made[0])) return;
   if (node.op->is(kMixes | kAttention)) note_work(seen, *node.op, args, made[0]);
   seen.inner = std::max(seen.inner, peak_inside(*node.op, args, made[0]));

@@ -19,6 +19,21 @@ void Graph::Node::set_schema(const c10::FunctionSchema& schema) {
       });
 }
 
+void Graph::Node::set_onnx(Onnx node, const c10::FunctionSchema* like) {
+  onnx = std::move(node);
+  Op made = like != nullptr ? describe(*like) : Op{.name = op_name()};
+  made.parameters.resize(args.size());
+  for (Parameter& parameter : made.parameters) {
+    parameter.dtype = &parameter == &made.parameters.back();
+    parameter.number = !parameter.dtype;
+  }
+  op = std::make_shared<Op>(std::move(made));
+}
+
+std::string Graph::Node::op_name() const { return onnx ? std::string(kOnnx) + onnx->op : op->name; }
+
+std::string_view Graph::Node::short_name() const { return onnx ? onnx->op : op->short_name(); }
+
 bool Graph::Node::only_asks() const {
   const bool built_in = op->name.starts_with("aten::") || op->name.starts_with("prim::");
   const auto tensors = std::ranges::count_if(args, [](const auto& arg) { return !arg.empty(); });

@@ -174,7 +174,7 @@ class Narrowing {
       experiment.squeezed.insert(nodes.begin(), nodes.end());
       const bool harmless = gives(truth, experiment);
       report(fmt::format("in fp32, with {} {} short of range: {}", nodes.size(),
-                         program_.graph.nodes[*nodes.begin()].op->short_name(),
+                         program_.graph.nodes[*nodes.begin()].short_name(),
                          harmless ? "harmless" : "harmful"));
       if (harmless) spared = std::move(experiment.squeezed);
       if (harmless) harmless_.insert(nodes.begin(), nodes.end());
@@ -376,10 +376,15 @@ class Narrowing {
     prune(groups.subspan(first.size()), limited, all_went);
   }
 
-  /// The largest magnitude that the caller gives or gets, and the words for it.
+  [[nodiscard]] bool has_narrow_edges() const {
+    return std::ranges::any_of(program_.graph.values, &Graph::Value::external);
+  }
+
+  /// The largest magnitude that the caller gives or gets narrow, and the words for it.
   [[nodiscard]] std::pair<double, std::string> external_peak() const {
     double in = 0;
     double out = 0;
+    if (!has_narrow_edges()) return {0, ""};
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
       const Spread& range = facts_.nodes[i].result;
       if (program_.graph.nodes[i].kind == Graph::Node::Kind::input && !units_.nodes[i].carries_mask)
@@ -409,9 +414,10 @@ class Narrowing {
       return "two runs in fp32 disagree: the model does not repeat itself, as with dropout or "
              "sampling; save it in eval mode";
     }
-    return fmt::format(
-        "with every op in fp32, and only the inputs and results in {}, {}; the tolerance is {}%",
-        format.name, outcome(current_), number(100 * repair_.options_.tolerance));
+    const std::string edges =
+        has_narrow_edges() ? fmt::format(" and only the inputs and results in {},", format.name) : "";
+    return fmt::format("with every op in fp32,{} {}; the tolerance is {}%", edges, outcome(current_),
+                       number(100 * repair_.options_.tolerance));
   }
 
   void warn_of_margin() {

@@ -55,6 +55,7 @@ Units::Units(const Graph& graph, const Facts& facts) : graph(graph), facts(facts
   for (size_t value = 0; value < graph.values.size(); ++value) {
     Unit& unit = units[unit_of(value)];
     unit.external |= graph.values[value].external;
+    unit.fixed |= graph.values[value].stays_wide;
     unit.seen |= facts.values[value].seen;
   }
   for (size_t i = 0; i < nodes.size(); ++i) {

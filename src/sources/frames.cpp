@@ -162,6 +162,11 @@ std::shared_ptr<Name> module_name(std::string path) {
   return make_recycled<Name>(Name{.text = std::move(path)});
 }
 
+std::shared_ptr<Name> node_name(std::string node, std::string_view op) {
+  return std::make_shared<Name>(
+      Name{.text = std::move(node), .node_op = std::string(kOnnx).append(op)});
+}
+
 std::shared_ptr<Frame> enter_module(std::shared_ptr<Name> name) {
   auto frame = enter(nullptr, /*guard=*/false, {});
   frame->scope = std::move(name);

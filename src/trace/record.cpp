@@ -11,7 +11,7 @@ void add_to(SiteTable& sites, const Record& record) {
     const Limits& format = limits(output.dtype);
     const double reach =
         output.reach >= 0 ? output.reach : reach_of(output.stats, format.max, output.mask);
-    sites.add(text_of(record.scope), record.op->name, format.name, std::exchange(calls, 0),
+    sites.add(text_of(record.scope), record.op_name(), format.name, std::exchange(calls, 0),
               output.stats, -std::log2(reach));
     if (record.op->is_auxiliary(1)) break;
   }
@@ -38,7 +38,7 @@ Record record_of(const Step& step) {
 }
 
 OpRecord expand(const Record& record) {
-  OpRecord op{record.index, record.op->name, text_of(record.scope), {}};
+  OpRecord op{record.index, record.op_name(), text_of(record.scope), {}};
   for (const Record::Output& output : record.outputs) {
     op.outputs.push_back({dtype_name(output.dtype),
                           {output.shape.begin(), output.shape.end()},

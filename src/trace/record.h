@@ -28,6 +28,8 @@ struct Record {
     float reach;
   };
 
+  [[nodiscard]] const std::string& op_name() const { return shown_op(op->name, scope); }
+
   int64_t index = 0;
   const Op* op = nullptr;
   NamePtr scope;

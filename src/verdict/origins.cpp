@@ -20,7 +20,8 @@ bool copies(const Record& record) { return record.op->is(kCopies); }
 
 Ending ending(Effect effect, Evidence evidence, const Step* step, const Stats& stats) {
   if (step == nullptr || step->recorded) return {effect, evidence, stats};
-  return {effect, evidence, stats, std::string(step->op->short_name()), step->index};
+  const std::string_view op = without_namespace(shown_op(step->op->name, step->scope));
+  return {effect, evidence, stats, std::string(op), step->index};
 }
 
 Clear cleared(const Proof& proof, Effect effect, const Step* step) {
@@ -65,7 +66,10 @@ void Provenance::write_trail() const {
   }
   Tried& tried = origin_->diagnosis.tried;
   if (origin_->trial) tried = summary_of(trials);
-  if (tried.stretch > 0) tried.stretch_end = trail[*tried.stretch - 1].op->short_name();
+  if (tried.stretch > 0) {
+    const Record& end = trail[*tried.stretch - 1];
+    tried.stretch_end = called(end.op_name(), text_of(end.scope));
+  }
   tried.only_stored =
       std::ranges::all_of(trail | std::views::take(tried.stretch.value_or(trail.size())), copies);
 }

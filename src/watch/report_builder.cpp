@@ -34,8 +34,9 @@ ReportBuilder::ReportBuilder(const Options& options)
 
 bool ReportBuilder::excludes(const Op& op, const NamePtr& scope) {
   if (!settled(scope) && (include_.uses_scopes() || exclude_.uses_scopes())) return false;
-  const bool included = include_.empty() || include_.match(op.name, text_of(scope));
-  return exclude_.match(op.name, text_of(scope)) || !included;
+  const std::string& name = shown_op(op.name, scope);
+  const bool included = include_.empty() || include_.match(name, text_of(scope));
+  return exclude_.match(name, text_of(scope)) || !included;
 }
 
 void ReportBuilder::record(const Step& step) {
@@ -104,7 +105,7 @@ void ReportBuilder::enter_settled() {
 bool ReportBuilder::hides(const Origin& origin) {
   const Record& record = origin.record;
   return origin.excluded || (filters() && excludes(*record.op, record.scope)) ||
-         allow_.match(record.op->name, text_of(record.scope));
+         allow_.match(record.op_name(), text_of(record.scope));
 }
 
 void ReportBuilder::enter(const OriginPtr& origin) {
@@ -128,7 +129,7 @@ void ReportBuilder::enter(const OriginPtr& origin) {
       if (!allowed) {
         ++data.unsettled;
         unobserved(
-            record.op->name,
+            record.op_name(),
             why_unsettled(finding_of({origin}), lost ? Obstacle::hidden_by_fault : origin->obstacle,
                           (lost ? into->record.op : origin->obstructed_at)->name));
       }
@@ -142,7 +143,7 @@ void ReportBuilder::enter(const OriginPtr& origin) {
       const bool unlisted =
           kept == nullptr && data.counts.dropped_findings > dropped &&
           std::ssize(past_the_limit_) < options_.max_sites &&
-          past_the_limit_.emplace(origin->kind(), record.op->name, text_of(record.scope)).second;
+          past_the_limit_.emplace(origin->kind(), record.op_name(), text_of(record.scope)).second;
       if (kept != nullptr) capture(*kept);
       if ((kept != nullptr || unlisted) &&
           (options_.callback || options_.on_finding == OnFinding::raise))
@@ -163,7 +164,7 @@ ReportBuilder::Entry* ReportBuilder::insert(Entries& list, Entry entry, int64_t&
   };
   const auto same = std::ranges::find_if(list, [&](const Entry& one) {
     const Origin& other = *one.origin;
-    return other.kind() == origin.kind() && other.record.op->name == origin.record.op->name &&
+    return other.kind() == origin.kind() && other.record.op_name() == origin.record.op_name() &&
            text_of(other.record.scope) == text_of(origin.record.scope);
   });
   const bool repeated = same != list.end();
@@ -233,13 +234,19 @@ Finding ReportBuilder::finding_of(const Entry& entry) const {
     finding.callers.erase(finding.callers.begin());
   }
   finding.true_max = true_max_of(origin.diagnosis);
+  const auto writer_of = [&](const OperandRecord& operand) -> std::string {
+    if (operand.writer == nullptr) return "";
+    const std::vector<Record> kept = ring_.before(operand.writer_index + 1, 1);
+    const bool found = !kept.empty() && kept[0].index == operand.writer_index;
+    return found ? shown_op(operand.writer->name, kept[0].scope) : operand.writer->name;
+  };
   for (const OperandRecord& operand : origin.operands) {
     finding.operands.push_back(
         {dtype_name(operand.dtype),
          {operand.shape.begin(), operand.shape.end()},
          operand.stats,
          operand.position < op.parameters.size() ? op.parameters[operand.position].name : "",
-         source_of_operand(operand.writer != nullptr ? operand.writer->name : "",
+         source_of_operand(writer_of(operand),
                            operand.writer_index, operand.received, operand.unwritten,
                            operand.weight)});
   }

@@ -60,6 +60,8 @@ HALFWATCH_API void check_hook();
 
 struct Name;
 HALFWATCH_API std::shared_ptr<Name> module_name(std::string path);
+/// Of an ONNX node, whose `op` is such as "Pow".
+HALFWATCH_API std::shared_ptr<Name> node_name(std::string node, std::string_view op);
 /// Like Scope, but the name replaces the enclosing one.
 HALFWATCH_API std::shared_ptr<Frame> enter_module(std::shared_ptr<Name> name);
 /// Keeps ops from the thread's watches while the dispatch keys stay as they are, for a compiler

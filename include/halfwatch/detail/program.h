@@ -1,7 +1,7 @@
 #pragma once
 
-// A program as repair sees it, and the changes that make it narrow. TorchScript and exported
-// programs are both read into a Graph, and written from a Conversion.
+// A program as repair sees it, and the changes that make it narrow. TorchScript, exported
+// programs and ONNX files are all read into a Graph, and written from a Conversion.
 
 #include <halfwatch/detail/tensors.h>
 
@@ -20,6 +20,7 @@ struct Graph {
   struct Value {
     bool container = false;  // no cast can be put on it
     bool external = false;   // the caller gives or gets it, so it is narrow
+    bool stays_wide = false;  // the caller gives or gets it in fp32, as before
   };
 
   struct Node {
@@ -41,8 +42,22 @@ struct Graph {
     std::vector<size_t> results{};
     size_t loop_end = 0;  // the last node of the outermost loop that it is in
 
+    struct Onnx {
+      std::string name;
+      std::string op;          // such as "Pow"
+      std::string neighbours;  // the same for its like in other layers, where no module says so
+    };
+    std::optional<Onnx> onnx{};
+
     HALFWATCH_API void set_name(std::string name);
     HALFWATCH_API void set_schema(const c10::FunctionSchema& schema);
+    /// Makes it an ONNX node, to which the rules for the op `like` apply, if there is one. Any of
+    /// its arguments may be a number, and the last says whether the model asks for fp32 there.
+    HALFWATCH_API void set_onnx(Onnx node, const c10::FunctionSchema* like);
+    /// "aten::pow", or "onnx::Pow".
+    [[nodiscard]] std::string op_name() const;
+    /// "pow", or "Pow".
+    [[nodiscard]] std::string_view short_name() const;
     /// For a size, a dtype or a number, which it takes from a tensor of any dtype.
     [[nodiscard]] bool only_asks() const;
   };
@@ -82,7 +97,7 @@ struct Conversion {
 };
 
 /// Gets a node that has run. `args` has a value for each of the node's, and `results` too unless it
-/// is a store.
+/// is a store. An ONNX node's further results are values inside it, which have its dtype.
 using Observe = std::function<void(size_t node, c10::ArrayRef<c10::IValue> args,
                                    c10::ArrayRef<c10::IValue> results)>;
 

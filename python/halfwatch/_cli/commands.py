@@ -17,7 +17,7 @@ from .._repair.exported import load
 from .._watch.options import make_options
 from .._watch.package import compile_package
 from .._watch.process import Exit
-from . import exported, flags, repair, script
+from . import exported, flags, onnx, repair, script
 
 OK, FINDING, MISUSE, UNOBSERVED = range(4)
 
@@ -27,21 +27,29 @@ class Parser(argparse.ArgumentParser):
         raise _C.Error(f"{message}; see {self.prog} --help")
 
 
-def make_parser(rest: str = argparse.REMAINDER, prog: str = "python -m halfwatch") -> Parser:
+def make_parser(
+    rest: str = argparse.REMAINDER, prog: str = "python -m halfwatch", command: str = "run"
+) -> Parser:
     parser = Parser(
         prog=prog,
-        description="Watches a script, a module or an exported program, and reports on stderr. "
+        description="Watches a script, a module, an exported program or an ONNX model, and reports on stderr. "
         "A model file is code: run only those you trust.",
         epilog="Exit status: 0 ok, 1 a finding or a regression, 2 misuse or a failed program, "
         "3 unobserved.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("program", nargs="?", type=Path, help="script.py, a module, or an exported model.pt2")
-    add("args", nargs=rest, help="the script's arguments, or input files for a .pt2")
+    add("program", nargs="?", type=Path, help="script.py, a module, model.pt2 or model.onnx")
+    add("args", nargs=rest, help="the script's arguments, or a model's input files")
     flags.add(parser, "--input", default=[])
     flags.add(parser, "-m", dest="module")
-    flags.add(parser, "--dtype", choices=exported.DTYPES)
+    if command == "forecast":
+        flags.add(parser, "--dtype", help="the format to forecast for (default fp16)")
+    else:
+        flags.add(parser, "--dtype", choices=exported.DTYPES)
+    if command == "compare":
+        flags.add(parser, "--tolerance", default=0.1, help="the relative error that ruins a result")
+    flags.add(parser, "--accumulate", choices=("fp32", "fp16"))
     flags.add(parser, "--baseline-bits", default=1)
     for flag in ("--baseline", "--json", "--html", "--table", *(row[0] for row in flags.OPTIONS)):
         flags.add(parser, flag)
@@ -127,19 +135,23 @@ class Presenter:
         return regressed
 
 
-def watch_program(chosen: argparse.Namespace) -> int:
+def watch_program(chosen: argparse.Namespace, command: str = "run") -> int:
     path: Path = chosen.program
     if not chosen.module and not path.is_file():
         raise _C.Error(f"{path}: there is no such file")
     options = library_options(chosen)
+    if chosen.accumulate and not onnx.is_onnx(path):
+        raise _C.Error("--accumulate is for ONNX models")
     if is_program_file(chosen):
         if chosen.input and chosen.args:
             raise _C.Error("give all the inputs with --input, or none, so that they have an order")
         inputs = chosen.input or chosen.args
         present = Presenter(chosen, [str(path), *inputs])
+        if onnx.is_onnx(path):
+            return present(onnx.examine(command, chosen, inputs, options))
         return present(exported.watch_exported(path, inputs, chosen.dtype, options))
     if chosen.dtype or chosen.input:
-        raise _C.Error("--dtype and --input are for .pt2 programs; a script chooses its own")
+        raise _C.Error("--dtype and --input are for .pt2 and .onnx files; a script chooses its own")
     present = Presenter(chosen, [str(path), *chosen.args])
     program = (
         script.module(str(path), chosen.args) if chosen.module else script.script(path, chosen.args)
@@ -151,7 +163,7 @@ def watch_program(chosen: argparse.Namespace) -> int:
 
 
 def is_program_file(chosen: argparse.Namespace) -> bool:
-    return not chosen.module and chosen.program.suffix == ".pt2"
+    return not chosen.module and (chosen.program.suffix == ".pt2" or onnx.is_onnx(chosen.program))
 
 
 def watch_module_arguments() -> int:
@@ -161,15 +173,19 @@ def watch_module_arguments() -> int:
         print(version.HERE / "lib/cmake/halfwatch")
         return OK
     if chosen.program is None:
-        parser.error("give a script, -m and a module, or a .pt2 program")
+        parser.error("give a script, -m and a module, or a .pt2 or .onnx file")
     if is_program_file(chosen):  # it has no options of its own, so ours may follow it
         chosen = make_parser(rest="*").parse_intermixed_args()
     return watch_program(chosen)
 
 
-def run_exported() -> int:
-    parser = make_parser(rest="*", prog="halfwatch run model.pt2")
-    return watch_program(parser.parse_intermixed_args(sys.argv[2:]))
+def examine_file() -> int:
+    command = sys.argv[1]
+    parser = make_parser("*", f"halfwatch {command}", command)
+    chosen = parser.parse_intermixed_args(sys.argv[2:])
+    if chosen.program is None or not is_program_file(chosen):
+        parser.error("give the model first")
+    return watch_program(chosen, command)
 
 
 def compile_exported() -> int:
@@ -235,13 +251,13 @@ def is_exported(word: str) -> bool:
 
 def command() -> None:
     """The `halfwatch` entry point, which hands over to the compiled command where it can."""
-    if sys.argv[1:2] == ["compile"]:
+    name, words = "".join(sys.argv[1:2]), sys.argv[2:]
+    has_onnx = any(map(onnx.is_onnx, words))
+    if name == "compile":
         sys.exit(main(compile_exported))
-    if sys.argv[1:2] == ["run"] and any(map(is_exported, sys.argv[2:])):
-        sys.exit(main(run_exported))
-    if sys.argv[1:2] == ["repair"] and any(
-        is_exported(word) or word.endswith(".onnx") for word in sys.argv[2:]
-    ):
+    if (name in onnx.COMMANDS and has_onnx) or (name == "run" and any(map(is_exported, words))):
+        sys.exit(main(examine_file))
+    if name == "repair" and (has_onnx or any(map(is_exported, words))):
         sys.exit(main(repair_model))
     program = version.HERE / "bin/halfwatch"
     # Python ignores these, and the program under `halfwatch exec` would inherit that.

@@ -22,11 +22,7 @@ _UNCAST = (
 
 class _Interpreter(torch.fx.Interpreter):
     def run_node(self, n: torch.fx.Node) -> Any:
-        _C.override_lines(lines_of(n) or ["?"])
-        try:
-            return _C.call_in_module(module_of(n), super().run_node, (n,), {})
-        finally:
-            _C.override_lines([])
+        return _C.Place(module_of(n), lines_of(n), "").call(super().run_node, n)
 
 
 def _convert(values: Any, dtype: torch.dtype) -> list[tuple[torch.Tensor, torch.Tensor]]:

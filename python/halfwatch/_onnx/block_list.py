@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _C
-from .export import require
+from .load import require
 
 # What goes into these too large comes out too large.
 _PASSES_ON = {"Add", "Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}

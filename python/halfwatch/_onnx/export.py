@@ -1,6 +1,5 @@
 """Exports a repaired model to ONNX, and runs the file."""
 
-import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,21 +8,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from .. import _C
 from .._repair.profile import Call
 from .._repair.rewrite import Runner
 from .._torch_private.fx import pytree
+from .load import require
 
 # The first in which convolutions, pooling and trigonometry take bf16.
 _BF16_OPSET = 22
-
-
-def require(*packages: str) -> Any:
-    """Returns the first."""
-    try:
-        return [importlib.import_module(package) for package in packages][0]  # noqa: RUF015
-    except ImportError as error:
-        raise _C.Error(f"ONNX needs {error.name}: pip install {' '.join(packages)}") from None
 
 
 def _named_inputs(program: Any, call: Call) -> dict[str, Any]:

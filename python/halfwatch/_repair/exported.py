@@ -78,6 +78,10 @@ def _read(file: str) -> Any:
             f"{file}: a .pt2 program takes its inputs from files, not shapes; "
             "give none to run it on its example inputs"
         )
+    return read_tensors(file)
+
+
+def read_tensors(file: str) -> Any:
     if (arrays := _C.read_arrays(file)) is not None:
         return arrays
     try:

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from .. import _C
 from .._torch_private import script
 from .._torch_private.frames import eagerly
+from .._watch.graph_model import GraphModel, graphs_in
 from . import exported
 from .eager import repair_module
 from .profile import Call
@@ -95,8 +96,9 @@ def repair(
 ) -> tuple[Program, _C.Plan]:
     """A copy of an fp32 program in `dtype`, with casts around what must stay in fp32, and its plan.
 
-    `program` is an eager module, TorchScript or an ExportedProgram, and `inputs` has the arguments
-    of several calls. Raises Error unless the copy is within `tolerance` of the original on each.
+    `program` is an eager module, TorchScript, an ExportedProgram or what `load_onnx` returns, and
+    `inputs` has the arguments of several calls. Raises Error unless the copy is within `tolerance`
+    of the original on each.
     """
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
@@ -107,7 +109,11 @@ def repair(
         found = ExportedRepair(program, calls, dtype, options, unfused=False)
     elif isinstance(program, torch.jit.ScriptModule):
         found = ScriptRepair(program, _calls(inputs), dtype, options, unfused=False)
+    elif isinstance(program, GraphModel):
+        return cast(tuple[Program, _C.Plan], program.repaired(_calls(inputs), dtype, options))
     elif isinstance(program, torch.nn.Module):
+        if graphs_in(program):
+            raise _C.Error("repair: it holds an ONNX model; repair that by itself")
         _C.check_repair(dtype, options, len(given := _calls(inputs)))
         fixed, plan = repair_module(program, given, dtype, tolerance, margin_bits, progress)
         return cast(Program, fixed), plan

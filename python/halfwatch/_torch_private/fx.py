@@ -103,3 +103,7 @@ def retyped(value: Any, dtype: torch.dtype) -> Any:
         return fake.new_empty_strided(fake.shape, fake.stride(), dtype=dtype)
 
     return pytree.tree_map_only(torch.Tensor, retype, value)
+
+
+def aten_schema(name: str, overload: str) -> torch.FunctionSchema:
+    return torch._C._get_schema(f"aten::{name}", overload)

@@ -56,3 +56,24 @@ def holder_of(modules: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
     holder = torch.nn.Module()
     holder._modules.update(modules)
     return holder
+
+
+def hold(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Makes these its only buffers, under any names, and keeps them out of its state_dict."""
+    module._buffers = dict(tensors)
+    module._non_persistent_buffers_set = set(tensors)
+
+
+class ConvertsItself(torch.nn.Module):
+    """`half()`, `to()` and the like call `convert`, on it or on a module that holds it."""
+
+    def convert(self, dtype: torch.dtype) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        wide, narrow = (fn(torch.empty(0, dtype=one)) for one in (torch.float32, torch.float16))
+        if not wide.is_cpu:
+            raise _C.Error(f"an ONNX model runs on the CPU, and cannot move to {wide.device}")
+        if wide.dtype == narrow.dtype:
+            self.convert(wide.dtype)
+        return self

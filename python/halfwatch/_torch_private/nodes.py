@@ -33,7 +33,11 @@ def code_of(node: torch.fx.Node) -> str:
 def lines_of(node: torch.fx.Node) -> list[str]:
     """The user's "file:line", innermost first. The graph may be from another machine."""
     trace = node.meta.get("fwd_stack_trace") or node.meta.get("stack_trace") or ""
-    frames = re.findall(r'File "(.+?)", line (\d+)', trace)
+    return lines_in(re.findall(r'File "(.+?)", line (\d+)', trace))
+
+
+def lines_in(frames: list[tuple[str, str]]) -> list[str]:
+    """From the file and the line of each frame, outermost first."""
     own = [
         frame
         for frame in frames

@@ -18,6 +18,7 @@ from .._base.text import as_utf8, cause_of
 from .._torch_private.dispatch import unwatched
 from .._torch_private.frames import not_compiled
 from .caches import Caches
+from .graph_model import GraphModel, graphs_in
 from .models import as_module
 from .options import Options
 from .snapshot import Snapshot
@@ -52,7 +53,10 @@ class _Conversion:
 
     def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
         self._model, self._dtype = model, dtype
-        self._weights = [*model.parameters(), *model.buffers()]
+        self._parts = [part for part in model.modules() if not isinstance(part, GraphModel)]
+        self._weights = [
+            weight for part in self._parts for weight in (*part.parameters(False), *part.buffers(False))
+        ]
         self._wide = {x.dtype for x in self._weights if x.is_floating_point()} or {torch.float32}
         self._modules = set(map(id, model.modules()))
         self._methods: set[object] = set()
@@ -70,7 +74,7 @@ class _Conversion:
             self.state.swap(weight, functools.partial(torch.Tensor.to, dtype=dtype, copy=True))
         self.state.add([self._model, holder], self._keep)
         entry_points = functools.cache(_entry_points)
-        for module in self._model.modules():
+        for module in self._parts:
             for name in entry_points(type(module)):  # type: ignore[arg-type]
                 if method := getattr(module, name, None):
                     self._methods.add(getattr(inspect.unwrap(method), "__code__", None))
@@ -144,7 +148,10 @@ def run_narrow(
             conversion.inputs.restore()  # or their narrow values would outlive the watch
 
     caches = Caches(model, dtype)
+    graphs = contextlib.ExitStack()
     try:
+        for graph in graphs_in(model):
+            graphs.enter_context(graph.converted(dtype))
         conversion.apply(holder)
         eager: Options = {**options, "compiled": "eager"}
         watch = Watch(model, **eager)
@@ -161,4 +168,5 @@ def run_narrow(
         return NarrowRun(watch.report, "")
     finally:
         conversion.state.restore()
+        graphs.close()
         caches.restore()

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from .. import _C
 from .._torch_private.frames import eagerly
+from .graph_model import GraphModel
 from .models import as_module, modules_of, tensors_in
 from .names import Patched
 from .narrow_run import run_narrow
@@ -81,11 +82,19 @@ def forecast(
     module = as_module(model)
     react = make_options(module, options).callback
     muted: Options = {**options, "callback": None, "on_finding": "record"}
-    can_run = dtype in (torch.float16, torch.bfloat16) and not narrow_casts
+    is_graph = isinstance(module, GraphModel)  # whose real conversion narrows its casts
+    can_run = dtype in (torch.float16, torch.bfloat16) and (is_graph or not narrow_casts)
+    narrow_casts |= is_graph
     if not can_run or not (real := run_narrow(fn, model, dtype, muted)):
         return simulate(fn, dtype, module, narrow_casts, options)
-    simulated = simulate(fn, dtype, module, narrow_casts, {**muted, "capture_dir": None})
-    report = _C.with_real_run(simulated, real.report, real.thrown)
+
+    def with_simulation(of: Callable[[], object]) -> _C.Report:
+        simulated = simulate(of, dtype, module, narrow_casts, {**muted, "capture_dir": None})
+        return _C.with_real_run(simulated, real.report, real.thrown)
+
+    # A graph's real run has the true headroom, unless a fault has spoilt what came after it.
+    if not is_graph or not (report := with_simulation(list)).ok:
+        report = with_simulation(fn)
     for finding in report.findings if react else ():
         react(finding)  # type: ignore[misc]
     return report

@@ -13,6 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._torch_private.dispatch import unwatched
+from .graph_model import GraphModel
 from .models import slots_of
 
 # From a module: a cache, its list of layers, a layer, and the tensor in that.
@@ -81,6 +82,8 @@ class Snapshot:
                 found(value)
             elif isinstance(value, tuple):
                 self.add(value, found, depth)
+            elif isinstance(value, GraphModel):
+                continue  # a run changes nothing in it
             elif id(value) not in self._seen and (depth > 0 or isinstance(value, torch.nn.Module)):
                 self._add_object(value, found, depth)
 

@@ -1,0 +1,183 @@
+"""Repairs an ONNX graph. The library chooses what stays in fp32."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from .. import _C
+from .._base.text import as_utf8, cause_of
+from .._repair.profile import Call
+from .._repair.rewrite import Runner
+from .._watch.models import tensors_in
+from . import files, ops, tensors
+from .inputs import Inputs
+from .nodes import is_constant, label_of, op_of
+from .program import Program, Values
+from .retype import FLOATS, FP32, Layout, Use, retype
+from .sizes import Growing
+from .source import Source
+from .types import BODIES, Parameter
+
+_FIRST_WITH_BF16, _ALL_WITH_BF16 = 13, 22
+
+
+class _Chosen(Layout):
+    def __init__(self, source: Source, conversion: _C.Conversion) -> None:
+        super().__init__(tensors.ONNX_DTYPES[conversion.narrow])
+        self._entries, self._conversion, self._edits = source.entries, conversion, conversion.edits
+
+    def dtype_of(self, node: ir.Node) -> ir.DataType:
+        entry = self._entries.get(label_of(node))
+        return tensors.ONNX_DTYPES[self._edits[entry.index].dtype] if entry else FP32
+
+    def takes(self, parameter: Parameter, dtype: ir.DataType) -> bool:
+        return dtype in parameter.dtypes
+
+    def _value(self, use: Use) -> int | None:
+        entry = self._entries.get(label_of(use.node))
+        return entry.values.get(use.position) if entry else None
+
+    def weight_dtype(self, uses: list[Use]) -> ir.DataType:
+        """A branch that no input took has no say."""
+        values = list(map(self._value, uses))
+        narrow = None not in values and self._conversion.is_narrow(values[0])  # type: ignore[arg-type]
+        if narrow and any(use.dtype == self.dtype for use in uses):
+            return self.dtype
+        return super().weight_dtype(uses)
+
+    def floor(self, use: Use) -> float | None:
+        if use.dtype == FP32 or not (entry := self._entries.get(label_of(use.node))):
+            return None
+        edit, value = self._edits[entry.index], self._value(use)
+        if value is None:
+            is_mask = use.position in edit.masks
+        else:
+            is_mask = self._conversion.is_mask(value)
+            is_mask |= any(cast.saturates for cast in edit.casts if cast.value == value)
+        return self._conversion.lowest if is_mask else None
+
+    def stored(self, tensor: torch.Tensor, dtype: torch.dtype, use: Use) -> torch.Tensor:
+        if (floor := self.floor(use)) is not None:
+            tensor = tensor.clamp(min=floor).where(tensor.isfinite(), tensor)
+        return tensor.to(dtype)
+
+
+def _check_weights(program: Program) -> None:
+    """A converter turns what does not fit into Inf, or into the largest value."""
+    for value, weight in program.constants.items():
+        if getattr(weight, "dtype", None) is not torch.float16 or weight.numel() < 2:
+            continue
+        size, most = weight.abs(), torch.finfo(weight.dtype).max
+        is_mask = ((weight == 0) | (weight <= -most)).all()
+        if not is_mask and not (size < most).all():
+            raise _C.Error(
+                f"repair: the weight {value.name!r} did not survive its conversion to fp16, in "
+                f"which it has {size.max().item():g}; give the fp32 original"
+            )
+
+
+def _with_bf16(file: files.File) -> files.File:
+    if file.model.opset_imports.get("", _ALL_WITH_BF16) >= _FIRST_WITH_BF16:
+        return file
+    try:
+        proto = ir.serde.serialize_model(file.model)
+        model = files.graph_of(onnx.version_converter.convert_version(proto, _ALL_WITH_BF16))
+    except Exception as error:
+        raise _C.Error(
+            f"repair: its opset has no bf16, and ONNX cannot upgrade it: {cause_of(error)}"
+        ) from None
+    return files.File(model, file.data_files)
+
+
+@contextlib.contextmanager
+def _repeatable(seed: int, accumulate: torch.dtype) -> Iterator[None]:
+    state, previous = torch.get_rng_state(), ops.accumulator.set(accumulate)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(state)
+        ops.accumulator.reset(previous)
+
+
+class OnnxRepair:
+    def __init__(
+        self,
+        file: files.File,
+        calls: list[Call],
+        dtype: torch.dtype,
+        options: _C.RepairOptions,
+        accumulate: torch.dtype,
+    ) -> None:
+        _C.check_repair(dtype, options, len(calls))
+        self._file = file = _with_bf16(file) if dtype == torch.bfloat16 else file
+        self._accumulate = accumulate
+        inputs = Inputs(file.model.graph)
+        bound = [inputs.bind(*call) for call in calls]
+        self._calls = [{value.name: x for value, x in call.items() if value} for call in bound]
+        self._growing = Growing(file.model.graph, self._calls, dtype)
+        _check_weights(Program(file.model))
+        self._wide = Program(retype(file.model, Layout(FP32), edges=FP32))
+        self._source = Source(file.model, self._wide, tensors.ONNX_DTYPES[dtype])
+        self.search = _C.Repair(
+            self._source.graph,
+            len(calls),
+            [],
+            as_utf8(self._growing.free_sizes),
+            True,
+            lambda observer: self._runner(self._wide, self._source.observed(observer)),
+            lambda conversion: self.runner(self._written(conversion)),
+            dtype,
+            options,
+            True,
+        )
+        if self.search.plan.verified:
+            self._list_blocked()
+
+    def _runner(self, program: Program, run: Callable[[Values], list[Any]]) -> Runner:
+        formal = {value.name: value for value in program.model.graph.inputs}
+
+        def copied(name: str, given: Any) -> Any:
+            if torch.is_tensor(given) and formal[name].dtype in FLOATS:
+                return given.detach().to(tensors.TORCH_DTYPES[formal[name].dtype], copy=True)
+            return given
+
+        def call(number: int) -> list[torch.Tensor]:
+            step = number - len(self._calls)
+            given = self._calls[number] if step < 0 else self._growing.call(step)
+            with _repeatable(number, self._accumulate):
+                return tensors_in(run({formal[k]: copied(k, x) for k, x in given.items()}))
+
+        return call
+
+    def runner(self, model: ir.Model) -> Runner:
+        program = Program(model)
+        return self._runner(program, program.run)
+
+    def _written(self, conversion: _C.Conversion) -> ir.Model:
+        return retype(self._file.model, _Chosen(self._source, conversion))
+
+    def write(self) -> files.File:
+        return files.File(self._written(self.search.conversion), self._file.data_files)
+
+    def _list_blocked(self) -> None:
+        """A converter narrows whatever is not listed, so constants and views count too."""
+        chosen = _Chosen(self._source, self.search.conversion)
+
+        def is_wide(node: ir.Node) -> bool:
+            if is_constant(node):
+                value = node.outputs[0]
+                is_float = self._wide.types[wide[label_of(node)].outputs[0]].dtype == FP32  # type: ignore[union-attr]
+                return is_float and any(map(is_wide, value.consumers()))
+            computes = label_of(node) in self._source.entries and op_of(node) not in BODIES
+            return computes and chosen.dtype_of(node) == FP32
+
+        wide = {label_of(node): node for node in self._wide.model.graph.all_nodes()}
+        blocked = list(filter(is_wide, self._file.model.graph.all_nodes()))
+        self.search.set_block_list(as_utf8([node.name for node in blocked if node.name]))
+        if nameless := sum(not node.name for node in blocked):
+            self.search.warn(f"the block list lacks {nameless} nodes, which have no names")

@@ -1,0 +1,213 @@
+"""An ONNX graph as the library's repair sees it, and what that observes of a run."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from .. import _C
+from .._base.text import as_utf8
+from .._torch_private.fx import aten_schema
+from . import ops, tensors
+from .functions import has_body
+from .nodes import constant_of, is_constant, label_of, lines_of, module_of, op_of, subgraphs_of
+from .program import Program, Values
+from .retype import ASKS_FOR_SHAPE, CASTS, FLOATS, FP32, is_rigid
+from .types import BODIES, schema_of, signature_of, tensor_dtype, types_of
+
+Kind = _C.Graph.Kind
+# The ops that take a constant of one element as the source took a number.
+_TAKE_NUMBERS = {
+    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Clip", "Where", "Pad", "Range"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+}
+_FUNCTIONS_LIKE = {"Attention": "scaled_dot_product_attention"}
+
+
+@dataclasses.dataclass
+class Entry:
+    """Of a node that computes with floats."""
+
+    index: int
+    values: dict[int, int]  # by the position of the input
+    numbers: dict[int, float]
+    own_cast: bool = False
+    cast_back: bool = False
+
+
+def _schema(like: str) -> torch.FunctionSchema | None:
+    name, _, overload = like.partition(".")
+    return aten_schema(name, overload) if name else None
+
+
+def _neighbours(node: ir.Node) -> str:
+    """Tells a node from its module's others, or with no module from those of other kinds."""
+    weights = [list(x.shape) for value in node.inputs if value and (x := constant_of(value))]
+    readers = sorted({reader.op_type for value in node.outputs for reader in value.consumers()})
+    return f"{weights} {readers}"
+
+
+class Source:
+    def __init__(self, original: ir.Model, wide: Program, narrow: ir.DataType) -> None:
+        """`wide` is the original with every float in fp32."""
+        self.graph = _C.Graph()
+        self.entries: dict[str, Entry] = {}  # by label
+        self._wide, self._narrow, self._opsets = wide, narrow, wide.model.opset_imports
+        self._values: dict[ir.Value, int] = {}
+        self._leaves: dict[ir.Value, int] = {}  # the node of each input and weight
+        self._stores: dict[ir.Value, int] = {}
+        self._kept = self._kept_wide()
+        types = types_of(original)
+        self._casts = {
+            label_of(node): [tensor_dtype(types.get(x)) for x in (node.inputs[0], node.outputs[0])]
+            for node in original.graph.all_nodes()
+            if op_of(node) == "Cast"
+        }
+        graph, own = wide.model.graph, original.graph
+        for value, old in zip(graph.inputs, own.inputs, strict=True):
+            if self._is_float(value) and not value.is_initializer():
+                self._add_leaf(value, Kind.input, old.dtype == narrow, old.dtype != narrow)
+        self._read(graph)
+        for value, old in zip(graph.outputs, own.outputs, strict=True):
+            if self._is_float(value):
+                is_narrow = types[old].dtype == narrow  # type: ignore[union-attr]
+                into = self.graph.add_value(False, is_narrow, not is_narrow)
+                place = (as_utf8(value.name), "output", "")
+                self._stores[value] = self.graph.add_onnx_node(
+                    Kind.store, None, place, "", "", [[self._value(value)], []], [into]
+                )
+
+    def _is_float(self, value: ir.Value | None) -> bool:
+        return tensor_dtype(self._wide.types.get(value)) == FP32
+
+    def _can_narrow(self, node: ir.Node) -> bool:
+        """What runs elsewhere cannot be verified in a narrow dtype."""
+        signature = signature_of(node, self._opsets)
+        if signature is None or op_of(node) in BODIES:
+            return False
+        schema = schema_of(node.domain, node.op_type, self._opsets.get(node.domain, 1))
+        floats = (*signature.of_inputs(node), *signature.of_outputs(node))
+        first = next(parameter for _, value, parameter in floats if self._is_float(value))
+        return (
+            (op_of(node) in ops.KERNELS or has_body(schema))
+            and self._narrow in first.dtypes
+            and not is_rigid(node, self._wide.types, self._opsets)
+        )
+
+    def _kept_wide(self) -> set[ir.Value]:
+        """What a Resize scales by decides a size, and so must all that it is computed from."""
+        pending = [
+            value
+            for node in self._wide.model.graph.all_nodes()
+            if op_of(node) in ("Resize", "Upsample")
+            for value in node.inputs[1:]
+        ]
+        kept = set()
+        while pending:
+            if self._is_float(value := pending.pop()) and value not in kept:
+                kept.add(value)
+                pending += node.inputs if (node := value.producer()) else ()
+        return kept
+
+    def _add_leaf(self, value: ir.Value, kind: "_C.Graph.Kind", external: bool, wide: bool) -> None:
+        made = self._values[value] = self.graph.add_value(False, external, wide)
+        place = (as_utf8(value.name), kind.name, "")  # type: ignore[attr-defined]
+        self._leaves[value] = self.graph.add_onnx_node(kind, None, place, "", "", [], [made])
+
+    def _value(self, value: ir.Value) -> int:
+        if value not in self._values:
+            self._add_leaf(value, Kind.weight, False, value in self._kept)
+        return self._values[value]
+
+    def _read(self, graph: ir.Graph) -> None:
+        for node in graph:
+            for inner in subgraphs_of(node).values():
+                for value in filter(self._is_float, inner.inputs):
+                    # Its range is judged where it is read.
+                    self._values[value] = self.graph.add_value(False, False, True)
+                self._read(inner)
+            skipped = is_constant(node) or op_of(node) in ASKS_FOR_SHAPE
+            if not skipped and any(map(self._is_float, (*node.inputs, *node.outputs))):
+                self._read_node(node)
+
+    def _numbers(self, node: ir.Node) -> dict[int, float]:
+        if op_of(node) == "ConstantOfShape":
+            attribute = node.attributes.get("value")
+            return {1: tensors.read(attribute.value).item() if attribute else 0.0}
+        held = {i: self._wide.constants.get(x) for i, x in enumerate(node.inputs) if self._is_float(x)}
+        numbers = {i: x.item() for i, x in held.items() if x is not None and x.numel() == 1}
+        return numbers if op_of(node) in _TAKE_NUMBERS else {}
+
+    def _read_node(self, node: ir.Node) -> None:
+        op, label = op_of(node), label_of(node)
+        like = ops.KERNELS[op].like if op in ops.KERNELS else _FUNCTIONS_LIKE.get(op, "")
+        kind = Kind.view if like == ops.VIEW else Kind.op
+        kind = kind if self._can_narrow(node) else Kind.opaque
+        numbers = self._numbers(node)
+        values = {
+            position: self._value(value)
+            for position, value in enumerate(node.inputs)
+            if self._is_float(value) and position not in numbers
+        }
+        entry = self.entries[label] = Entry(0, values, numbers)
+        before, after = self._casts.get(label, (None, None))
+        if before in FLOATS and after in FLOATS:
+            entry.own_cast, entry.cast_back = after == FP32, after != FP32
+        args = [[values[i]] if i in values else [] for i in range(len(node.inputs))]
+        args = self._laid_out(node, entry, args, [], lambda parts: [x for one in parts for x in one])
+        for value in node.outputs:
+            self._values[value] = self.graph.add_value(False, False, value in self._kept)
+        source = next(iter(lines_of(node)), "")
+        entry.index = self.graph.add_onnx_node(
+            kind,
+            _schema("type_as" if entry.cast_back else like) if kind == Kind.op else None,
+            (as_utf8(label), node.op_type, "" if source else _neighbours(node)),
+            as_utf8(module_of(node)),
+            source,
+            [*args, []],
+            [self._values[value] for value in node.outputs if value.name],
+        )
+
+    @staticmethod
+    def _laid_out(node: ir.Node, entry: Entry, args: list[Any], absent: Any, joined: Any) -> Any:
+        """As the ATen op that it is like takes them."""
+        if op_of(node) == "Concat":
+            return [joined(args)]
+        if op_of(node) == "ConstantOfShape":
+            return [*args, absent]
+        return [*args, args[0]] if entry.cast_back else args
+
+    def observed(self, observer: _C.Observer) -> Any:
+        """Takes the inputs of a call, and returns its outputs. An experiment writes to tensors."""
+        constants = self._wide.constants
+        weights = {value: constants[value].clone() for value in self._leaves if value in constants}
+        inside: list[torch.Tensor] = []
+
+        def saw(node: ir.Node, given: Sequence[Any], made: Sequence[Any]) -> None:
+            if entry := self.entries.get(label_of(node)):
+                args = self._laid_out(node, entry, list(given), None, list)
+                for position, number in entry.numbers.items():
+                    args[position] = number
+                results = [x for x, value in zip(made, node.outputs, strict=False) if value.name]
+                if op_of(node) in CASTS:  # which is a node of its own even where it does nothing
+                    results = [results[0].clone()]
+                observer.saw(entry.index, [*args, entry.own_cast or None], results + inside)
+            inside.clear()
+
+        def run(inputs: Values) -> list[Any]:
+            values = weights | inputs
+            for value, index in self._leaves.items():
+                observer.saw(index, [], [values[value]])
+            previous = ops.inside.set(inside)
+            try:
+                outputs = self._wide.run(values, saw)
+            finally:
+                ops.inside.reset(previous)
+            for value, output in zip(self._wide.model.graph.outputs, outputs, strict=True):
+                if value in self._stores:
+                    observer.saw(self._stores[value], [output, None], [])
+            return outputs
+
+        return run
