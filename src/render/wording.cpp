@@ -118,9 +118,12 @@ std::string chain(const std::vector<OpRecord>& trail, std::string_view effect) {
   constexpr size_t kShown = 6;
   if (trail.empty()) return std::string(effect);
   std::string text;
+  size_t links = 0;
   for (size_t i = 0; i + 1 < trail.size(); ++i) {
-    if (i < kShown - 1) text += fmt::format("{} -> ", without_namespace(trail[i].op));
-    if (i == kShown - 1) text += "... -> ";
+    // An ONNX node may run several ops.
+    if (trail[i].op.starts_with(kOnnx) && trail[i].scope == trail[i + 1].scope) continue;
+    if (++links < kShown) text += fmt::format("{} -> ", without_namespace(trail[i].op));
+    if (links == kShown) text += "... -> ";
   }
   return fmt::format("{}{} (op {}): {}", text, without_namespace(trail.back().op),
                      trail.back().index, effect);

@@ -67,10 +67,10 @@ void account_for(Plan& plan, const Units& units, const Reasons& chosen,
     const bool computes = fixed || node.role == Units::Role::compute ||
                           (node.role == Units::Role::compare && reason != chosen.end());
     if (!computes || !wide[node.unit] || seen.calls == 0) continue;
-    kept.push_back({code.module, code.op_name(), code.source,
-                    fixed                    ? why_fixed(code, seen)
-                    : reason == chosen.end() ? ""
-                                             : reason->second,
+    std::string why = reason == chosen.end() ? "" : reason->second;
+    if (!code.results.empty() && units.graph.values[code.results[0]].stays_wide)
+      why = "a size is rounded from it, so any error may give another size";
+    kept.push_back({code.module, code.op_name(), code.source, fixed ? why_fixed(code, seen) : why,
                     precautions.contains(node.unit)});
     if (code.onnx) {
       plan.entries.push_back({code.onnx->name, code.op_name()});

@@ -20,7 +20,7 @@ struct Graph {
   struct Value {
     bool container = false;  // no cast can be put on it
     bool external = false;   // the caller gives or gets it, so it is narrow
-    bool stays_wide = false;  // the caller gives or gets it in fp32, as before
+    bool stays_wide = false;  // the caller gives or gets it in fp32, or it decides a size
   };
 
   struct Node {

@@ -1,4 +1,4 @@
-"""Inputs of growing size along a graph's free axes, made from the given ones."""
+"""The sizes that a graph leaves free, and those that it computes."""
 
 from typing import Any
 
@@ -8,6 +8,45 @@ import torch
 from .. import _C
 from .._watch.models import tensors_in
 from .inputs import is_free
+from .nodes import op_of, operands_of
+from .retype import ASKS_FOR_SHAPE, FP32
+from .types import Types, tensor_dtype
+
+# The inputs that give the size of the result.
+_SIZES = {
+    **dict.fromkeys(("Range", "ConstantOfShape"), slice(None)),
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "Pad", "Split", "TopK"), slice(1, 2)),
+    **dict.fromkeys(("Resize", "Upsample", "Slice"), slice(1, None)),
+    "Loop": slice(1),
+}
+
+
+def deciding_sizes(model: ir.Model, types: Types) -> set[ir.Value]:
+    """The fp32 values from which a size is computed by rounding, as a speech model's length is.
+
+    However small an error in them, on some other input it gives another size.
+    """
+
+    def is_float(value: ir.Value | None) -> bool:
+        return tensor_dtype(types.get(value)) == FP32
+
+    pending = [
+        (value, is_float(value))
+        for node in model.graph.all_nodes()
+        for value in node.inputs[_SIZES.get(op_of(node), slice(0))]
+        if value is not None
+    ]
+    seen = set(pending)
+    while pending:
+        value, rounded = pending.pop()
+        if (node := value.producer()) is None or op_of(node) in ASKS_FOR_SHAPE:
+            continue
+        rounded |= op_of(node) == "Cast" and is_float(node.inputs[0])
+        # Not what is only compared, or a detector would be wide for the number of its boxes.
+        new = {(x, rounded) for x in operands_of(node) if rounded or not is_float(x)} - seen
+        seen |= new
+        pending += new
+    return {value for value, rounded in seen if rounded and is_float(value)}
 
 
 class Growing:

@@ -15,6 +15,7 @@ from .functions import has_body
 from .nodes import constant_of, is_constant, label_of, lines_of, module_of, op_of, subgraphs_of
 from .program import Program, Values
 from .retype import ASKS_FOR_SHAPE, CASTS, FLOATS, FP32, is_rigid
+from .sizes import deciding_sizes
 from .types import BODIES, schema_of, signature_of, tensor_dtype, types_of
 
 Kind = _C.Graph.Kind
@@ -58,7 +59,7 @@ class Source:
         self._values: dict[ir.Value, int] = {}
         self._leaves: dict[ir.Value, int] = {}  # the node of each input and weight
         self._stores: dict[ir.Value, int] = {}
-        self._kept = self._kept_wide()
+        self._kept = deciding_sizes(wide.model, wide.types)
         types = types_of(original)
         self._casts = {
             label_of(node): [tensor_dtype(types.get(x)) for x in (node.inputs[0], node.outputs[0])]
@@ -95,21 +96,6 @@ class Source:
             and self._narrow in first.dtypes
             and not is_rigid(node, self._wide.types, self._opsets)
         )
-
-    def _kept_wide(self) -> set[ir.Value]:
-        """What a Resize scales by decides a size, and so must all that it is computed from."""
-        pending = [
-            value
-            for node in self._wide.model.graph.all_nodes()
-            if op_of(node) in ("Resize", "Upsample")
-            for value in node.inputs[1:]
-        ]
-        kept = set()
-        while pending:
-            if self._is_float(value := pending.pop()) and value not in kept:
-                kept.add(value)
-                pending += node.inputs if (node := value.producer()) else ()
-        return kept
 
     def _add_leaf(self, value: ir.Value, kind: "_C.Graph.Kind", external: bool, wide: bool) -> None:
         made = self._values[value] = self.graph.add_value(False, external, wide)
