@@ -25,8 +25,7 @@ from ._C import (
     replay,
     stats,
 )
-from ._onnx.block_list import node_block_list
-from ._onnx.load import load_onnx
+from ._onnx.api import load_onnx, node_block_list
 from ._repair.repair import repair
 from ._watch import process as _process
 from ._watch.options import FindingError, Options

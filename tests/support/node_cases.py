@@ -1,6 +1,8 @@
-"""The node tests that the onnx package ships. As a script, prints the share that pass."""
+"""The node tests that the onnx package ships. As a script, counts their outcomes."""
 
 import collections
+import contextlib
+import dataclasses
 import functools
 import tempfile
 import warnings
@@ -9,13 +11,14 @@ from pathlib import Path
 import numpy
 import onnx
 import onnx.backend.test.case.node
-import torch
+import onnx.reference
 
 import halfwatch
 from halfwatch._onnx import tensors
 
 # Their expected values are one draw of NumPy's generator.
 RANDOM = {"Bernoulli", "RandomUniformLike"}
+GOOD = ("passed", "only the shape and dtype checked", "as onnx.reference, which fails it too")
 
 
 @functools.cache
@@ -52,35 +55,44 @@ def assert_same(got, want, case, values):
         numpy.testing.assert_allclose(got.astype(wide), want.astype(wide), rtol, case.atol)
 
 
+def check(case, run, values=True):
+    for inputs, expected in case.data_sets:
+        for got, want in zip(run(list(map(plain, inputs))), expected, strict=True):
+            assert_same(got, plain(want), case, values)
+
+
 def outcome(case, folder):
-    """ "passed", "refused" or "wrong", and why."""
+    """One of GOOD, "refused" or "wrong", and why."""
     onnx.save(case.model, path := folder / "case.onnx")
     values = not RANDOM & {node.op_type for node in case.model.graph.node}
     values &= "training_dropout" not in case.name or "zero_ratio" in case.name
-    try:
+
+    def own(inputs):
         model = halfwatch.load_onnx(path)
-        for inputs, expected in case.data_sets:
-            outputs, _ = halfwatch.run(lambda: model(*map(plain, inputs)), model)  # noqa: B023
-            outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-            for got, want in zip(outputs, expected, strict=True):
-                assert_same(tensors.to_numpy(got), plain(want), case, values)
+        outputs, _ = halfwatch.run(lambda: model(*inputs), model)
+        return tensors.to_numpy(list(outputs) if isinstance(outputs, tuple) else [outputs])
+
+    def reference(inputs):
+        feeds = {x.name: one for x, one in zip(case.model.graph.input, inputs, strict=True)}
+        return onnx.reference.ReferenceEvaluator(case.model).run(None, feeds)
+
+    try:
+        check(case, own, values)
     except halfwatch.Error as error:
         return "refused", str(error)
     except AssertionError as error:
+        # An op's test may want more digits than the function that defines the op can give.
+        with contextlib.suppress(AssertionError):
+            assert "_expanded" in case.name
+            sets = [(inputs, reference(inputs)) for inputs, _ in case.data_sets]
+            check(dataclasses.replace(case, data_sets=sets), own)
+            return GOOD[2], ""
         return "wrong", " ".join(str(error).split())
-    return "passed", ""
+    return GOOD[not values], ""
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    totals = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
-        for case in cases():
-            try:
-                result, why = outcome(case, Path(folder))
-            except Exception as e:
-                result, why = "crash", repr(e)
-            totals[result] += 1
-            if why or result != "passed":
-                print(f"{result} {case.name}: {why[-220:]}")
-    print(dict(totals))
+        totals = collections.Counter(outcome(case, Path(folder))[0] for case in cases())
+    for result, count in totals.most_common():
+        print(f"{count} of {len(cases())}: {result}")

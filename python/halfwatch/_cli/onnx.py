@@ -11,11 +11,12 @@ import torch
 from .. import _C
 from .._base.files import staged
 from .._base.text import cause_of
-from .._onnx.load import load_onnx, require
+from .._onnx.api import load_onnx, require
 from .._watch.remedy import compare, forecast
 from .._watch.watch import run
 
 COMMANDS = ("run", "forecast", "compare")
+PATIENCE = 1  # seconds, before a terminal shows progress
 
 
 def is_onnx(word: str | Path) -> bool:
@@ -28,9 +29,9 @@ def _load(path: Path, accumulate: str | None) -> Any:
 
 @contextlib.contextmanager
 def _progress(model: Any) -> Iterator[Callable[[], None]]:
-    """On a terminal, once a run has taken a second. Yields what starts it anew."""
+    """Yields what to call before each run of the model."""
     tqdm = require("tqdm").tqdm
-    with tqdm(desc="halfwatch", unit=" nodes", delay=1, leave=False, disable=None) as bar:
+    with tqdm(desc="halfwatch", unit=" nodes", delay=PATIENCE, leave=False, disable=None) as bar:
         if not bar.disable:
             model.hook = lambda *_: bar.update()
 

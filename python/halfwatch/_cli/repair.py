@@ -11,7 +11,7 @@ from .. import _C
 from .._base.files import staged
 from .._base.text import cause_of
 from .._onnx import export
-from .._onnx.load import require
+from .._onnx.api import require
 from .._repair import exported
 from .._repair.repair import ExportedRepair, ScriptRepair
 from .._torch_private import script

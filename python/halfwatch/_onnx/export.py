@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind
 from .._repair.profile import Call
 from .._repair.rewrite import Runner
 from .._torch_private.fx import pytree
-from .load import require
+from .api import require
 
 # The first in which convolutions, pooling and trigonometry take bf16.
 _BF16_OPSET = 22

@@ -137,7 +137,6 @@ def _check_whole(model: ir.Model) -> None:
 
 def graph_of(proto: onnx.ModelProto) -> ir.Model:
     """With its weights where they are."""
-    _densify(proto)
     model = ir.serde.deserialize_model(proto)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
@@ -162,6 +161,7 @@ def _detach(model: ir.Model, path: Path) -> File:
 def read(path: Path) -> File:
     proto = parse(path)
     try:
+        _densify(proto)
         return _detach(graph_of(proto), path)
     except OSError as error:
         raise _C.Error(f"{path}: cannot read {error.filename}: {error.strerror}") from None

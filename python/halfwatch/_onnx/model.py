@@ -21,7 +21,8 @@ from .inputs import Inputs
 from .nodes import describe
 from .program import Hook, Program
 from .repair import OnnxRepair
-from .retype import FLOATS, Layout, retype
+from .retype import Layout, retype
+from .types import FLOATS
 
 
 class OnnxModel(GraphModel, ConvertsItself):

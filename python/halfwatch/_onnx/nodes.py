@@ -33,6 +33,11 @@ def set_label(node: ir.Node, label: str) -> None:
     node.meta[_LABEL] = label
 
 
+def cast_label(value: ir.Value, dtype: str) -> str:
+    """Of a Cast that the file does not have."""
+    return f"{value.name} (to {dtype})"
+
+
 def label_of(node: ir.Node) -> str:
     label: str = node.meta.get(_LABEL) or node.name or node.op_type
     return label

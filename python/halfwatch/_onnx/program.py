@@ -55,7 +55,7 @@ class _Step:
 
 
 def _note_inner(node: ir.Node, _: Sequence[Any], results: Sequence[Any]) -> None:
-    if node.op_type in _MAY_GROW_INSIDE:
+    if node.op_type in _MAY_GROW_INSIDE and torch.is_tensor(results[0]):
         ops.inner(results[0])
 
 

@@ -17,10 +17,10 @@ from . import files, ops, tensors
 from .inputs import Inputs
 from .nodes import is_constant, label_of, op_of
 from .program import Program, Values
-from .retype import FLOATS, FP32, Layout, Use, retype
+from .retype import Layout, Use, retype
 from .sizes import Growing
 from .source import Source
-from .types import BODIES, Parameter
+from .types import BODIES, FLOATS, FP32, Parameter
 
 _FIRST_WITH_BF16, _ALL_WITH_BF16 = 13, 22
 

@@ -10,9 +10,11 @@ import torch
 
 from .. import _C
 from . import tensors
-from .nodes import constant_of, is_constant, op_of, set_label, subgraphs_of
+from .nodes import cast_label, constant_of, is_constant, op_of, set_label, subgraphs_of
 from .types import (
     BODIES,
+    FLOATS,
+    FP32,
     Parameter,
     Types,
     formal_types,
@@ -23,8 +25,6 @@ from .types import (
     weight_types,
 )
 
-FP32 = ir.DataType.FLOAT
-FLOATS = (FP32, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 ASKS_FOR_SHAPE = ("Shape", "Size")
 CASTS = ("Cast", "CastLike")
 _TOLD_DTYPE = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "EyeLike")
@@ -50,7 +50,7 @@ class Layout:
 
     def takes(self, parameter: Parameter, dtype: ir.DataType) -> bool:
         """An old opset lacks bf16, which says nothing of the numbers."""
-        return not parameter.dtypes.isdisjoint({dtype, FP32 if dtype == FP32 else FLOATS[1]})
+        return not parameter.dtypes.isdisjoint({dtype, FP32 if dtype == FP32 else ir.DataType.FLOAT16})
 
     def weight_dtype(self, uses: list[Use]) -> ir.DataType:
         return self.dtype if all(use.dtype == self.dtype for use in uses) else FP32
@@ -256,7 +256,7 @@ class _Writer:
                 operand = self._add("Max", operands, {}, f"{value.name}_clamped", place)
             name = f"{value.name}_{tensors.name_of(dtype)}"
             cast = self._made[key] = self._add("Cast", [operand], {"to": dtype.value}, name, place)
-            set_label(cast.producer(), f"{value.name} (to {tensors.name_of(dtype)})")
+            set_label(cast.producer(), cast_label(value, tensors.name_of(dtype)))
             cast.type, cast.shape = ir.TensorType(dtype), value.shape
         return self._made[key]
 

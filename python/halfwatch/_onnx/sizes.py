@@ -9,8 +9,8 @@ from .. import _C
 from .._watch.models import tensors_in
 from .inputs import is_free
 from .nodes import op_of, operands_of
-from .retype import ASKS_FOR_SHAPE, FP32
-from .types import Types, tensor_dtype
+from .retype import ASKS_FOR_SHAPE
+from .types import FP32, Types, tensor_dtype
 
 # The inputs that give the size of the result.
 _SIZES = {

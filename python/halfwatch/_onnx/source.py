@@ -14,9 +14,9 @@ from . import ops, tensors
 from .functions import has_body
 from .nodes import constant_of, is_constant, label_of, lines_of, module_of, op_of, subgraphs_of
 from .program import Program, Values
-from .retype import ASKS_FOR_SHAPE, CASTS, FLOATS, FP32, is_rigid
+from .retype import ASKS_FOR_SHAPE, CASTS, is_rigid
 from .sizes import deciding_sizes
-from .types import BODIES, schema_of, signature_of, tensor_dtype, types_of
+from .types import BODIES, FLOATS, FP32, schema_of, signature_of, tensor_dtype, types_of
 
 Kind = _C.Graph.Kind
 # The ops that take a constant of one element as the source took a number.
@@ -177,7 +177,7 @@ class Source:
                 for position, number in entry.numbers.items():
                     args[position] = number
                 results = [x for x, value in zip(made, node.outputs, strict=False) if value.name]
-                if op_of(node) in CASTS:  # which is a node of its own even where it does nothing
+                if op_of(node) in CASTS and results[0] is given[0]:  # it is no view for all that
                     results = [results[0].clone()]
                 observer.saw(entry.index, [*args, entry.own_cast or None], results + inside)
             inside.clear()

@@ -14,6 +14,8 @@ from .nodes import constant_of, describe, is_constant, op_of, subgraphs_of
 from .tensors import name_of
 
 Types = dict[ir.Value, ir.TypeProtocol | None]
+FP32 = ir.DataType.FLOAT
+FLOATS = (FP32, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)  # those that a conversion changes
 # The ops whose results have the types of a subgraph's last ones.
 BODIES = {"If": "then_branch", "Loop": "body", "Scan": "body"}
 
@@ -129,7 +131,13 @@ def output_types(
         elif value.name:
             inferred = _inferred(node, types, opsets) if inferred is None else inferred
             own = inferred.get(value.name)
-            found[position] = ir.serde.deserialize_type_proto_for_type(own) if own else value.type
+            if own:
+                found[position] = ir.serde.deserialize_type_proto_for_type(own)
+            else:  # ONNX Runtime's own ops, such as attention with a cache that was empty
+                first = tensor_dtype(types.get(node.inputs[0])) if node.inputs else None
+                follows = first in FLOATS and first in parameter.dtypes
+                follows &= value.dtype is None or value.dtype in FLOATS
+                found[position] = ir.TensorType(first) if follows else value.type
     return found
 
 

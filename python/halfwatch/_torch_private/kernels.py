@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -26,3 +27,11 @@ class Kernels(TorchDispatchMode):
         if kernel := self._kernels.get(str(func)):
             return kernel(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})
+
+
+def onednn_mm(own: Callable[..., torch.Tensor], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """On AMD's CPUs, nearly three times as fast as the MKL behind torch's own."""
+    if a.dtype != torch.float32 or not (a.numel() and b.numel() and torch.backends.mkldnn.is_available()):
+        return own(a, b)
+    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return product

@@ -9,6 +9,7 @@ from . import (  # noqa: F401  (they fill the table)
     linear,
     norms,
     quantized,
+    recurrent,
     reductions,
     shapes,
     signals,

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .rounding import summing, wide
-from .shapes import padded
+from .shapes import padded, repeated
 from .table import ints, op, require
 
 Ints = Sequence[int]
@@ -127,9 +127,11 @@ def max_pool(
     rank = len(kernel_shape)
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     before, after = _pads(x, _spans(kernel_shape, dilations), strides, pads, auto_pad)
-    require(outputs == 1 and rank <= 3 and before == after and x.is_floating_point())
-    require(all(2 * pad <= size for pad, size in zip(before, kernel_shape, strict=True)))
+    require(outputs == 1 and rank <= 3 and x.is_floating_point())
     rounds_up = bool(ceil_mode) and auto_pad == "NOTSET"
+    if before != after or any(2 * n > size for n, size in zip(before, kernel_shape, strict=True)):
+        require(not rounds_up and max(dilations) == 1)
+        x, before = repeated(x, before, after, "edge"), [0] * rank  # which changes no maximum
     pool = getattr(functional, f"max_pool{rank}d")
     return pool(x, kernel_shape, strides, before, dilations, rounds_up)
 
@@ -239,4 +241,20 @@ def resize(
         share = share.reshape([-1] + [1] * (x.dim() - 1 - axis % x.dim()))
         high = (low + 1).clamp(max=size - 1)
         y = y.index_select(axis, low) * (1 - share) + y.index_select(axis, high) * share
+    return y.to(x.dtype)
+
+
+@op("GridSample", "grid_sampler")
+def grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    require(x.dim() == 4 and x.is_floating_point())
+    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    y = wide(x)
+    y = functional.grid_sample(y, grid.to(y.dtype), mode, padding_mode, bool(align_corners))
     return y.to(x.dtype)

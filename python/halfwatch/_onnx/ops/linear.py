@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from .rounding import summing
+from .rounding import multiplying, summing
 from .table import op, require
 
 
 @op("MatMul", "matmul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    with summing(a):
+    with multiplying(a, b):
         return a @ b
 
 

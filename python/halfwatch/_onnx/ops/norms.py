@@ -56,6 +56,12 @@ def group_norm(
     return torch.group_norm(x.contiguous(), num_groups, scale, bias, epsilon)
 
 
+@op("LpNormalization", "linalg_vector_norm")
+def unit_length(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    length = inner(torch.linalg.vector_norm(x, p, axis, keepdim=True))
+    return x / length.masked_fill(length == 0, 1)
+
+
 @op("LayerNormalization", "layer_norm")
 def layer_norm(
     x: Tensor,

@@ -11,10 +11,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..._torch_private.kernels import Kernels
+from ..._torch_private.kernels import Kernels, onednn_mm
 
 accumulator = contextvars.ContextVar("accumulator", default=torch.float32)
 _NARROW = (torch.float16, torch.bfloat16)
+_WORTH_A_DETOUR = 2**22  # multiplications
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -97,7 +98,8 @@ _SUMS = {
 }
 _IN_FP16 = {name: _in_fp16(kernel) for name, kernel in (_MATMULS | _SUMS).items()}
 # torch's narrow matmuls add up in fp32 too, but slowly on a CPU with no narrow arithmetic.
-_IN_FP32 = dict.fromkeys([*_MATMULS, "aten.logsumexp.default"], _widened)
+_IN_FP32: dict[str, Callable[..., Tensor]] = dict.fromkeys([*_MATMULS, "aten.logsumexp.default"], _widened)
+_IN_FP32["aten.mm.default"] = lambda own, a, b: onednn_mm(own, wide(a), wide(b)).to(a.dtype)
 
 
 def summing(x: Tensor) -> AbstractContextManager[Any]:
@@ -105,6 +107,12 @@ def summing(x: Tensor) -> AbstractContextManager[Any]:
     if x.dtype == accumulator.get() == torch.float16:
         return Kernels(_IN_FP32 | _IN_FP16)
     return Kernels(_IN_FP32) if x.dtype in _NARROW else _AS_IT_IS
+
+
+def multiplying(a: Tensor, b: Tensor) -> AbstractContextManager[Any]:
+    if a.dtype == torch.float32 and b.dim() == 2 and a.numel() * b.shape[1] > _WORTH_A_DETOUR:
+        return Kernels({"aten.mm.default": onednn_mm})
+    return summing(a)
 
 
 def _softmax(own: Callable[..., Tensor], x: Tensor, dim: int, to_float: bool) -> Tensor:

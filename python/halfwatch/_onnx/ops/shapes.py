@@ -123,6 +123,15 @@ def padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: float 
     return x
 
 
+def repeated(x: Tensor, before: Sequence[int], after: Sequence[int], mode: Any) -> Tensor:
+    """Padded with its own elements, in one of NumPy's modes."""
+    for axis, widths in enumerate(zip(before, after, strict=True), -len(before)):
+        if any(widths):
+            places = numpy.pad(numpy.arange(x.shape[axis]), widths, mode)
+            x = x.index_select(axis, torch.from_numpy(places))
+    return x
+
+
 @op("Pad", "constant_pad_nd")
 def pad(
     x: Tensor,
@@ -141,11 +150,7 @@ def pad(
     if mode == "constant":
         return padded(x, before, after, constant.item() if ints(constant) else value)  # type: ignore[union-attr]
     require(min(sizes, default=0) >= 0)
-    for axis, widths in enumerate(zip(before, after, strict=True)):
-        if any(widths):
-            places = numpy.pad(numpy.arange(x.shape[axis]), widths, mode)  # type: ignore[call-overload]
-            x = x.index_select(axis, torch.from_numpy(places))
-    return x
+    return repeated(x, before, after, mode)
 
 
 @op("DepthToSpace", VIEW)

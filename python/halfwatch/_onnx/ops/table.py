@@ -75,7 +75,7 @@ def require(condition: object) -> None:
 
 
 def inner(value: torch.Tensor) -> torch.Tensor:
-    if (listed := inside.get()) is not None:
+    if (listed := inside.get()) is not None and value.is_floating_point():
         listed.append(value)
     return value
 
