@@ -29,7 +29,7 @@ build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 quietly = @cmake/quietly.sh build/$@.log $(MAKE) $(1)
 
 .PHONY: demo demo-t5 demo-package build-demo build-package test test-cpp test-oldest python bench opinfo planted random-programs zoo \
-	models stock-scripts large-layer packages repairs docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
+	models stock-scripts large-layer packages repairs onnx-files docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
 demo: ## A small encoder, broken in fp16 and mended
@@ -82,6 +82,8 @@ bench: python
 	$(PYTHON) bench/suspects_bench.py
 	$(PYTHON) bench/sizes_bench.py
 	$(PYTHON) bench/growth_bench.py
+	@$(SETUP) pip test
+	$(PYTHON) bench/onnx_bench.py
 
 opinfo: python ## All of PyTorch's op database under a watch
 	@$(SETUP) pip test
@@ -114,8 +116,13 @@ packages: python ## A pretrained BERT, decoder and ResNet as AOTInductor package
 repairs: python ## Pretrained models, repaired as TorchScript, a package, ONNX and eager modules
 	@$(SETUP) pip test stock
 	$(call build,shipped)
-	$(SCRIPT) tests/slow/repairs.py build/repairs $(BUILD)/bin/shipped $(MODELOPT)
+	$(SCRIPT) tests/slow/repairs.py build/repairs $(BUILD)/bin/shipped
 	$(SCRIPT) tests/slow/eager_repairs.py build/repairs
+
+onnx-files: python ## ONNX's node tests, and published files repaired beside the converter and AutoCast
+	@$(SETUP) pip test
+	$(SCRIPT) tests/support/node_cases.py
+	$(SCRIPT) tests/slow/onnx_files.py build/repairs $(MODELOPT)
 
 package-check: demo python ## The demo, install, FetchContent, wheel and pip, from the committed tree
 	@$(SETUP) pip test

@@ -52,7 +52,9 @@ def main() -> None:
     feeds = {name: tensor.numpy() for name, tensor in given.items()}
     plain = median_seconds(lambda: session.run(None, feeds))
     watched = median_seconds(lambda: halfwatch.run(lambda: model(**given), model))
-    print(f"ONNX Runtime {1e3 * plain:.1f} ms, watched {1e3 * watched:.1f} ms: {watched / plain:.2f}x")
+    print(
+        f"ONNX Runtime {1e3 * plain:.1f} ms, watched {1e3 * watched:.1f} ms: {watched / plain:.2f}x"
+    )
 
 
 if __name__ == "__main__":

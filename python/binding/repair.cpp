@@ -46,24 +46,27 @@ void bind_graph(py::module_& module) {
       .value("store", Kind::store)
       .value("opaque", Kind::opaque);
   graph.def(py::init<>())
-      .def("add_value",
-           [](Graph& graph, bool container, bool external, bool stays_wide) {
-             graph.values.push_back({container, external, stays_wide});
-             return graph.values.size() - 1;
-           }, py::arg(), py::arg(), py::arg() = false)
-      .def("add_onnx_node", [](Graph& graph, Kind kind, const c10::FunctionSchema* like,
-                               std::array<std::string, 3> identity, std::string path, std::string source,
-                               std::vector<std::vector<size_t>> args, std::vector<size_t> results) {
-        auto& [name, op, neighbours] = identity;
-        graph.nodes
-            .emplace_back(Graph::Node{.kind = kind,
-                                      .module = std::move(path),
-                                      .source = std::move(source),
-                                      .args = std::move(args),
-                                      .results = std::move(results)})
-            .set_onnx({std::move(name), std::move(op), std::move(neighbours)}, like);
-        return graph.nodes.size() - 1;
-      })
+      .def(
+          "add_value",
+          [](Graph& graph, bool container, bool external, bool stays_wide) {
+            graph.values.push_back({container, external, stays_wide});
+            return graph.values.size() - 1;
+          },
+          py::arg(), py::arg(), py::arg() = false)
+      .def("add_onnx_node",
+           [](Graph& graph, Kind kind, const c10::FunctionSchema* like,
+              std::array<std::string, 3> identity, std::string path, std::string source,
+              std::vector<std::vector<size_t>> args, std::vector<size_t> results) {
+             auto& [name, op, neighbours] = identity;
+             graph.nodes
+                 .emplace_back(Graph::Node{.kind = kind,
+                                           .module = std::move(path),
+                                           .source = std::move(source),
+                                           .args = std::move(args),
+                                           .results = std::move(results)})
+                 .set_onnx({std::move(name), std::move(op), std::move(neighbours)}, like);
+             return graph.nodes.size() - 1;
+           })
       .def("add_node", [](Graph& graph, Kind kind, const py::object& op, std::string path,
                           std::string source, std::vector<std::vector<size_t>> args,
                           std::vector<size_t> results) {
@@ -100,9 +103,11 @@ void bind_layout(py::module_& module) {
       .def_readonly("masks", &Conversion::Edit::masks)
       .def_readonly("dtype_position", &Conversion::Edit::dtype_position)
       .def_readonly("borrows_type", &Conversion::Edit::borrows_type);
-  conversion.def("is_mask", [](const Conversion& conversion, size_t value) {
-        return conversion.types.at(value) == Conversion::Type::narrow_mask;
-      })
+  conversion
+      .def("is_mask",
+           [](const Conversion& conversion, size_t value) {
+             return conversion.types.at(value) == Conversion::Type::narrow_mask;
+           })
       .def_readonly("narrow", &Conversion::narrow)
       .def_readonly("lowest", &Conversion::lowest)
       .def_readonly("edits", &Conversion::edits)
@@ -212,12 +217,12 @@ void bind_repair(py::module_& module) {
       }))
       .def_property_readonly("plan", [](const Repair& repair) { return repair.plan; })
       .def_readonly("conversion", &Repair::conversion)
-      .def("set_block_list", [](Repair& repair, std::vector<std::string> names) {
-        repair.plan.block_list = std::move(names);
-      })
-      .def("warn", [](Repair& repair, std::string warning) {
-        repair.plan.warnings.push_back(std::move(warning));
-      })
+      .def("set_block_list",
+           [](Repair& repair, std::vector<std::string> names) {
+             repair.plan.block_list = std::move(names);
+           })
+      .def("warn", [](Repair& repair,
+                      std::string warning) { repair.plan.warnings.push_back(std::move(warning)); })
       .def("verify", &Repair::verify)
       .def("check", &Repair::check);
   bind_script(module);

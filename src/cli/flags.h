@@ -42,8 +42,8 @@ inline constexpr Flag kCmakeDirFlag{"--cmake-dir", "",
                                     "Print the folder for CMake's halfwatch_DIR"};
 
 inline constexpr std::array kFlags{
-    kInputFlag,        kJsonFlag,   kHtmlFlag,       kTableFlag,     kBaselineFlag,
-    kBaselineBitsFlag, kOutputFlag, kMarginBitsFlag, kToleranceFlag, kDtypeFlag,
-    kCompiledFlag, kAccumulateFlag,    kModuleFlag, kCmakeDirFlag};
+    kInputFlag,        kJsonFlag,       kHtmlFlag,       kTableFlag,     kBaselineFlag,
+    kBaselineBitsFlag, kOutputFlag,     kMarginBitsFlag, kToleranceFlag, kDtypeFlag,
+    kCompiledFlag,     kAccumulateFlag, kModuleFlag,     kCmakeDirFlag};
 
 }  // namespace halfwatch::cli

@@ -114,8 +114,8 @@ int main(int argc, char** argv) {
     to.add_option(name, a.files)->required()->expected(count)->type_name("FILE");
   };
 
-  CLI::App& run = command(
-      "run", run_model, "Watch TorchScript, an AOTInductor package, an exported program or ONNX");
+  CLI::App& run = command("run", run_model,
+                          "Watch TorchScript, an AOTInductor package, an exported program or ONNX");
   add_model(run, a);
   run.get_option("model")->description("A TorchScript, .pt2 or .onnx file");
   run.add_option("--plan", a.plan, "Apply a plan from 'halfwatch plan'")->type_name("FILE");

@@ -26,8 +26,9 @@ constexpr std::string_view kAdvice = "give a TorchScript file or a .pt2 file";
 
 void refuse_onnx(const std::string& file) {
   if (!file.ends_with(".onnx")) return;
-  refuse(file, "ONNX is for run, forecast, compare and repair, in the command that "
-               "'pip install halfwatch[onnx]' installs");
+  refuse(file,
+         "ONNX is for run, forecast, compare and repair, in the command that "
+         "'pip install halfwatch[onnx]' installs");
 }
 
 bool is_package(const std::vector<std::string>& records) {

@@ -97,7 +97,8 @@ class Enforcer final : public Listener {
     const auto [entry, added] = by_op_.try_emplace(&call.op);
     for (size_t i = 0; added && i < rules_.size(); ++i) {
       // An ONNX node's scope has no other op.
-      if (glob(rules_[i].op, call.op.name) || rules_[i].op.starts_with(kOnnx)) entry->second.push_back(&rules_[i]);
+      if (glob(rules_[i].op, call.op.name) || rules_[i].op.starts_with(kOnnx))
+        entry->second.push_back(&rules_[i]);
     }
     Matches matches;
     if (entry->second.empty()) return namer_.skip(call), matches;

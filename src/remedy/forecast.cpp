@@ -79,7 +79,8 @@ bool loses_small_values(const at::Tensor& tensor, c10::ScalarType dtype) {
   return changed > kByChance * static_cast<double>(tensor.numel());
 }
 
-Report with_real_run(const Report& simulated, const Report& real, const std::string& thrown) {
+Report with_real_run(const Report& simulated, const Report& real, const std::string& thrown,
+                     bool saw_casts) {
   const std::string& target = simulated.target();
   if (thrown.empty() && std::ranges::count(real.sites(), target, &Site::dtype) == 0)
     return simulated;
@@ -91,13 +92,15 @@ Report with_real_run(const Report& simulated, const Report& real, const std::str
     data.counts.dropped_sites = wide.counts.dropped_sites;
   }
   std::vector<Finding> findings;
-  std::ranges::copy_if(wide.findings, std::back_inserter(findings), is_about_conversion);
+  if (!saw_casts) {
+    std::ranges::copy_if(wide.findings, std::back_inserter(findings), is_about_conversion);
+    std::ranges::copy_if(wide.notes, std::back_inserter(data.notes), is_about_conversion);
+  }
   const bool explained = !findings.empty();
   std::ranges::copy_if(real.findings(), std::back_inserter(findings), [&](const Finding& one) {
     return !explained || one.kind != Kind::bad_input;
   });
   data.findings = std::move(findings);
-  std::ranges::copy_if(wide.notes, std::back_inserter(data.notes), is_about_conversion);
   if (!thrown.empty() && data.findings.empty()) {
     add_unobserved(data, {fmt::format("the run in {}", target), "it threw: " + thrown, 1});
     data.allow_unobserved = false;

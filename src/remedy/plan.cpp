@@ -54,8 +54,7 @@ std::string headline(const Plan& plan) {
                               : fmt::format("no repair for {}: {}", plan.dtype, plan.reason);
   }
   const char* const unit = plan.submodules ? "module" : plan.block_list ? "node" : "site";
-  const std::string sites = fmt::format("{} {}{}", plan.size(), unit,
-                                        plan.size() == 1 ? "" : "s");
+  const std::string sites = fmt::format("{} {}{}", plan.size(), unit, plan.size() == 1 ? "" : "s");
   if (!plan.verified) return sites + " to compute in fp32; not verified";
   if (!plan.error) return sites + " to compute in fp32; verified, with no record of its error";
   const double percent = 100 * *plan.error;

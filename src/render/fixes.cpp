@@ -89,7 +89,8 @@ std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
   }
   const bool fp8 = format != "fp16";
   // A node that casts inside does so as its op is defined.
-  const bool casts = d.cast && (!finding.op.starts_with(kOnnx) || finding.op.find("Cast") != std::string::npos);
+  const bool casts =
+      d.cast && (!finding.op.starts_with(kOnnx) || finding.op.find("Cast") != std::string::npos);
   if (casts || fp8) {
     // A tensor that is only copied until it is widened again is narrow because it is stored so.
     if (tried.fp32 && !fp8 && !tried.only_stored)
@@ -178,8 +179,9 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
                          d.tried.fp32 ? "fp32" : "a dtype that it has a kernel for");
     case Cause::rounding:
       return fmt::format("keep the result of {} in fp32, up to {}", op,
-                         finding.trail.empty() ? "the op that amplifies its error"
-                                               : called(finding.trail.back().op, finding.trail.back().scope));
+                         finding.trail.empty()
+                             ? "the op that amplifies its error"
+                             : called(finding.trail.back().op, finding.trail.back().scope));
     case Cause::operand_too_large:
     case Cause::operand_too_small:
       return "keep that tensor and this op in fp32, or rescale it";

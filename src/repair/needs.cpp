@@ -49,8 +49,8 @@ class Needs {
   void from_insides() {
     for (size_t i = 0; i < units_.nodes.size(); ++i) {
       if (facts(i).inner <= room_.most) continue;
-      need(i, fmt::format("{}{} may reach {} inside", code(i).onnx ? "" : "unfused, ", code(i).short_name(),
-                          number(facts(i).inner)));
+      need(i, fmt::format("{}{} may reach {} inside", code(i).onnx ? "" : "unfused, ",
+                          code(i).short_name(), number(facts(i).inner)));
     }
   }
 

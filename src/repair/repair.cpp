@@ -415,9 +415,10 @@ class Narrowing {
              "sampling; save it in eval mode";
     }
     const std::string edges =
-        has_narrow_edges() ? fmt::format(" and only the inputs and results in {},", format.name) : "";
-    return fmt::format("with every op in fp32,{} {}; the tolerance is {}%", edges, outcome(current_),
-                       number(100 * repair_.options_.tolerance));
+        has_narrow_edges() ? fmt::format(" and only the inputs and results in {},", format.name)
+                           : "";
+    return fmt::format("with every op in fp32,{} {}; the tolerance is {}%", edges,
+                       outcome(current_), number(100 * repair_.options_.tolerance));
   }
 
   void warn_of_margin() {

@@ -246,9 +246,8 @@ Finding ReportBuilder::finding_of(const Entry& entry) const {
          {operand.shape.begin(), operand.shape.end()},
          operand.stats,
          operand.position < op.parameters.size() ? op.parameters[operand.position].name : "",
-         source_of_operand(writer_of(operand),
-                           operand.writer_index, operand.received, operand.unwritten,
-                           operand.weight)});
+         source_of_operand(writer_of(operand), operand.writer_index, operand.received,
+                           operand.unwritten, operand.weight)});
   }
   finding.received = origin.diagnosis.cause == Cause::bad_operand &&
                      origin.operands.at(origin.diagnosis.operand).received;

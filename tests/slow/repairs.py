@@ -1,6 +1,6 @@
 """Repairs pretrained T5 encoders from two sentences, and scores what is written on twenty others.
 
-    python repairs.py <folder> <the program from examples/shipped.cpp> [<a python with ModelOpt>]
+    python repairs.py <folder> <the program from examples/shipped.cpp>
 
 Prints the tables of docs/repair.md, and fails if a result is more than 0.5% from fp32 in fp16,
 or 1% in bf16.
@@ -15,7 +15,6 @@ import warnings
 from pathlib import Path
 
 import numpy
-import onnx
 import onnx.reference
 import torch
 import transformers
@@ -23,19 +22,11 @@ from onnxruntime.transformers import float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 import halfwatch
+import onnx
 import torchscript
 from sentences import OTHERS, SAMPLES
 
 TARGET = 0.005
-AUTOCAST = """
-import sys, time, onnx
-from modelopt.onnx.autocast import convert_to_mixed_precision
-start = time.perf_counter()
-model = convert_to_mixed_precision(sys.argv[1], calibration_data=sys.argv[2], providers=["cpu"])
-seconds = time.perf_counter() - start
-onnx.save(model, sys.argv[3])
-print(seconds)
-"""
 
 
 class Encoder(torch.nn.Module):
@@ -164,7 +155,7 @@ def in_bf16(case):
     return error
 
 
-def conversions(case, modelopt):
+def conversions(case):
     """Returns the error and the share of narrow weights of each, by its name."""
     results = {}
 
@@ -200,22 +191,11 @@ def conversions(case, modelopt):
     bare = OnnxModel(float16.convert_float_to_float16(onnx.load(path), node_block_list=names))
     bare.topological_sort()
     add("block list, bare function", bare.model)
-
-    if modelopt:
-        calibration = case.folder / "calibration"
-        calibration.mkdir(exist_ok=True)
-        for i, ids in enumerate(case.samples):
-            numpy.savez(calibration / f"{i}.npz", ids=ids.numpy())
-        output = case.folder / "autocast.onnx"
-        seconds = run([modelopt, "-c", AUTOCAST, path, calibration, output]).split()[-1]
-        add("ModelOpt AutoCast", onnx.load(output), float(seconds))
-    else:
-        print("SKIPPED: ModelOpt AutoCast; give MODELOPT=<a python that has it>")
     print(f"({case.name}: the command took {with_export:.0f} s for ONNX, export included)")
     return results
 
 
-def main(folder, shipped, modelopt=None):
+def main(folder, shipped):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
@@ -224,7 +204,7 @@ def main(folder, shipped, modelopt=None):
     row("Model", "Way", "Error", "Nodes in fp32", "Weights in fp16", "Time to find")
     cases = flan, Case("google-t5/t5-small", Path(folder))
     for case in cases:
-        results = conversions(case, modelopt)
+        results = conversions(case)
         repaired += [results["repair"], results["block list"]]
         assert not results["no list"][0] < 0.25, "the plain conversion is not broken"
     assert all(error <= TARGET and share >= 0.85 for error, share in repaired), repaired
@@ -233,6 +213,6 @@ def main(folder, shipped, modelopt=None):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (3, 4):
+    if len(sys.argv) != 3:
         sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -9,11 +9,11 @@ import warnings
 from pathlib import Path
 
 import numpy
-import onnx
 import onnx.backend.test.case.node
 import onnx.reference
 
 import halfwatch
+import onnx
 from halfwatch._onnx import tensors
 
 # Their expected values are one draw of NumPy's generator.

@@ -3,7 +3,6 @@
 import sys
 
 import numpy
-import onnx
 import onnx.parser
 import onnx.reference
 import onnxruntime
@@ -12,6 +11,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 import halfwatch
 import halfwatch._cli.commands
+import onnx
 
 
 def model(text, opset=21, named=True, **weights):

@@ -16,8 +16,9 @@ HALFWATCH_API Report simulate(const Computation& fn, c10::ScalarType target, Opt
 /// The verdict of a real run in the target format, with the headroom of a simulation. `thrown` is
 /// the message of the exception that ended the real run, if one did. If no op of that run was in
 /// the format, the simulation stands alone.
+/// Its findings about casting weights and inputs count too, unless the real run `saw_casts`.
 HALFWATCH_API Report with_real_run(const Report& simulated, const Report& real,
-                                   const std::string& thrown);
+                                   const std::string& thrown, bool saw_casts = false);
 
 /// Whether an op such as "aten::linear" throws for operands of two floating-point dtypes.
 HALFWATCH_API bool wants_one_dtype(std::string_view op);

@@ -18,8 +18,8 @@ struct Op;
 struct Graph {
   /// A tensor, or whatever may hold tensors. Other data is not in the graph.
   struct Value {
-    bool container = false;  // no cast can be put on it
-    bool external = false;   // the caller gives or gets it, so it is narrow
+    bool container = false;   // no cast can be put on it
+    bool external = false;    // the caller gives or gets it, so it is narrow
     bool stays_wide = false;  // the caller gives or gets it in fp32, or it decides a size
   };
 

@@ -46,7 +46,7 @@ def _positions(model: ir.Model) -> set[ir.Node]:
     blocked: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         floats = [x for x in node.inputs if types.get(x) == FP32 and x not in fixed]
-        before = {node}.union(*(counted.get(x) or added.get(x, ()) for x in floats))
+        before = {node}.union(*(counted.get(x) or added.get(x, set()) for x in floats))
         integers = any(types.get(x) in (ir.DataType.INT64, ir.DataType.INT32) for x in node.inputs)
         makes_floats = any(types.get(x) == FP32 for x in node.outputs)
         starts = node.op_type == "Range" or (node.op_type == "Cast" and integers)

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import InlinePass
+
+import onnx
 
 from .. import _C
 from .._base.text import cause_of

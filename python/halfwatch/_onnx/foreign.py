@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy
-import onnx
 import onnx_ir as ir
 import torch
+
+import onnx
 
 from .. import _C
 from .._base.text import cause_of
@@ -56,9 +57,7 @@ def _reference(model: onnx.ModelProto) -> runtime.Evaluate:
 
 
 class Foreign:
-    def __init__(
-        self, node: ir.Node, types: Types, opsets: dict[str, int]
-    ) -> None:
+    def __init__(self, node: ir.Node, types: Types, opsets: dict[str, int]) -> None:
         self._node, self._types, self._opsets = node, types, opsets
         self._chosen: dict[tuple[Any, ...], runtime.Evaluate] = {}
         self._inputs = [value for value in node.inputs if value is not None]

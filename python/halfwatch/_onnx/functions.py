@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-import onnx
 import onnx_ir as ir
+
+import onnx
 
 
 def has_body(schema: onnx.defs.OpSchema | None) -> bool:
@@ -24,7 +25,10 @@ def _bind(nodes: Iterable[onnx.NodeProto], given: dict[str, onnx.AttributeProto]
 
 
 def body_of(
-    node: ir.Node, schema: onnx.defs.OpSchema, opsets: dict[str, int], types: Sequence[onnx.TypeProto]
+    node: ir.Node,
+    schema: onnx.defs.OpSchema,
+    opsets: dict[str, int],
+    types: Sequence[onnx.TypeProto],
 ) -> ir.Model | None:
     """Its inputs are the op's, absent ones too. None if the function is not for such a node."""
     call, opset = ir.serde.serialize_node(node), opsets.get(node.domain, 1)

@@ -11,7 +11,12 @@ import onnx_ir as ir
 from .._torch_private.nodes import lines_in
 
 _LABEL = "label"
-_PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+_PLAIN_CONSTANTS = {
+    "value_float": "f4",
+    "value_floats": "f4",
+    "value_int": "i8",
+    "value_ints": "i8",
+}
 
 
 def give_labels(model: ir.Model) -> None:

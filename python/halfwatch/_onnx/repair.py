@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import torch
+
+import onnx
 
 from .. import _C
 from .._base.text import as_utf8, cause_of

@@ -50,7 +50,9 @@ class Layout:
 
     def takes(self, parameter: Parameter, dtype: ir.DataType) -> bool:
         """An old opset lacks bf16, which says nothing of the numbers."""
-        return not parameter.dtypes.isdisjoint({dtype, FP32 if dtype == FP32 else ir.DataType.FLOAT16})
+        return not parameter.dtypes.isdisjoint(
+            {dtype, FP32 if dtype == FP32 else ir.DataType.FLOAT16}
+        )
 
     def weight_dtype(self, uses: list[Use]) -> ir.DataType:
         return self.dtype if all(use.dtype == self.dtype for use in uses) else FP32
@@ -162,7 +164,9 @@ class _Writer:
         if rigid:
             self._new.update({value: self._old[value] for value in node.outputs})
         else:
-            self._new.update(zip(node.outputs, output_types(node, given, self._opsets), strict=True))
+            self._new.update(
+                zip(node.outputs, output_types(node, given, self._opsets), strict=True)
+            )
 
     def _tell_dtype(self, node: ir.Node, dtype: ir.DataType) -> None:
         """Where an attribute decides the result's."""
@@ -174,7 +178,9 @@ class _Writer:
             old = tensors.read(attributes["value"].value) if attributes else torch.zeros(1)
             use = Use(node, 1, dtype)
             new = self._layout.stored(old, tensors.TORCH_DTYPES[dtype], use)
-            attributes["value"] = ir.AttrTensor("value", tensors.stored(old if new is None else new))
+            attributes["value"] = ir.AttrTensor(
+                "value", tensors.stored(old if new is None else new)
+            )
         elif op == "Cast" or op in _TOLD_DTYPE or attributes.get_int("output_dtype"):
             name = "to" if op == "Cast" else "dtype" if op in _TOLD_DTYPE else "output_dtype"
             attributes[name] = ir.AttrInt64(name, dtype.value)
@@ -199,7 +205,10 @@ class _Writer:
         for use in uses:
             # A copy of a number costs less than a cast.
             is_number = tensor.numel() == 1 and not value.is_graph_input()
-            if is_number and (use.dtype, self._layout.floor(use)) != (dtype, self._layout.floor(own)):
+            if is_number and (use.dtype, self._layout.floor(use)) != (
+                dtype,
+                self._layout.floor(own),
+            ):
                 copy = self._layout.stored(tensor, tensors.TORCH_DTYPES[use.dtype], use)
                 if copy is not None:
                     constant = self._constant(value, copy, use.node.graph, use.node)

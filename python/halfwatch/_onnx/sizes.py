@@ -10,7 +10,7 @@ from .._watch.models import tensors_in
 from .inputs import is_free
 from .nodes import op_of, operands_of
 from .retype import ASKS_FOR_SHAPE
-from .types import FP32, Types, tensor_dtype
+from .types import Types, fp32_values
 
 # The inputs that give the size of the result.
 _SIZES = {
@@ -27,11 +27,9 @@ def deciding_sizes(model: ir.Model, types: Types) -> set[ir.Value]:
     However small an error in them, on some other input it gives another size.
     """
 
-    def is_float(value: ir.Value | None) -> bool:
-        return tensor_dtype(types.get(value)) == FP32
-
+    floats = fp32_values(types)
     pending = [
-        (value, is_float(value))
+        (value, value in floats)
         for node in model.graph.all_nodes()
         for value in node.inputs[_SIZES.get(op_of(node), slice(0))]
         if value is not None
@@ -41,12 +39,12 @@ def deciding_sizes(model: ir.Model, types: Types) -> set[ir.Value]:
         value, rounded = pending.pop()
         if (node := value.producer()) is None or op_of(node) in ASKS_FOR_SHAPE:
             continue
-        rounded |= op_of(node) == "Cast" and is_float(node.inputs[0])
+        rounded |= op_of(node) == "Cast" and node.inputs[0] in floats
         # Not what is only compared, or a detector would be wide for the number of its boxes.
-        new = {(x, rounded) for x in operands_of(node) if rounded or not is_float(x)} - seen
+        new = {(x, rounded) for x in operands_of(node) if rounded or x not in floats} - seen
         seen |= new
         pending += new
-    return {value for value, rounded in seen if rounded and is_float(value)}
+    return {value for value, rounded in seen if rounded and value in floats}
 
 
 class Growing:
@@ -56,7 +54,9 @@ class Growing:
         self._source = max(calls, key=lambda call: sum(x.numel() for x in tensors_in(call)))
         self._dtype = dtype
         self._axes = {
-            value.name: [i for i, size in enumerate(value.shape) if is_free(size) and x.shape[i] > 1]
+            value.name: [
+                i for i, size in enumerate(value.shape) if is_free(size) and x.shape[i] > 1
+            ]
             for value in graph.inputs
             if torch.is_tensor(x := self._source.get(value.name)) and value.shape is not None
         }

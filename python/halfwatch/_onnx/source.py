@@ -16,7 +16,16 @@ from .nodes import constant_of, is_constant, label_of, lines_of, module_of, op_o
 from .program import Program, Values
 from .retype import ASKS_FOR_SHAPE, CASTS, is_rigid
 from .sizes import deciding_sizes
-from .types import BODIES, FLOATS, FP32, schema_of, signature_of, tensor_dtype, types_of
+from .types import (
+    BODIES,
+    FLOATS,
+    FP32,
+    fp32_values,
+    schema_of,
+    signature_of,
+    tensor_dtype,
+    types_of,
+)
 
 Kind = _C.Graph.Kind
 # The ops that take a constant of one element as the source took a number.
@@ -59,6 +68,7 @@ class Source:
         self._values: dict[ir.Value, int] = {}
         self._leaves: dict[ir.Value, int] = {}  # the node of each input and weight
         self._stores: dict[ir.Value, int] = {}
+        self._is_float = fp32_values(wide.types).__contains__
         self._kept = deciding_sizes(wide.model, wide.types)
         types = types_of(original)
         self._casts = {
@@ -79,9 +89,6 @@ class Source:
                 self._stores[value] = self.graph.add_onnx_node(
                     Kind.store, None, place, "", "", [[self._value(value)], []], [into]
                 )
-
-    def _is_float(self, value: ir.Value | None) -> bool:
-        return tensor_dtype(self._wide.types.get(value)) == FP32
 
     def _can_narrow(self, node: ir.Node) -> bool:
         """What runs elsewhere cannot be verified in a narrow dtype."""
@@ -122,7 +129,9 @@ class Source:
         if op_of(node) == "ConstantOfShape":
             attribute = node.attributes.get("value")
             return {1: tensors.read(attribute.value).item() if attribute else 0.0}
-        held = {i: self._wide.constants.get(x) for i, x in enumerate(node.inputs) if self._is_float(x)}
+        held = {
+            i: self._wide.constants.get(x) for i, x in enumerate(node.inputs) if self._is_float(x)
+        }
         numbers = {i: x.item() for i, x in held.items() if x is not None and x.numel() == 1}
         return numbers if op_of(node) in _TAKE_NUMBERS else {}
 
@@ -142,7 +151,9 @@ class Source:
         if before in FLOATS and after in FLOATS:
             entry.own_cast, entry.cast_back = after == FP32, after != FP32
         args = [[values[i]] if i in values else [] for i in range(len(node.inputs))]
-        args = self._laid_out(node, entry, args, [], lambda parts: [x for one in parts for x in one])
+        args = self._laid_out(
+            node, entry, args, [], lambda parts: [x for one in parts for x in one]
+        )
         for value in node.outputs:
             self._values[value] = self.graph.add_value(False, False, value in self._kept)
         source = next(iter(lines_of(node)), "")

@@ -18,8 +18,7 @@ _TORCH_NAMES = {
 TORCH_DTYPES: dict[ir.DataType, torch.dtype] = {
     kind: getattr(torch, _TORCH_NAMES.get(kind.name, kind.name.lower()))
     for kind in ir.DataType
-    if kind.name in _TORCH_NAMES
-    or kind.name.endswith(("BOOL", "T8", "16", "32", "64", "128"))
+    if kind.name in _TORCH_NAMES or kind.name.endswith(("BOOL", "T8", "16", "32", "64", "128"))
 }
 ONNX_DTYPES = {dtype: kind for kind, dtype in TORCH_DTYPES.items()}
 _BY_NUMPY = {kind.numpy(): dtype for kind, dtype in TORCH_DTYPES.items()}
@@ -48,7 +47,10 @@ def from_numpy(value: Any) -> Any:
         return [from_numpy(item) for item in value]
     if not isinstance(value, numpy.ndarray | numpy.generic) or value.dtype not in _BY_NUMPY:
         return value
-    array, dtype = numpy.require(value, requirements="CA"), _BY_NUMPY[value.dtype]
+    array, dtype = (
+        numpy.require(numpy.asarray(value), requirements=["C", "A"]),
+        _BY_NUMPY[value.dtype],
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it is read-only; no kernel writes to an operand
         if _is_in_numpy(dtype):  # which has two spellings of a 64-bit integer

@@ -5,8 +5,9 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import onnx
 import onnx_ir as ir
+
+import onnx
 
 from .. import _C
 from . import runtime
@@ -75,6 +76,10 @@ def signature_of(node: ir.Node, opsets: dict[str, int]) -> Signature | None:
 
 def tensor_dtype(kind: ir.TypeProtocol | None) -> ir.DataType | None:
     return kind.dtype if isinstance(kind, ir.TensorType) else None
+
+
+def fp32_values(types: Types) -> set[ir.Value]:
+    return {value for value, kind in types.items() if tensor_dtype(kind) == FP32}
 
 
 def _inferred(node: ir.Node, types: Types, opsets: dict[str, int]) -> dict[str, onnx.TypeProto]:

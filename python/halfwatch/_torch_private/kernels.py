@@ -31,7 +31,9 @@ class Kernels(TorchDispatchMode):
 
 def onednn_mm(own: Callable[..., torch.Tensor], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """On AMD's CPUs, nearly three times as fast as the MKL behind torch's own."""
-    if a.dtype != torch.float32 or not (a.numel() and b.numel() and torch.backends.mkldnn.is_available()):
+    if a.dtype != torch.float32 or not (
+        a.numel() and b.numel() and torch.backends.mkldnn.is_available()
+    ):
         return own(a, b)
     product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
     return product

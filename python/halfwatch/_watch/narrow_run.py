@@ -55,7 +55,9 @@ class _Conversion:
         self._model, self._dtype = model, dtype
         self._parts = [part for part in model.modules() if not isinstance(part, GraphModel)]
         self._weights = [
-            weight for part in self._parts for weight in (*part.parameters(False), *part.buffers(False))
+            weight
+            for part in self._parts
+            for weight in (*part.parameters(False), *part.buffers(False))
         ]
         self._wide = {x.dtype for x in self._weights if x.is_floating_point()} or {torch.float32}
         self._modules = set(map(id, model.modules()))

@@ -90,7 +90,7 @@ def forecast(
 
     def with_simulation(of: Callable[[], object]) -> _C.Report:
         simulated = simulate(of, dtype, module, narrow_casts, {**muted, "capture_dir": None})
-        return _C.with_real_run(simulated, real.report, real.thrown)
+        return _C.with_real_run(simulated, real.report, real.thrown, is_graph)
 
     # A graph's real run has the true headroom, unless a fault has spoilt what came after it.
     if not is_graph or not (report := with_simulation(list)).ok:

@@ -4,7 +4,6 @@ import json
 import sys
 
 import numpy
-import onnx
 import onnx.reference
 import pytest
 import torch
@@ -12,6 +11,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 import halfwatch
 import halfwatch._cli.commands
+import onnx
 import repair_models as models
 import torchscript
 from commands import COMMAND, assert_refused, execute

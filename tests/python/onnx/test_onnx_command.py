@@ -8,11 +8,11 @@ import subprocess
 import sys
 
 import numpy
-import onnx
 import pytest
 import torch
 
 import halfwatch
+import onnx
 import onnx_graphs
 from commands import MODULE, assert_refused, execute
 from onnx_graphs import LOUD, OTHER, QUIET, converted, distance, model, norm, under_reference
@@ -106,7 +106,11 @@ def test_a_file_that_is_written_wrong_is_not_kept(command, tmp_path, monkeypatch
 
 
 def test_weights_that_were_beside_the_model_are_beside_its_repair(command, tmp_path):
-    proto = model(onnx_graphs.NORM.replace("8]", "64]"), w=numpy.eye(64, dtype="f4"), v=numpy.eye(64, dtype="f4"))
+    proto = model(
+        onnx_graphs.NORM.replace("8]", "64]"),
+        w=numpy.eye(64, dtype="f4"),
+        v=numpy.eye(64, dtype="f4"),
+    )
     onnx.save(proto, tmp_path / "big.onnx", save_as_external_data=True, location="old.onnx.data")
     before = (tmp_path / "old.onnx.data").read_bytes()
     assert command("repair big.onnx -o new.onnx 3x64")[0] == 0

@@ -4,11 +4,11 @@ import copy
 import json
 
 import numpy
-import onnx
 import pytest
 import torch
 
 import halfwatch
+import onnx
 from onnx_graphs import (
     LOUD,
     QUIET,

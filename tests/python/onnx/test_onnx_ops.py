@@ -1,19 +1,21 @@
 """Each kernel, against ONNX's own node tests or against ONNX Runtime."""
 
 import numpy
-import onnx
 import pytest
 import torch
 
 import halfwatch
 import node_cases
+import onnx
 from halfwatch._onnx import foreign, ops
 from onnx_graphs import distance, loaded, model, noise, under_runtime
 
 
 def test_the_node_tests_of_onnx_pass_under_a_watch(tmp_path):
     outcomes = {case.name: node_cases.outcome(case, tmp_path) for case in node_cases.cases()}
-    failed = {name: why for name, (result, why) in outcomes.items() if result not in node_cases.GOOD}
+    failed = {
+        name: why for name, (result, why) in outcomes.items() if result not in node_cases.GOOD
+    }
     assert len(outcomes) > 1500 and failed == {}
 
 
@@ -89,7 +91,17 @@ KV = [some(2, 3, 16), some(2, 3, 16)]
 fused("GroupQueryAttention", [X, *KV, None, None, int32([2, 2]), int32(3)], THREE, **GROUPS)
 fused(
     "GroupQueryAttention",
-    [some(1, 2, 64), None, None, some(1, 1, 4, 16), some(1, 1, 4, 16), int32([5]), int32(6), COS, SIN],
+    [
+        some(1, 2, 64),
+        None,
+        None,
+        some(1, 1, 4, 16),
+        some(1, 1, 4, 16),
+        int32([5]),
+        int32(6),
+        COS,
+        SIN,
+    ],
     THREE,
     **GROUPS,
     do_rotary=1,

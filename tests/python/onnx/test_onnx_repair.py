@@ -1,12 +1,12 @@
 """Repairs of ONNX graphs, held against onnx.reference."""
 
 import numpy
-import onnx
 import pytest
 import torch
 
 import halfwatch
 import node_cases
+import onnx
 from onnx_graphs import (
     LOUD,
     OTHER,
@@ -78,9 +78,7 @@ def test_a_file_that_is_already_in_fp16_is_repaired(tmp_path, keeps_edges):
 
 
 def test_a_weight_that_a_converter_clipped_is_refused_and_one_in_fp32_is_kept(tmp_path):
-    proto = model(
-        "g (float[2] x) => (float[2] y) { y = Mul(x, w) }", w=numpy.array([1, 1e6], "f4")
-    )
+    proto = model("g (float[2] x) => (float[2] y) { y = Mul(x, w) }", w=numpy.array([1, 1e6], "f4"))
     x = numpy.array([1, 1e-3], "f4")
     with pytest.raises(halfwatch.Error, match="'w' did not survive"):
         repaired(tmp_path, converted(proto), (x,))
@@ -172,7 +170,9 @@ def test_what_a_size_is_rounded_from_stays_wide(tmp_path):
 
 
 def test_a_sum_over_a_free_axis_stays_wide(tmp_path):
-    text = "g (float[N, 8] x) => (float[1, 1] y) { h = MatMul(x, w)\n a = Abs(h)\n y = ReduceSum(a) }"
+    text = (
+        "g (float[N, 8] x) => (float[1, 1] y) { h = MatMul(x, w)\n a = Abs(h)\n y = ReduceSum(a) }"
+    )
     fixed, _ = repaired(tmp_path, proto := model(text, w=noise(8, 8)), (QUIET,))
     x = noise(50_000, 8)
     assert distance(under_reference(fixed, x=x)[0], under_reference(proto, x=x)[0]) < 0.002

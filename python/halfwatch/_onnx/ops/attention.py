@@ -29,7 +29,11 @@ def _padding(mask: Tensor | None, query: Tensor, keys: int, value: float) -> Ten
         return None
     require(mask.dim() in (2, 3) or mask.shape in ((len(query),), (2 * len(query),)))
     if mask.dim() == 1:
-        ends, starts, places = mask[: len(query), None], mask[len(query) :, None], torch.arange(keys)
+        ends, starts, places = (
+            mask[: len(query), None],
+            mask[len(query) :, None],
+            torch.arange(keys),
+        )
         mask = (places < ends) & (places >= starts) if len(starts) else places < ends
     hidden = (mask[:, None] if mask.dim() == 3 else mask[:, None, None]) <= 0
     lowest = max(value, torch.finfo(query.dtype).min)

@@ -193,7 +193,7 @@ def _sources(size: int, resized: int, scale: float, mode: str) -> Any:
     return (new + 0.5) / scale - 0.5
 
 
-_NEAREST = {
+_NEAREST: dict[str, Any] = {
     "floor": numpy.floor,
     "ceil": numpy.ceil,
     "round_prefer_floor": lambda place: numpy.ceil(place - 0.5),

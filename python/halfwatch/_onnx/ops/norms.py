@@ -31,10 +31,9 @@ def batch_norm(
     outputs: int,
 ) -> Tensor:
     require(outputs == 1 and not training_mode and x.dim() > 1)
-    parameters = [mean, variance, scale, bias]
-    if any(one.dtype != x.dtype for one in parameters):
-        parameters = [wide(one) for one in parameters]
-    return functional.batch_norm(x, *parameters, eps=epsilon)  # type: ignore[arg-type]
+    if any(one.dtype != x.dtype for one in (mean, variance, scale, bias)):
+        mean, variance, scale, bias = map(wide, (mean, variance, scale, bias))
+    return functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
 
 
 @op("InstanceNormalization", "group_norm")

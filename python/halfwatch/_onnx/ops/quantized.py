@@ -62,7 +62,7 @@ def quantize(
 
 def _unpacked(packed: Tensor, rows: int, bits: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
-    return ((packed.reshape(rows, -1, 1) >> shifts) & (2**bits - 1)).flatten(1)
+    return ((packed.reshape(rows, -1, 1) >> shifts) & ((1 << bits) - 1)).flatten(1)
 
 
 @op("com.microsoft.MatMulNBits")

@@ -95,7 +95,9 @@ def cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int 
     dim = int(axis)
     x = x.flip(dim) if reverse else x
     if exclusive and x.shape[dim]:
-        x = torch.cat([torch.zeros_like(x.narrow(dim, 0, 1)), x.narrow(dim, 0, x.shape[dim] - 1)], dim)
+        x = torch.cat(
+            [torch.zeros_like(x.narrow(dim, 0, 1)), x.narrow(dim, 0, x.shape[dim] - 1)], dim
+        )
     with summing(x):
         x = x.cumsum(dim).to(x.dtype)
     return x.flip(dim) if reverse else x

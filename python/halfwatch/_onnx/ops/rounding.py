@@ -49,7 +49,9 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any) -> T
     total: Any = 0
     for i in range(channels):
         taps = weight[i::channels] if transposed else weight[:, i : i + 1]
-        total = (total + torch.convolution(x[:, i::channels].float(), taps.float(), None, *how)).half()
+        total = (
+            total + torch.convolution(x[:, i::channels].float(), taps.float(), None, *how)
+        ).half()
     return total if bias is None else total + bias.reshape([-1] + [1] * (x.dim() - 2))  # type: ignore[no-any-return]
 
 
@@ -81,7 +83,7 @@ def _in_fp16(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
-_MATMULS = {
+_MATMULS: dict[str, Callable[..., Tensor]] = {
     "aten.mm.default": _matmul,
     "aten.bmm.default": _matmul,
     "aten.mv.default": _dot,
@@ -90,7 +92,7 @@ _MATMULS = {
     "aten.baddbmm.default": _with_bias,
     "aten.convolution.default": _convolution,
 }
-_SUMS = {
+_SUMS: dict[str, Callable[..., Tensor]] = {
     "aten.cumsum.default": _running_sum,
     "aten.sum.dim_IntList": _sum,
     "aten.mean.dim": _mean,
@@ -98,7 +100,9 @@ _SUMS = {
 }
 _IN_FP16 = {name: _in_fp16(kernel) for name, kernel in (_MATMULS | _SUMS).items()}
 # torch's narrow matmuls add up in fp32 too, but slowly on a CPU with no narrow arithmetic.
-_IN_FP32: dict[str, Callable[..., Tensor]] = dict.fromkeys([*_MATMULS, "aten.logsumexp.default"], _widened)
+_IN_FP32: dict[str, Callable[..., Tensor]] = dict.fromkeys(
+    [*_MATMULS, "aten.logsumexp.default"], _widened
+)
 _IN_FP32["aten.mm.default"] = lambda own, a, b: onednn_mm(own, wide(a), wide(b)).to(a.dtype)
 
 
@@ -137,10 +141,10 @@ def _gelu(own: Callable[..., Tensor], x: Tensor, approximate: str = "none") -> T
     """So does the result for a negative operand."""
     if approximate != "none":
         return own(x, approximate=approximate)
-    return (wide(x) * -(0.5**0.5)).erfc_().mul_(0.5).mul_(x).to(x.dtype)
+    return (wide(x) * -math.sqrt(0.5)).erfc_().mul_(0.5).mul_(x).to(x.dtype)
 
 
-_AS_DEFINED = {
+_AS_DEFINED: dict[str, Callable[..., Tensor]] = {
     "aten._softmax.default": _softmax,
     "aten._log_softmax.default": _log_softmax,
     "aten.gelu.default": _gelu,
