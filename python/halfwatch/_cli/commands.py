@@ -32,8 +32,8 @@ def make_parser(
 ) -> Parser:
     parser = Parser(
         prog=prog,
-        description="Watches a script, a module, an exported program or an ONNX model, and reports on stderr. "
-        "A model file is code: run only those you trust.",
+        description="Watches a script, a module, an exported program or an ONNX model, and reports "
+        "on stderr. A model file is code: run only those you trust.",
         epilog="Exit status: 0 ok, 1 a finding or a regression, 2 misuse or a failed program, "
         "3 unobserved.",
         allow_abbrev=False,
