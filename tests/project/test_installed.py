@@ -5,14 +5,17 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
 import consumer_build
 import halfwatch
+import onnx
 from commands import PROGRAMS
 from consumer_build import shell, snippets
 from models import Stack, big
+from onnx_graphs import LOUD, QUIET, converted, norm
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +38,10 @@ def test_the_readmes_commands(tmp_path):
     torch.export.save(torch.export.export(Stack(), (big().float(),)), tmp_path / "model.pt2")
     torch.save(big().float(), tmp_path / "x.pt")
     torch.save(big().float() / 2, tmp_path / "y.pt")
+    onnx.save(norm(), tmp_path / "model.onnx")
+    onnx.save(converted(norm()), tmp_path / "model_fp16.onnx")
+    numpy.savez(tmp_path / "x.npz", x=LOUD)
+    numpy.savez(tmp_path / "y.npz", x=QUIET)
     (tmp_path / "script.py").write_text("import torch; torch.full((2,), 300.0).half() ** 2")
     (tmp_path / "app").write_text(f"#!/bin/sh\nexec '{PROGRAMS}/test_host' 300 return\n")
     (tmp_path / "app").chmod(0o755)
@@ -47,7 +54,8 @@ def test_the_readmes_commands(tmp_path):
     for program, *args in ours:
         status = 0 if args[0] == "repair" else 1
         output = shell(programs[program], *args, cwd=tmp_path, status=status)
-        assert ("aten::mul" if args[0] == "exec" else "aten::pow") in output
+        op = "Pow" if args[1].endswith(".onnx") else "aten::pow"
+        assert ("aten::mul" if args[0] == "exec" else op) in output
 
 
 def test_an_aotinductor_package_without_probes(built):
