@@ -55,16 +55,18 @@ void bind_graph(py::module_& module) {
           py::arg(), py::arg(), py::arg() = false)
       .def("add_onnx_node",
            [](Graph& graph, Kind kind, const c10::FunctionSchema* like,
-              std::array<std::string, 3> identity, std::string path, std::string source,
+              std::array<std::string, 4> identity, std::string path, std::string source,
               std::vector<std::vector<size_t>> args, std::vector<size_t> results) {
-             auto& [name, op, neighbours] = identity;
+             auto& [name, op, neighbours, why_fixed] = identity;
              graph.nodes
                  .emplace_back(Graph::Node{.kind = kind,
                                            .module = std::move(path),
                                            .source = std::move(source),
                                            .args = std::move(args),
                                            .results = std::move(results)})
-                 .set_onnx({std::move(name), std::move(op), std::move(neighbours)}, like);
+                 .set_onnx(
+                     {std::move(name), std::move(op), std::move(neighbours), std::move(why_fixed)},
+                     like);
              return graph.nodes.size() - 1;
            })
       .def("add_node", [](Graph& graph, Kind kind, const py::object& op, std::string path,

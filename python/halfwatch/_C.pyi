@@ -511,7 +511,7 @@ class Graph:
         self,
         kind: Kind,
         like: torch.FunctionSchema | None,
-        name_op_and_neighbours: tuple[str, str, str],
+        name_op_neighbours_and_why_fixed: tuple[str, str, str, str],
         module: str,
         source: str,
         args: list[list[int]],

@@ -37,6 +37,7 @@ enum class Cause : uint8_t {
   mixed_dtypes,
   no_kernel,
   rounding,           // the largest error
+  narrow_sum,         // the largest error
   operand_too_large,  // its largest value
   operand_too_small,  // its largest value
   kept_wide,          // the largest value
@@ -166,6 +167,7 @@ constexpr Kind kind_of(Cause cause) {
     case Cause::no_kernel:
       return Kind::unsupported_dtype;
     case Cause::rounding:
+    case Cause::narrow_sum:
       return Kind::precision_loss;
     default:
       return Kind::nan;

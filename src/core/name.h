@@ -31,9 +31,11 @@ inline const std::string& text_of(const NamePtr& name) {
 
 inline constexpr std::string_view kOnnx = "onnx::";
 
+inline bool is_onnx_node(const NamePtr& scope) { return scope && !scope->node_op.empty(); }
+
 /// What reports call the op with that name, where it runs in that scope.
 inline const std::string& shown_op(const std::string& op, const NamePtr& scope) {
-  return scope && !scope->node_op.empty() ? scope->node_op : op;
+  return is_onnx_node(scope) ? scope->node_op : op;
 }
 
 inline bool settled(const NamePtr& name) { return !name || name->settled; }

@@ -38,6 +38,16 @@ struct Drift : Shadowed {
   bool read = false;
 };
 
+/// A sum with a wide accumulator is rounded once, so it is off by less than its last digit.
+Cause cause_of_error(const Step& step, const Value& output, const Distance& error) {
+  constexpr double kDigits = 8;
+  const Limits& format = limits(output.dtype);
+  const bool adds_narrow = step.op->is(kMixes | kReduces) && output.tensor.itemsize() == 2 &&
+                           error.relative() > kDigits * format.epsilon &&
+                           error.largest > kDigits * format.min_subnormal;
+  return adds_narrow ? Cause::narrow_sum : Cause::rounding;
+}
+
 class Comparison final : public Analysis {
  public:
   Comparison(Session& session, double tolerance) : session_(session), tolerance_(tolerance) {}
@@ -255,7 +265,8 @@ class Comparison final : public Analysis {
     // help.
     if (!inherited.culprit || own.squares > 4 * brought.squares) {
       drift.culprit = session_.analyzer.origins.describe(
-          step, &output, {.cause = Cause::rounding, .value = own.largest}, /*minor=*/true);
+          step, &output, {.cause = cause_of_error(step, output, own), .value = own.largest},
+          /*minor=*/true);
     }
     drift.ruin = !too_far(total)  ? nullptr
                  : inherited.ruin ? inherited.ruin

@@ -48,12 +48,16 @@ Plan::Submodule submodule_of(const detail::Parsed& json) {
           field<std::string>(json, "why")};
 }
 
+bool is_of_onnx(const Plan& plan) {
+  return plan.block_list || (!plan.entries.empty() && plan.entries[0].op.starts_with("onnx::"));
+}
+
 std::string headline(const Plan& plan) {
   if (!plan.verified && !plan.reason.empty()) {
     return plan.dtype.empty() ? "no plan helps: " + plan.reason
                               : fmt::format("no repair for {}: {}", plan.dtype, plan.reason);
   }
-  const char* const unit = plan.submodules ? "module" : plan.block_list ? "node" : "site";
+  const char* const unit = plan.submodules ? "module" : is_of_onnx(plan) ? "node" : "site";
   const std::string sites = fmt::format("{} {}{}", plan.size(), unit, plan.size() == 1 ? "" : "s");
   if (!plan.verified) return sites + " to compute in fp32; not verified";
   if (!plan.error) return sites + " to compute in fp32; verified, with no record of its error";
@@ -190,7 +194,7 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan) {
   row("covers", fmt::format("{}", fmt::join(plan.covered, "; ")));
   for (const std::string& warning : plan.warnings) row("warning", warning);
   if (plan.block_list) out << "  block list: " << detail::write_document(*plan.block_list, -1);
-  if (plan.submodules || plan.block_list) return out;
+  if (plan.submodules || is_of_onnx(plan)) return out;
   std::vector<std::string> modules;
   std::vector<std::string> all_ops;
   for (const Plan::Entry& entry : plan.entries) {

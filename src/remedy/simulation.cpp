@@ -96,7 +96,8 @@ class Simulation final : public Analysis {
         note_given_ = !fits;
         continue;
       }
-      const double inside = narrows_all_ && !step.op->is(kMutates)
+      // An export may take an op apart. A node is past that.
+      const double inside = narrows_all_ && !step.op->is(kMutates) && !is_onnx_node(step.scope)
                                 ? peak_inside(*step.op, step.args, output.tensor)
                                 : 0;
       output.reach = static_cast<float>(std::max(largest, inside) / format_.max);

@@ -182,6 +182,8 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
                          finding.trail.empty()
                              ? "the op that amplifies its error"
                              : called(finding.trail.back().op, finding.trail.back().scope));
+    case Cause::narrow_sum:
+      return fmt::format("use fp32 accumulators, or keep {} in fp32", op);
     case Cause::operand_too_large:
     case Cause::operand_too_small:
       return "keep that tensor and this op in fp32, or rescale it";

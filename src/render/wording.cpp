@@ -103,6 +103,9 @@ std::string reason_for(const Finding& finding, const Diagnosis& d) {
       return fmt::format(
           "rounding to {} moves values by up to {}, and later ops depend on what is lost",
           format.name, number(d.value));
+    case Cause::narrow_sum:
+      return fmt::format("adding up in {} moves values by up to {}, far more than one rounding",
+                         format.name, number(d.value));
     case Cause::operand_too_large:
     case Cause::operand_too_small:
       return fmt::format("{}, from {}, reaches {} and would not survive the cast to {}", what,

@@ -11,6 +11,7 @@ namespace halfwatch::detail {
 namespace {
 
 std::string why_fixed(const Graph::Node& code, const Facts::Node& seen) {
+  if (code.onnx && !code.onnx->why_fixed.empty()) return code.onnx->why_fixed;
   if (seen.other_floats || (code.returns_view && !code.op->is(kCustom)))
     return fmt::format("{} mixes fp32 with another number format", code.short_name());
   return fmt::format("halfwatch does not know what {} does inside", code.short_name());

@@ -46,6 +46,7 @@ struct Graph {
       std::string name;
       std::string op;          // such as "Pow"
       std::string neighbours;  // the same for its like in other layers, where no module says so
+      std::string why_fixed;   // of an opaque one
     };
     std::optional<Onnx> onnx{};
 

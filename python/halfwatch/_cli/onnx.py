@@ -79,7 +79,7 @@ def _complaint(path: Path) -> str:
 
 def repair(chosen: argparse.Namespace, files: list[str], options: _C.RepairOptions) -> _C.Plan:
     model = _load(chosen.model, chosen.accumulate)
-    from .._onnx.files import read, write
+    from .._onnx.files import check_target, read, write
     from .._onnx.repair import OnnxRepair
 
     torch.manual_seed(0)
@@ -89,6 +89,7 @@ def repair(chosen: argparse.Namespace, files: list[str], options: _C.RepairOptio
         raise _C.Error(f"that would overwrite {overwritten.pop()}, which has the model's weights")
     accumulate = _C.dtype_named(chosen.accumulate or "fp32")
     with staged(chosen.output) as stage:
+        check_target(model.file, stage.target)
         found = OnnxRepair(model.file, calls, _C.dtype_named(chosen.dtype), options, accumulate)
         if found.search.plan.verified:
             write(found.write(), stage.path, stage.target)

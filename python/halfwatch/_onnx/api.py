@@ -27,7 +27,7 @@ def load_onnx(
     writes it. With `accumulate=torch.float16`, sums and matmuls of fp16 values add up in fp16.
     """
     if accumulate not in (torch.float32, torch.float16):
-        raise _C.Error(f"accumulate must be fp32 or fp16, not {accumulate}")
+        raise _C.Error(f"accumulate must be torch.float32 or torch.float16, not {accumulate!r}")
     require("onnx", "onnx_ir")
     from . import files
     from .model import OnnxModel

@@ -8,7 +8,7 @@ import torch
 
 from .. import _C
 from . import ops
-from .nodes import cast_label, constant_of, label_of, module_of, op_of, origin_of
+from .nodes import cast_label, constant_of, label_of, module_of, names_in_file, op_of, origin_of
 from .types import FP32, tensor_dtype, types_of
 
 _ON_THE_WAY = {"Add", "Sub", "Where", "Cast"}
@@ -141,4 +141,4 @@ def blocked_nodes(report: _C.Report, model: ir.Model, margin_bits: float) -> lis
         return node.metadata_props.get("namespace") or node
 
     sources = set(map(source_op, blocked | followed))
-    return [node.name for node in nodes if node.name and source_op(node) in sources]
+    return names_in_file([node for node in nodes if source_op(node) in sources])

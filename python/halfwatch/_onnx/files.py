@@ -16,7 +16,7 @@ import onnx
 
 from .. import _C
 from .._base.text import cause_of
-from .nodes import give_labels, weights_of
+from .nodes import give_labels, set_caller, weights_of
 
 _LARGEST_PROTO = 2**31 - 2**27  # bytes of weights, which leaves room for the graph
 _CALL = "halfwatch.call."
@@ -82,6 +82,7 @@ def _inline(model: ir.Model) -> None:
         keys = [key for key in node.metadata_props if key.startswith(_CALL)]
         names = [node.metadata_props.pop(key) for key in keys]
         node.name = "/".join(filter(None, names)) if names[-1] else ""
+        set_caller(node, names[0])
 
 
 class _Weights:
@@ -173,12 +174,18 @@ def read(path: Path) -> File:
         raise _C.Error(f"{path}: it is not a valid ONNX model: {cause}") from None
 
 
+def check_target(file: File, target: Path) -> None:
+    if (data := target.with_name(f"{target.name}.data")).resolve() in file.data_files:
+        raise _C.Error(
+            f"{target}: its weights would overwrite {data.name}, which the original reads"
+        )
+
+
 def write(file: File, path: Path, target: Path) -> None:
     """For `target`, to which it will be moved. Its weights are beside it if they were before, or
     if protobuf cannot hold them.
     """
     size = sum(value.const_value.nbytes for value in weights_of(file.model))
     data = f"{target.name}.data" if file.data_files or size > _LARGEST_PROTO else None
-    if data and target.with_name(data) in file.data_files:
-        raise _C.Error(f"{target}: its weights would overwrite {data}, which the original reads")
+    check_target(file, target)
     ir.save(file.model, os.fspath(path), format="protobuf", external_data=data)

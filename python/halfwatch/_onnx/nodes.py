@@ -8,9 +8,10 @@ from typing import Any
 import numpy
 import onnx_ir as ir
 
+from .. import _C
 from .._torch_private.nodes import lines_in
 
-_LABEL = "label"
+_LABEL, _CALLER = "label", "caller"
 _PLAIN_CONSTANTS = {
     "value_float": "f4",
     "value_floats": "f4",
@@ -46,6 +47,19 @@ def cast_label(value: ir.Value, dtype: str) -> str:
 def label_of(node: ir.Node) -> str:
     label: str = node.meta.get(_LABEL) or node.name or node.op_type
     return label
+
+
+def set_caller(node: ir.Node, name: str) -> None:
+    """Of a node from a local function: the node of the file that called it."""
+    node.meta[_CALLER] = name
+
+
+def names_in_file(nodes: list[ir.Node]) -> list[str]:
+    """By which a converter knows them. A part of a block list would mend nothing."""
+    names = [node.meta.get(_CALLER, node.name) for node in nodes]
+    if nameless := next((node for node, x in zip(nodes, names, strict=True) if not x), None):
+        raise _C.Error(f"a block list needs names, and {describe(nameless)} has none")
+    return list(dict.fromkeys(names))
 
 
 def describe(node: ir.Node) -> str:

@@ -16,12 +16,12 @@ from .._repair.rewrite import Runner
 from .._watch.models import tensors_in
 from . import files, ops, tensors
 from .inputs import Inputs
-from .nodes import is_constant, label_of, op_of
+from .nodes import is_constant, label_of, names_in_file, op_of
 from .program import Program, Values
 from .retype import Layout, Use, retype
 from .sizes import Growing
 from .source import Source
-from .types import BODIES, FLOATS, FP32, Parameter
+from .types import BODIES, FLOATS, FP32, Parameter, tensor_dtype
 
 _FIRST_WITH_BF16, _ALL_WITH_BF16 = 13, 22
 
@@ -166,19 +166,35 @@ class OnnxRepair:
         return files.File(self._written(self.search.conversion), self._file.data_files)
 
     def _list_blocked(self) -> None:
-        """A converter narrows whatever is not listed, so constants and views count too."""
+        """A converter narrows all that is not listed, so what leads to a wide node counts too."""
         chosen = _Chosen(self._source, self.search.conversion)
+        nodes = {label_of(node): node for node in self._file.model.graph.all_nodes()}
+        wide: set[str] = set()
+        kept = {entry.scope for entry in self.search.plan.entries}
 
-        def is_wide(node: ir.Node) -> bool:
+        def is_needed(value: ir.Value) -> bool:
+            """To move a float and then round it gives the same as to round it first."""
+            if tensor_dtype(self._wide.types[value]) != FP32:
+                return True
+            return any(label_of(reader) in wide for reader in value.consumers())
+
+        graph = self._wide.model.graph
+        for node in reversed(list(graph.all_nodes())):
+            label = label_of(node)
             if is_constant(node):
-                value = node.outputs[0]
-                is_float = self._wide.types[wide[label_of(node)].outputs[0]].dtype == FP32  # type: ignore[union-attr]
-                return is_float and any(map(is_wide, value.consumers()))
-            computes = label_of(node) in self._source.entries and op_of(node) not in BODIES
-            return computes and chosen.dtype_of(node) == FP32
-
-        wide = {label_of(node): node for node in self._wide.model.graph.all_nodes()}
-        blocked = list(filter(is_wide, self._file.model.graph.all_nodes()))
-        self.search.set_block_list(as_utf8([node.name for node in blocked if node.name]))
-        if nameless := sum(not node.name for node in blocked):
-            self.search.warn(f"the block list lacks {nameless} nodes, which have no names")
+                is_wide = tensor_dtype(self._wide.types[node.outputs[0]]) == FP32
+                is_wide &= is_needed(node.outputs[0])
+            else:
+                is_wide = label in self._source.entries and chosen.dtype_of(node) == FP32
+                is_wide &= (
+                    as_utf8(label) in kept
+                    or node.graph is not graph  # which no input may have taken
+                    or any(x.is_graph_output() or is_needed(x) for x in node.outputs if x.name)
+                )
+            if is_wide:
+                wide.add(label)
+        blocked = [node for x, node in nodes.items() if x in wide and op_of(node) not in BODIES]
+        try:
+            self.search.set_block_list(as_utf8(names_in_file(blocked)))
+        except _C.Error as error:
+            self.search.warn(str(error))

@@ -85,28 +85,30 @@ class Source:
             if self._is_float(value):
                 is_narrow = types[old].dtype == narrow  # type: ignore[union-attr]
                 into = self.graph.add_value(False, is_narrow, not is_narrow)
-                place = (as_utf8(value.name), "output", "")
+                place = (as_utf8(value.name), "output", "", "")
                 self._stores[value] = self.graph.add_onnx_node(
                     Kind.store, None, place, "", "", [[self._value(value)], []], [into]
                 )
 
-    def _can_narrow(self, node: ir.Node) -> bool:
-        """What runs elsewhere cannot be verified in a narrow dtype."""
+    def _why_fixed(self, node: ir.Node) -> str:
+        """Nothing if it may be narrow. What runs elsewhere cannot be verified so."""
+        op, opset = node.op_type, self._opsets.get(node.domain, 1)
+        if op_of(node) in BODIES:
+            return "values enter and leave a subgraph in fp32"
         signature = signature_of(node, self._opsets)
-        if signature is None or op_of(node) in BODIES:
-            return False
-        schema = schema_of(node.domain, node.op_type, self._opsets.get(node.domain, 1))
+        runs_here = op_of(node) in ops.KERNELS or has_body(schema_of(node.domain, op, opset))
+        if signature is None or not runs_here:
+            return f"halfwatch does not know what {op} does inside"
         floats = (*signature.of_inputs(node), *signature.of_outputs(node))
         first = next(parameter for _, value, parameter in floats if self._is_float(value))
-        return (
-            (op_of(node) in ops.KERNELS or has_body(schema))
-            and self._narrow in first.dtypes
-            and not is_rigid(node, self._wide.types, self._opsets)
-        )
+        if self._narrow not in first.dtypes:
+            return f"in opset {opset}, {op} has no {tensors.name_of(self._narrow)}"
+        is_fixed = is_rigid(node, self._wide.types, self._opsets)
+        return f"the operands of {op} must keep their dtypes" if is_fixed else ""
 
     def _add_leaf(self, value: ir.Value, kind: "_C.Graph.Kind", external: bool, wide: bool) -> None:
         made = self._values[value] = self.graph.add_value(False, external, wide)
-        place = (as_utf8(value.name), kind.name, "")  # type: ignore[attr-defined]
+        place = (as_utf8(value.name), kind.name, "", "")  # type: ignore[attr-defined]
         self._leaves[value] = self.graph.add_onnx_node(kind, None, place, "", "", [], [made])
 
     def _value(self, value: ir.Value) -> int:
@@ -139,7 +141,7 @@ class Source:
         op, label = op_of(node), label_of(node)
         like = ops.KERNELS[op].like if op in ops.KERNELS else _FUNCTIONS_LIKE.get(op, "")
         kind = Kind.view if like == ops.VIEW else Kind.op
-        kind = kind if self._can_narrow(node) else Kind.opaque
+        kind = Kind.opaque if (why_fixed := self._why_fixed(node)) else kind
         numbers = self._numbers(node)
         values = {
             position: self._value(value)
@@ -160,7 +162,7 @@ class Source:
         entry.index = self.graph.add_onnx_node(
             kind,
             _schema("type_as" if entry.cast_back else like) if kind == Kind.op else None,
-            (as_utf8(label), node.op_type, "" if source else _neighbours(node)),
+            (as_utf8(label), node.op_type, "" if source else _neighbours(node), why_fixed),
             as_utf8(module_of(node)),
             source,
             [*args, []],

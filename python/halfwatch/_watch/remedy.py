@@ -92,8 +92,9 @@ def forecast(
         simulated = simulate(of, dtype, module, narrow_casts, {**muted, "capture_dir": None})
         return _C.with_real_run(simulated, real.report, real.thrown, is_graph)
 
-    # A graph's real run has the true headroom, unless a fault has spoilt what came after it.
-    if not is_graph or not (report := with_simulation(list)).ok:
+    # A graph's real run has the true headroom, unless an overflow or a fault has spoilt it.
+    is_finite = all(site.headroom >= 0 for site in real.report.sites)
+    if not (is_graph and is_finite and (report := with_simulation(list)).ok):
         report = with_simulation(fn)
     for finding in report.findings if react else ():
         react(finding)  # type: ignore[misc]

@@ -207,7 +207,8 @@ def test_fp16_accumulators_stop_counting_at_2048(tmp_path, code, x):
     assert loaded(tmp_path, proto)(x).item() == 4096
     narrow = loaded(tmp_path, proto, accumulate=torch.float16)
     assert narrow(x).item() == 2048
-    assert halfwatch.compare(lambda: narrow(x), narrow).first.kind == "precision_loss"
+    first = halfwatch.compare(lambda: narrow(x), narrow).first
+    assert first.kind == "precision_loss" and "use fp32 accumulators" in str(first)
 
 
 def test_a_sum_that_overflows_only_on_its_way_is_a_finding_with_fp16_accumulators(tmp_path):

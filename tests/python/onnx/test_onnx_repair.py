@@ -204,14 +204,45 @@ def test_noise_is_the_same_in_each_pass_and_the_generator_is_left_alone(tmp_path
 def test_a_repair_in_bf16_is_valid_in_any_opset(tmp_path, opset):
     text = "g (float[1, 2, 9] x) => (float[1, 2, 8] y) { h = Conv(x, taps)\n y = MatMul(h, w) }"
     proto = model(text, opset, taps=noise(2, 2, 2), w=noise(8, 8))
-    fixed, _ = repaired(tmp_path, proto, (noise(1, 2, 9),), dtype=torch.bfloat16, tolerance=0.05)
+    x = noise(1, 2, 9)
+    fixed, plan = repaired(tmp_path, proto, (x,), dtype=torch.bfloat16, tolerance=0.05)
+    assert ("in opset 13, Conv has no bf16" in str(plan)) == (opset == 13)
     assert dtypes(fixed) == {"taps": 1 if opset == 13 else 16, "w": 16}
 
 
-def test_nodes_without_names_are_repaired_and_the_block_list_says_that_it_lacks_them(tmp_path):
+def test_nodes_without_names_are_repaired_but_get_no_block_list(tmp_path):
     fixed, plan = repaired(tmp_path, norm(named=False), (LOUD,))
     assert distance(under_reference(fixed, x=OTHER)[0], under_reference(norm(), x=OTHER)[0]) < 0.002
-    assert plan.warnings == ["the block list lacks 4 nodes, which have no names"]
+    assert plan.warnings == ["a block list needs names, and node 'Pow:squares' (Pow) has none"]
+    assert plan.block_list is None and "with 4 nodes" in str(plan)
+    module = loaded(tmp_path, norm(named=False))
+    report = halfwatch.forecast(lambda: module(LOUD), model=module)
+    with pytest.raises(halfwatch.Error, match="a block list needs names"):
+        halfwatch.node_block_list(report, norm(named=False))
+
+
+def test_a_block_list_has_the_caller_of_a_local_function(tmp_path):
+    proto = model("""g (float[N, 8] x) => (float[N, 8] y) { y = local.Unit(x) }
+      <domain: "local", opset_import: ["" : 21]>
+      Unit (a) => (b) { p = Mul(a, a)\n m = ReduceMean(p)\n r = Sqrt(m)\n b = Div(a, r) }""")
+    assert repaired(tmp_path, proto, (LOUD,))[1].block_list == ["n_y"]
+
+
+def test_a_block_list_has_what_moves_values_only_on_the_way_to_a_wide_node(tmp_path):
+    text = """g (float[N, 8] x) => (float[1, 8] y, float[N, 8] z) {
+      a = Gather(x, row)\n y = MatMul(a, w)
+      b = Identity(x)\n p = Mul(b, b)\n c = Identity(p)\n z = Sqrt(c) }"""
+    plan = repaired(tmp_path, model(text, w=noise(8, 8), row=numpy.array([0])), (LOUD,))[1]
+    assert plan.block_list == ["n_b", "n_p", "n_c", "n_z"]
+
+
+def test_a_forecast_gives_the_headroom_of_a_harmless_overflow(tmp_path):
+    text = """g (float[2] x) => (float[2] y, float[2] z) {
+      p = Mul(x, x)\n y = Tanh(p)\n z = LayerNormalization(x, w) }"""
+    module = loaded(tmp_path, model(text, w=noise(2)))
+    report = halfwatch.forecast(lambda: module(torch.tensor([512.0, 1])), model=module)
+    short = {site.scope: site.headroom for site in report.sites if site.headroom < 0}
+    assert report.ok and short == {"n_p": pytest.approx(-2, abs=0.01)}
 
 
 def test_a_repair_of_a_node_test_is_a_valid_file_or_a_refusal(tmp_path):

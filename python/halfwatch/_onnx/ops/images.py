@@ -201,6 +201,28 @@ _NEAREST: dict[str, Any] = {
 }
 
 
+def _picked(x: Tensor, axis: int, places: Any) -> Tensor:
+    return x.index_select(axis, torch.from_numpy(places.clip(0, x.shape[axis] - 1)).long())
+
+
+def _interpolated(x: Tensor, axis: int, places: Any, a: float | None) -> Tensor:
+    """Linearly, or with Keys's cubic of that coefficient."""
+    total: Any = 0
+    for offset in (0, 1) if a is None else (-1, 0, 1, 2):
+        neighbours = numpy.floor(places) + offset
+        far = abs(places - neighbours)
+        if a is None:
+            share = 1 - far
+        elif offset in (0, 1):
+            share = ((a + 2) * far - (a + 3)) * far**2 + 1
+        else:
+            share = a * (((far - 5) * far + 8) * far - 4)
+        share = torch.from_numpy(share.astype("f8" if x.dtype == torch.float64 else "f4"))
+        along = [-1] + [1] * (x.dim() - 1 - axis % x.dim())
+        total = total + _picked(x, axis, neighbours) * share.reshape(along)
+    return total  # type: ignore[no-any-return]
+
+
 @op("Resize Upsample", "upsample_bilinear2d")
 def resize(
     x: Tensor,
@@ -220,7 +242,7 @@ def resize(
     opset: int,
 ) -> Tensor:
     require(not antialias and keep_aspect_ratio_policy == "stretch")
-    require(mode == "nearest" or (mode == "linear" and x.is_floating_point()))
+    require(mode == "nearest" or (x.is_floating_point() and not exclude_outside))
     factors: Sequence[float] = ints(scales)
     if opset < 11:
         factors, coordinate_transformation_mode, nearest_mode = ints(region), "asymmetric", "floor"
@@ -230,17 +252,13 @@ def resize(
         size = x.shape[axis]
         resized = int(numpy.float32(factors[i]) * size) if factors else ints(sizes)[i]
         scale = factors[i] if factors else resized / size
-        places = _sources(size, resized, scale, coordinate_transformation_mode).clip(0, size - 1)
+        places = _sources(size, resized, scale, coordinate_transformation_mode)
         if scale == 1:
             continue
         if mode == "nearest":
-            y = y.index_select(axis, torch.from_numpy(_NEAREST[nearest_mode](places)).long())
-            continue
-        low = torch.from_numpy(places).long()
-        share = (torch.from_numpy(places) - low).to(torch.promote_types(x.dtype, torch.float32))
-        share = share.reshape([-1] + [1] * (x.dim() - 1 - axis % x.dim()))
-        high = (low + 1).clamp(max=size - 1)
-        y = y.index_select(axis, low) * (1 - share) + y.index_select(axis, high) * share
+            y = _picked(y, axis, _NEAREST[nearest_mode](places))
+        else:
+            y = _interpolated(y, axis, places, cubic_coeff_a if mode == "cubic" else None)
     return y.to(x.dtype)
 
 
