@@ -48,7 +48,7 @@ def share_of_narrow_weights(proto):
 
 class File:
     def __init__(self, name, path, prepare, folder, by_reference=True):
-        """onnx.reference takes too long over convolutions."""
+        """onnx.reference lacks fused ops, and takes too long over convolutions."""
         self.name, self.path, self.by_reference = name, path, by_reference
         self.folder = folder / "files" / name.replace(" ", "")
         (self.folder / "inputs").mkdir(parents=True, exist_ok=True)
@@ -63,7 +63,7 @@ class File:
             onnx.save(proto, self.folder / "scored.onnx")
             model = halfwatch.load_onnx(self.folder / "scored.onnx")
             return [model(**feeds) for feeds in self.others]
-        evaluator = onnx.reference.ReferenceEvaluator(proto, new_ops=onnx_models.FUSED_NORMS)
+        evaluator = onnx.reference.ReferenceEvaluator(proto)
         with numpy.errstate(all="ignore"):
             return [evaluator.run(None, feeds)[0] for feeds in self.others]
 
@@ -112,7 +112,7 @@ def t5_files(name, folder, fused):
     if fused:
         fusing = optimizer.optimize_by_fusion(onnx.load(path), "t5", num_heads=8, hidden_size=512)
         fusing.save_model_to_file(str(case.folder / "fused.onnx"))
-        yield File(f"{case.name}, fused", case.folder / "fused.onnx", prepare, folder)
+        yield File(f"{case.name}, fused", case.folder / "fused.onnx", prepare, folder, False)
 
 
 def main(folder, modelopt=None):
