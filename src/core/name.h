@@ -33,6 +33,7 @@ inline constexpr std::string_view kOnnx = "onnx::";
 
 inline bool is_onnx_node(const NamePtr& scope) { return scope && !scope->node_op.empty(); }
 
+const std::string& shown_op(std::string&& op, const NamePtr& scope) = delete;
 /// What reports call the op with that name, where it runs in that scope.
 inline const std::string& shown_op(const std::string& op, const NamePtr& scope) {
   return is_onnx_node(scope) ? scope->node_op : op;
