@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy
 import onnx.backend.test.case.node
-import onnx.reference
+import onnxruntime
+from onnx.reference import ReferenceEvaluator
 
 import halfwatch
 import onnx
@@ -18,7 +19,14 @@ from halfwatch._onnx import tensors
 
 # Their expected values are one draw of NumPy's generator.
 RANDOM = {"Bernoulli", "RandomUniformLike"}
-GOOD = ("passed", "only the shape and dtype checked", "as onnx.reference, which fails it too")
+GOOD = (
+    "passed",
+    "only the shape and dtype checked",
+    "as onnx.reference, which fails it too",
+    "as this old ONNX Runtime, which fails it too",
+)
+# The last for Python 3.10.
+OLD_RUNTIME = onnxruntime.__version__.startswith("1.23.")
 
 
 @functools.cache
@@ -72,9 +80,13 @@ def outcome(case, folder):
         outputs, _ = halfwatch.run(lambda: model(*inputs), model)
         return tensors.to_numpy(list(outputs) if isinstance(outputs, tuple) else [outputs])
 
-    def reference(inputs):
-        feeds = {x.name: one for x, one in zip(case.model.graph.input, inputs, strict=True)}
-        return onnx.reference.ReferenceEvaluator(case.model).run(None, feeds)
+    def gives_the_same(session):
+        names = [x.name for x in case.model.graph.input]
+        sets = [(x, session.run(None, dict(zip(names, x, strict=True)))) for x, _ in case.data_sets]
+        with contextlib.suppress(AssertionError):
+            check(dataclasses.replace(case, data_sets=sets), own)
+            return True
+        return False
 
     try:
         check(case, own, values)
@@ -82,11 +94,10 @@ def outcome(case, folder):
         return "refused", str(error)
     except AssertionError as error:
         # An op's test may want more digits than the function that defines the op can give.
-        with contextlib.suppress(AssertionError):
-            assert "_expanded" in case.name
-            sets = [(inputs, reference(inputs)) for inputs, _ in case.data_sets]
-            check(dataclasses.replace(case, data_sets=sets), own)
+        if "_expanded" in case.name and gives_the_same(ReferenceEvaluator(case.model)):
             return GOOD[2], ""
+        if OLD_RUNTIME and gives_the_same(onnxruntime.InferenceSession(path)):
+            return GOOD[3], ""
         return "wrong", " ".join(str(error).split())
     return GOOD[not values], ""
 

@@ -18,7 +18,7 @@ from .nodes import op_of, operands_of
 from .types import Types, tensor_dtype
 
 _NARROW = (torch.float16, torch.bfloat16)
-_IMPRECISE = {"DFT"}  # in ONNX Runtime, by the measure of ONNX's own tests
+_IMPRECISE = {"DFT", "AveragePool"}  # in ONNX Runtime, by the measure of ONNX's own tests
 _nodes: "weakref.WeakValueDictionary[int, Foreign]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 

@@ -143,6 +143,8 @@ case("AveragePool", [IMAGE], **POOL, count_include_pad=1)
 def test_a_kernel_gives_what_onnx_runtime_does(
     tmp_path, monkeypatch, op, inputs, outputs, attributes
 ):
+    if node_cases.OLD_RUNTIME and "local_window_size" in attributes:
+        pytest.skip("this ONNX Runtime's window is one token longer than that of later ones")
     monkeypatch.delattr(foreign.Foreign, "evaluate")  # or it would be held against itself
     proto, feeds = one_node(op, inputs, outputs, **attributes)
     wanted = under_runtime(proto, **feeds)

@@ -251,6 +251,7 @@ def test_a_repair_of_a_node_test_is_a_valid_file_or_a_refusal(tmp_path):
         tuple(node.op_type for node in case.model.graph.node[:2]): case
         for case in reversed(node_cases.cases())
         if any(x.type.tensor_type.elem_type == 1 for x in case.model.graph.input)
+        and case.name != "test_mvn"  # which onnx 1.23's own checker refuses
     }
     refusals = {}
     for case in cases.values():

@@ -155,13 +155,12 @@ def average_pool(
     y = padded(wide(x), before, after)
     counts = padded(y.new_ones(x.shape[2:]), before, after, count_include_pad)
     if ceil_mode and auto_pad == "NOTSET":
-        # A last window may reach past the padding, but not begin in it. Runtimes leave that part
-        # out of the count; ONNX's own tests, whose node has no pads, do not.
+        # A last window may reach past the padding, but not begin in it. That part is not counted.
         sizes = numpy.array(counts.shape)
         more = (spans - sizes) % strides
         more *= sizes + more - spans < sizes - after
-        y = padded(y, [0] * rank, more.tolist())
-        counts = padded(counts, [0] * rank, more.tolist(), count_include_pad and not pads)
+        require(pads or not count_include_pad or not more.any())  # where ONNX's releases differ
+        y, counts = (padded(one, [0] * rank, more.tolist()) for one in (y, counts))
     for axis in range(-rank, 0):
         y, counts = (
             one.unfold(axis, spans[axis], strides[axis])[..., :: dilations[axis]].sum(-1)
