@@ -9,6 +9,7 @@
 #include <ostream>
 
 #include "core/files.h"
+#include "core/name.h"
 #include "render/document.h"
 #include "render/words.h"
 
@@ -49,7 +50,8 @@ Plan::Submodule submodule_of(const detail::Parsed& json) {
 }
 
 bool is_of_onnx(const Plan& plan) {
-  return plan.block_list || (!plan.entries.empty() && plan.entries[0].op.starts_with("onnx::"));
+  return plan.block_list ||
+         (!plan.entries.empty() && plan.entries[0].op.starts_with(detail::kOnnx));
 }
 
 std::string headline(const Plan& plan) {

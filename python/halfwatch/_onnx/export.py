@@ -14,7 +14,7 @@ from .._torch_private.fx import pytree
 from .api import require
 
 # The first in which convolutions, pooling and trigonometry take bf16.
-_BF16_OPSET = 22
+BF16_OPSET = 22
 
 
 def _named_inputs(program: Any, call: Call) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def _named_inputs(program: Any, call: Call) -> dict[str, Any]:
 def export(program: Any, calls: list[Call], dtype: torch.dtype, path: Path) -> None:
     """Raises unless the file is valid. Weights past protobuf's 2 GB go into files beside it."""
     onnx = require("onnx")
-    opset = _BF16_OPSET if dtype == torch.bfloat16 else None
+    opset = BF16_OPSET if dtype == torch.bfloat16 else None
     if isinstance(program, ExportedProgram):
         exported = torch.onnx.export(program, dynamo=True, verbose=False, opset_version=opset)
         assert exported is not None

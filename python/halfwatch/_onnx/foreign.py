@@ -15,9 +15,8 @@ from .. import _C
 from .._base.text import cause_of
 from . import runtime, tensors
 from .nodes import op_of, operands_of
-from .types import Types, tensor_dtype
+from .types import Types, schema_of, tensor_dtype
 
-_NARROW = (torch.float16, torch.bfloat16)
 _IMPRECISE = {"DFT", "AveragePool"}  # in ONNX Runtime, by the measure of ONNX's own tests
 _nodes: "weakref.WeakValueDictionary[int, Foreign]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -88,7 +87,7 @@ class Foreign:
             made = torch.ops.halfwatch_onnx.runtime(self._number, operands)
         else:  # the copy shows the result to a watch
             made = [x.clone() if torch.is_tensor(x) else x for x in self.evaluate(operands)]
-        if any(one.dtype in _NARROW for one in made if torch.is_tensor(one)):
+        if any(one.dtype in tensors.NARROW for one in made if torch.is_tensor(one)):
             _C.declare_warning(
                 f"{op_of(self._node)} has no kernel in halfwatch and ran in ONNX Runtime, so its "
                 "results are checked, but not its insides"
@@ -106,8 +105,7 @@ class Foreign:
         graph = onnx.helper.make_graph([node], "node", list(inputs.values()), outputs)
         # The op is the same in the opset that last changed it, and more runtimes know that one.
         opsets = {"": 1, node.domain: 1, **self._opsets}
-        if onnx.defs.has(node.op_type, opsets[node.domain], node.domain):
-            schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)
+        if (schema := schema_of(node.domain, node.op_type, opsets[node.domain])) is not None:
             opsets = {"": 7, node.domain: schema.since_version}
         else:
             opsets[""] = min(opsets[""], 21)

@@ -9,7 +9,7 @@ import numpy
 import onnx_ir as ir
 
 from .. import _C
-from .._torch_private.nodes import lines_in
+from .._torch_private.nodes import lines_in, lines_in_traceback
 
 _LABEL, _CALLER = "label", "caller"
 _PLAIN_CONSTANTS = {
@@ -88,7 +88,7 @@ def module_of(node: ir.Node) -> str:
 
 def lines_of(node: ir.Node) -> list[str]:
     if trace := node.metadata_props.get("pkg.torch.onnx.stack_trace"):
-        return lines_in(re.findall(r'File "(.+?)", line (\d+)', trace))
+        return lines_in_traceback(trace)
     return lines_in(re.findall(r"^(.+?)\((\d+)\): ", node.doc_string or "", re.MULTILINE)[::-1])
 
 

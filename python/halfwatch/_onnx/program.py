@@ -79,14 +79,18 @@ class _Function:
         return tuple(next(made, None) if value.name else None for value in node.outputs)
 
 
+def constants_of(model: ir.Model) -> dict[ir.Value, Any]:
+    nodes = filter(is_constant, model.graph.all_nodes())
+    held = [*weights_of(model), *(node.outputs[0] for node in nodes)]
+    return {value: tensors.read(constant_of(value)) for value in held}
+
+
 class Program:
     def __init__(self, model: ir.Model, named: bool = True) -> None:
         """Raises Error for a graph that cannot run. Unless `named`, it runs inside a node."""
         self.model, self._named = model, named
         self.types = types_of(model)
-        nodes = list(model.graph.all_nodes())
-        held = [*weights_of(model), *(node.outputs[0] for node in nodes if is_constant(node))]
-        self.constants = {value: tensors.read(constant_of(value)) for value in held}
+        self.constants = constants_of(model)
         self._unknown: dict[str, ir.Node] = {}
         self._steps = {graph: self._compile(graph) for graph in model.graphs()}
         if self._unknown:

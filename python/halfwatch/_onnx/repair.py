@@ -15,15 +15,16 @@ from .._repair.profile import Call
 from .._repair.rewrite import Runner
 from .._watch.models import tensors_in
 from . import files, ops, tensors
+from .export import BF16_OPSET
 from .inputs import Inputs
 from .nodes import is_constant, label_of, names_in_file, op_of
-from .program import Program, Values
+from .program import Program, Values, constants_of
 from .retype import Layout, Use, retype
 from .sizes import Growing
 from .source import Source
 from .types import BODIES, FLOATS, FP32, Parameter, tensor_dtype
 
-_FIRST_WITH_BF16, _ALL_WITH_BF16 = 13, 22
+_FIRST_WITH_BF16 = 13
 
 
 class _Chosen(Layout):
@@ -67,9 +68,9 @@ class _Chosen(Layout):
         return tensor.to(dtype)
 
 
-def _check_weights(program: Program) -> None:
+def _check_weights(model: ir.Model) -> None:
     """A converter turns what does not fit into Inf, or into the largest value."""
-    for value, weight in program.constants.items():
+    for value, weight in constants_of(model).items():
         if getattr(weight, "dtype", None) is not torch.float16 or weight.numel() < 2:
             continue
         size, most = weight.abs(), torch.finfo(weight.dtype).max
@@ -82,11 +83,11 @@ def _check_weights(program: Program) -> None:
 
 
 def _with_bf16(file: files.File) -> files.File:
-    if file.model.opset_imports.get("", _ALL_WITH_BF16) >= _FIRST_WITH_BF16:
+    if file.model.opset_imports.get("", BF16_OPSET) >= _FIRST_WITH_BF16:
         return file
     try:
         proto = ir.serde.serialize_model(file.model)
-        model = files.graph_of(onnx.version_converter.convert_version(proto, _ALL_WITH_BF16))
+        model = files.graph_of(onnx.version_converter.convert_version(proto, BF16_OPSET))
     except Exception as error:
         raise _C.Error(
             f"repair: its opset has no bf16, and ONNX cannot upgrade it: {cause_of(error)}"
@@ -121,7 +122,7 @@ class OnnxRepair:
         bound = [inputs.bind(*call) for call in calls]
         self._calls = [{value.name: x for value, x in call.items() if value} for call in bound]
         self._growing = Growing(file.model.graph, self._calls, dtype)
-        _check_weights(Program(file.model))
+        _check_weights(file.model)
         self._wide = Program(retype(file.model, Layout(FP32), edges=FP32))
         self._source = Source(file.model, self._wide, tensors.ONNX_DTYPES[dtype])
         self.search = _C.Repair(

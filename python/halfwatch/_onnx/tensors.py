@@ -21,6 +21,7 @@ TORCH_DTYPES: dict[ir.DataType, torch.dtype] = {
     if kind.name in _TORCH_NAMES or kind.name.endswith(("BOOL", "T8", "16", "32", "64", "128"))
 }
 ONNX_DTYPES = {dtype: kind for kind, dtype in TORCH_DTYPES.items()}
+NARROW = (torch.float16, torch.bfloat16)
 _BY_NUMPY = {kind.numpy(): dtype for kind, dtype in TORCH_DTYPES.items()}
 _BITS = {1: (numpy.uint8, torch.uint8), 2: (numpy.int16, torch.int16)}
 _SHORT_NAMES = {"FLOAT": "fp32", "DOUBLE": "fp64", "FLOAT16": "fp16", "BFLOAT16": "bf16"}

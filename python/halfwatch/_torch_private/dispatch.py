@@ -19,17 +19,19 @@ def unwatched() -> AbstractContextManager[Any]:
     return torch._C._ExcludeDispatchKeyGuard(_KEYS)
 
 
-class _PlainOps(TorchDispatchMode):
+class EagerMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+
+class _PlainOps(EagerMode):
     """Active during one op on a wrapper subclass, such as DTensor or one of torchao's.
 
     LibTorch hides the hook from whatever a subclass runs, but not a dispatch mode.
     """
 
     supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it
 
     def __torch_dispatch__(
         self,

@@ -4,18 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from .dispatch import EagerMode
 
 
-class Kernels(TorchDispatchMode):
+class Kernels(EagerMode):
     def __init__(self, kernels: Mapping[str, Callable[..., Any]]) -> None:
         """By the names of overloads, such as "aten.mm.default". Each first gets torch's own."""
         super().__init__()
         self._kernels = kernels
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it
 
     def __torch_dispatch__(
         self,

@@ -33,6 +33,10 @@ def code_of(node: torch.fx.Node) -> str:
 def lines_of(node: torch.fx.Node) -> list[str]:
     """The user's "file:line", innermost first. The graph may be from another machine."""
     trace = node.meta.get("fwd_stack_trace") or node.meta.get("stack_trace") or ""
+    return lines_in_traceback(trace)
+
+
+def lines_in_traceback(trace: str) -> list[str]:
     return lines_in(re.findall(r'File "(.+?)", line (\d+)', trace))
 
 

@@ -93,8 +93,8 @@ def forecast(
         return _C.with_real_run(simulated, real.report, real.thrown, is_graph)
 
     # A graph's real run has the true headroom, unless an overflow or a fault has spoilt it.
-    is_finite = all(site.headroom >= 0 for site in real.report.sites)
-    if not (is_graph and is_finite and (report := with_simulation(list)).ok):
+    fits = is_graph and all(site.headroom >= 0 for site in real.report.sites)
+    if not (fits and (report := with_simulation(list)).ok):
         report = with_simulation(fn)
     for finding in report.findings if react else ():
         react(finding)  # type: ignore[misc]

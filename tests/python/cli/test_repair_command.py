@@ -238,7 +238,7 @@ def test_onnx_in_bf16_is_valid_and_a_replaced_file_stays_private(folder, install
 
 
 def test_an_invalid_onnx_file_is_not_written(folder, installed, monkeypatch):
-    monkeypatch.setattr(halfwatch._onnx.export, "_BF16_OPSET", 20)
+    monkeypatch.setattr(halfwatch._onnx.export, "BF16_OPSET", 20)
     torch.export.save(torch.export.export(torch.nn.Conv1d(8, 1, 1), (UNSEEN.T,)), folder / "c.pt2")
     code, _, err = installed("c.pt2", "--dtype", "bf16", "-o", "invalid.onnx")
     assert code == 2 and "unsupported type" in err

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..._torch_private.kernels import Kernels, onednn_mm
+from ..tensors import NARROW
 
 accumulator = contextvars.ContextVar("accumulator", default=torch.float32)
-_NARROW = (torch.float16, torch.bfloat16)
 _WORTH_A_DETOUR = 2**22  # multiplications
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -110,7 +110,7 @@ def summing(x: Tensor) -> AbstractContextManager[Any]:
     """For an op that adds up elements of `x`, or products of them."""
     if x.dtype == accumulator.get() == torch.float16:
         return Kernels(_IN_FP32 | _IN_FP16)
-    return Kernels(_IN_FP32) if x.dtype in _NARROW else _AS_IT_IS
+    return Kernels(_IN_FP32) if x.dtype in NARROW else _AS_IT_IS
 
 
 def multiplying(a: Tensor, b: Tensor) -> AbstractContextManager[Any]:
@@ -121,7 +121,7 @@ def multiplying(a: Tensor, b: Tensor) -> AbstractContextManager[Any]:
 
 def _softmax(own: Callable[..., Tensor], x: Tensor, dim: int, to_float: bool) -> Tensor:
     """Step by step, as ONNX defines it, except that the sum does not overflow."""
-    if x.dtype not in _NARROW or x.numel() == 0:
+    if x.dtype not in NARROW or x.numel() == 0:
         return own(x, dim, to_float)
     terms = (x - x.amax(dim, keepdim=True)).exp()
     total = wide(terms).sum(dim, keepdim=True)
@@ -156,5 +156,5 @@ def as_defined() -> AbstractContextManager[Any]:
 
 
 def softmax(x: Tensor, dim: int) -> Tensor:
-    with as_defined() if x.dtype in _NARROW else _AS_IT_IS:
+    with as_defined() if x.dtype in NARROW else _AS_IT_IS:
         return x.softmax(dim)
