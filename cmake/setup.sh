@@ -7,7 +7,7 @@ requirement=torch==${TORCH:-2.16.0}
 
 declare -A packages=(
   [python]="transformers==5.27.1;python_version>='3.11' transformers==5.20.2;python_version<'3.11' numpy pillow scikit-build-core"
-  [test]="pytest pytest-xdist expecttest hypothesis onnx onnx-ir onnxscript onnxruntime tqdm torchao==0.18.0"
+  [test]="pytest pytest-xdist expecttest hypothesis highspy onnx onnx-ir onnxscript onnxruntime tqdm torchao==0.18.0"
   [stock]="diffusers==0.44.0 timm==1.0.32 sentence-transformers==6.3.0 accelerate"
   [lint]="clang-format==22.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0"
   [docs]="sphinx~=9.0 breathe~=5.1 myst-parser~=5.2 sphinx-autoapi~=3.9 sphinx-book-theme~=1.4"

@@ -51,6 +51,43 @@ struct HALFWATCH_API Plan {
     bool operator==(const Submodule&) const = default;
   };
 
+  /// A weight or a result that a rescaled program holds times `2^-exponent`.
+  struct ScaledTensor {
+    std::string name;            ///< As the graph has it.
+    std::string module;          ///< The module that computes it, or empty.
+    bool weight = false;         ///< Whether the factor is in the stored weight.
+    int exponent = 0;            ///< Above 0 if it is scaled down.
+    double headroom_before = 0;  ///< In bits, on the given inputs.
+    double headroom_after = 0;   ///< The same, once it is scaled.
+
+    /// Compares every member.
+    bool operator==(const ScaledTensor&) const = default;
+  };
+
+  /// An op that rescaling has inserted.
+  struct Multiplication {
+    std::string tensor;  ///< The name of its operand.
+    std::string module;  ///< The module of the first op that reads its result, or empty.
+    std::string reader;  ///< That op.
+    double factor = 1;   ///< A power of two.
+    std::string dtype;   ///< The format that it computes in.
+
+    /// Compares every member.
+    bool operator==(const Multiplication&) const = default;
+  };
+
+  /// What a repair has multiplied by powers of two.
+  struct Rescaling {
+    std::vector<ScaledTensor> tensors{};            ///< In the order of the graph, without views.
+    std::vector<Multiplication> multiplications{};  ///< In the order of the graph.
+    /// The least headroom that a narrow value would have unscaled, in bits, on the given inputs.
+    std::optional<double> headroom_before{};
+    std::optional<double> headroom_after{};  ///< The least that one has.
+
+    /// Compares every member.
+    bool operator==(const Rescaling&) const = default;
+  };
+
   std::vector<Entry> entries{};  ///< What to compute in fp32.
 
   bool verified = false;  ///< Whether a run with the plan was ok and within the tolerance.
@@ -71,6 +108,7 @@ struct HALFWATCH_API Plan {
   std::optional<std::vector<Submodule>> submodules{};
   /// From repair(), for ONNX alone: the nodes that a converter must leave in fp32.
   std::optional<std::vector<std::string>> block_list{};
+  std::optional<Rescaling> rescaling{};  ///< From a Python `repair` with `rescale=True` alone.
 
   /// The number of entries.
   [[nodiscard]] size_t size() const { return entries.size(); }

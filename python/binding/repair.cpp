@@ -48,11 +48,11 @@ void bind_graph(py::module_& module) {
   graph.def(py::init<>())
       .def(
           "add_value",
-          [](Graph& graph, bool container, bool external, bool stays_wide) {
-            graph.values.push_back({container, external, stays_wide});
+          [](Graph& graph, std::string name, bool container, bool external, bool stays_wide) {
+            graph.values.push_back({container, external, stays_wide, std::move(name)});
             return graph.values.size() - 1;
           },
-          py::arg(), py::arg(), py::arg() = false)
+          py::arg(), py::arg(), py::arg(), py::arg() = false)
       .def("add_onnx_node",
            [](Graph& graph, Kind kind, const c10::FunctionSchema* like,
               std::array<std::string, 4> identity, std::string path, std::string source,
@@ -99,12 +99,21 @@ void bind_layout(py::module_& module) {
       .def_readonly("dtype", &Conversion::Cast::dtype)
       .def_readonly("saturates", &Conversion::Cast::saturates)
       .def_readonly("shared", &Conversion::Cast::shared);
+  py::class_<Conversion::Shift>(conversion, "Shift")
+      .def_readonly("position", &Conversion::Shift::position)
+      .def_readonly("value", &Conversion::Shift::value)
+      .def_readonly("dtype", &Conversion::Shift::dtype)
+      .def_readonly("factors", &Conversion::Shift::factors)
+      .def_readonly("shared", &Conversion::Shift::shared);
   py::class_<Conversion::Edit>(conversion, "Edit")
       .def_readonly("dtype", &Conversion::Edit::dtype)
       .def_readonly("casts", &Conversion::Edit::casts)
       .def_readonly("masks", &Conversion::Edit::masks)
       .def_readonly("dtype_position", &Conversion::Edit::dtype_position)
-      .def_readonly("borrows_type", &Conversion::Edit::borrows_type);
+      .def_readonly("borrows_type", &Conversion::Edit::borrows_type)
+      .def_readonly("shifts", &Conversion::Edit::shifts)
+      .def_readonly("numbers", &Conversion::Edit::numbers)
+      .def_readonly("epsilons", &Conversion::Edit::epsilons);
   conversion
       .def("is_mask",
            [](const Conversion& conversion, size_t value) {
@@ -114,7 +123,47 @@ void bind_layout(py::module_& module) {
       .def_readonly("lowest", &Conversion::lowest)
       .def_readonly("edits", &Conversion::edits)
       .def("is_narrow", &Conversion::is_narrow)
+      .def("exponent", &Conversion::exponent)
       .def("stored", &Conversion::stored);
+}
+
+void bind_scales(py::module_& module) {
+  using detail::Ranges;
+  using detail::Scales;
+  py::class_<Ranges> ranges(module, "Ranges");
+  py::class_<Ranges::Value>(ranges, "Value")
+      .def_readonly("storage", &Ranges::Value::storage)
+      .def_readonly("peak", &Ranges::Value::peak)
+      .def_readonly("quietest", &Ranges::Value::quietest)
+      .def_readonly("real", &Ranges::Value::real)
+      .def_readonly("unscaled", &Ranges::Value::unscaled)
+      .def_readonly("unlimited", &Ranges::Value::unlimited)
+      .def_readonly("mask", &Ranges::Value::mask);
+  py::enum_<Ranges::Access>(ranges, "Access")
+      .value("multiplied", Ranges::Access::multiplied)
+      .value("as_stored", Ranges::Access::as_stored)
+      .value("zeros", Ranges::Access::zeros);
+  py::class_<Ranges::Operand>(ranges, "Operand")
+      .def_readonly("position", &Ranges::Operand::position)
+      .def_readonly("value", &Ranges::Operand::value)
+      .def_readonly("peak", &Ranges::Operand::peak)
+      .def_readonly("access", &Ranges::Operand::access);
+  py::class_<Ranges::Node>(ranges, "Node")
+      .def_readonly("operands", &Ranges::Node::operands)
+      .def_readonly("masks", &Ranges::Node::masks)
+      .def_readonly("inside", &Ranges::Node::inside)
+      .def_readonly("wide", &Ranges::Node::wide)
+      .def_readonly("view", &Ranges::Node::view)
+      .def_readonly("opaque", &Ranges::Node::opaque);
+  ranges.def_readonly("values", &Ranges::values)
+      .def_readonly("nodes", &Ranges::nodes)
+      .def_readonly("most", &Ranges::most)
+      .def_readonly("least", &Ranges::least)
+      .def_readonly("unfused", &Ranges::unfused);
+  py::class_<Scales> scales(module, "Scales");
+  py::class_<Scales::Node>(scales, "Node")
+      .def(py::init<std::vector<int>, std::map<size_t, int>, std::vector<size_t>, int>());
+  scales.def(py::init<std::vector<int>, std::vector<Scales::Node>>());
 }
 
 void bind_verification(py::module_& module) {
@@ -203,6 +252,7 @@ void bind_script(py::module_& module) {
 void bind_repair(py::module_& module) {
   bind_graph(module);
   bind_layout(module);
+  bind_scales(module);
   bind_verification(module);
   py::class_<RepairOptions>(module, "RepairOptions")
       .def(py::init<double, double, decltype(RepairOptions::progress)>());
@@ -211,10 +261,10 @@ void bind_repair(py::module_& module) {
                        std::string free_sizes, bool beyond_limits,
                        const std::function<detail::Runner(Observer)>& observed,
                        decltype(detail::Program::written) written, at::ScalarType dtype,
-                       const RepairOptions& options, bool unfused) {
+                       const RepairOptions& options, bool unfused, detail::Solver solver) {
         const auto wrapped = [&](const detail::Observe& observe) { return observed({observe}); };
         return Repair({graph, inputs, std::move(limits), std::move(free_sizes), beyond_limits,
-                       wrapped, std::move(written)},
+                       wrapped, std::move(written), std::move(solver)},
                       dtype, options, unfused);
       }))
       .def_property_readonly("plan", [](const Repair& repair) { return repair.plan; })

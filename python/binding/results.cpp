@@ -208,6 +208,29 @@ void bind_plan(py::module_& module) {
       .method("__repr__", repr_of({"path", "wide", "inputs", "outputs"}))
       .type()
       .def(py::init<std::string, bool, std::string, std::string, std::string>());
+  using Scaled = Plan::ScaledTensor;
+  Documented<Scaled>(plan.type(), "ScaledTensor")
+      .property("name", &Scaled::name)
+      .property("module", &Scaled::module)
+      .property("weight", &Scaled::weight)
+      .property("exponent", &Scaled::exponent)
+      .property("headroom_before", &Scaled::headroom_before)
+      .property("headroom_after", &Scaled::headroom_after)
+      .method("__repr__", repr_of({"name", "exponent"}));
+  using Multiplication = Plan::Multiplication;
+  Documented<Multiplication>(plan.type(), "Multiplication")
+      .property("tensor", &Multiplication::tensor)
+      .property("module", &Multiplication::module)
+      .property("reader", &Multiplication::reader)
+      .property("factor", &Multiplication::factor)
+      .property("dtype", &Multiplication::dtype)
+      .method("__repr__", repr_of({"tensor", "reader", "factor"}));
+  Documented<Plan::Rescaling>(plan.type(), "Rescaling")
+      .property("tensors", &Plan::Rescaling::tensors)
+      .property("multiplications", &Plan::Rescaling::multiplications)
+      .property("headroom_before", &Plan::Rescaling::headroom_before)
+      .property("headroom_after", &Plan::Rescaling::headroom_after)
+      .method("__repr__", repr_of({"headroom_before", "headroom_after"}));
   plan.type().def(
       py::init([](std::vector<Entry> entries) { return Plan{.entries = std::move(entries)}; }),
       "entries"_a = std::vector<Entry>());
@@ -224,6 +247,7 @@ void bind_plan(py::module_& module) {
       .property("covered", &Plan::covered)
       .property("block_list", &Plan::block_list)
       .property("submodules", &Plan::submodules)
+      .property("rescaling", &Plan::rescaling)
       .method("to_python",
               [](const py::object& self) {
                 return py::module_::import("halfwatch._repair.patch").attr("to_python")(self);

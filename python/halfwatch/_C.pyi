@@ -297,6 +297,48 @@ class Plan:
             self, path: str, wide: bool, inputs: str, outputs: str, why: str, /
         ) -> None: ...
 
+    class ScaledTensor:
+        """A weight or a result that a rescaled program holds times `2 ** -exponent`."""
+
+        name: str
+        """As the graph has it."""
+        module: str
+        """The module that computes it, or empty."""
+        weight: bool
+        """Whether the factor is in the stored weight."""
+        exponent: int
+        """Above 0 if it is scaled down."""
+        headroom_before: float
+        """In bits, on the given inputs."""
+        headroom_after: float
+        """The same, once it is scaled."""
+
+    class Multiplication:
+        """An op that rescaling has inserted."""
+
+        tensor: str
+        """The name of its operand."""
+        module: str
+        """The module of the first op that reads its result, or empty."""
+        reader: str
+        """That op."""
+        factor: float
+        """A power of two."""
+        dtype: str
+        """The format that it computes in."""
+
+    class Rescaling:
+        """What a repair has multiplied by powers of two."""
+
+        tensors: list[Plan.ScaledTensor]
+        """In the order of the graph, without views."""
+        multiplications: list[Plan.Multiplication]
+        """In the order of the graph."""
+        headroom_before: float | None
+        """The least headroom that a narrow value would have unscaled, in bits."""
+        headroom_after: float | None
+        """The least that one has. Both are of the given inputs."""
+
     entries: list[Entry]
     """What to compute in fp32."""
     verified: bool
@@ -323,6 +365,8 @@ class Plan:
     """From `repair`, for ONNX alone: the nodes that a converter must leave in fp32."""
     submodules: list[Submodule] | None
     """From `repair`, for an eager model alone."""
+    rescaling: Rescaling | None
+    """From `repair` with `rescale=True` alone."""
     def __init__(self, entries: Sequence[Entry] = ...) -> None: ...
     def __len__(self) -> int: ...
     def to_json(self) -> str:
@@ -506,7 +550,9 @@ class Graph:
         store: Graph.Kind
         opaque: Graph.Kind
 
-    def add_value(self, container: bool, external: bool, stays_wide: bool = False, /) -> int: ...
+    def add_value(
+        self, name: str, container: bool, external: bool, stays_wide: bool = False, /
+    ) -> int: ...
     def add_onnx_node(
         self,
         kind: Kind,
@@ -540,19 +586,73 @@ class Conversion:
         saturates: bool
         shared: bool
 
+    class Shift:
+        position: int
+        value: int
+        dtype: torch.dtype
+        factors: list[float]
+        shared: bool
+
     class Edit:
         dtype: torch.dtype
         casts: list[Conversion.Cast]
         masks: list[int]
         dtype_position: int | None
         borrows_type: bool
+        shifts: list[Conversion.Shift]
+        numbers: dict[int, int]
+        epsilons: list[int]
 
     narrow: torch.dtype
     lowest: float
     edits: list[Edit]
     def is_narrow(self, value: int, /) -> bool: ...
     def is_mask(self, value: int, /) -> bool: ...
+    def exponent(self, value: int, /) -> int: ...
     def stored(self, weight: torch.Tensor, value: int, /) -> torch.Tensor: ...
+
+class Ranges:
+    class Value:
+        storage: int
+        peak: float
+        quietest: float
+        real: bool
+        unscaled: bool
+        unlimited: bool
+        mask: bool
+
+    class Access:
+        multiplied: Ranges.Access
+        as_stored: Ranges.Access
+        zeros: Ranges.Access
+
+    class Operand:
+        position: int
+        value: int
+        peak: float
+        access: Ranges.Access
+
+    class Node:
+        operands: list[Ranges.Operand]
+        masks: list[int]
+        inside: float
+        wide: bool
+        view: bool
+        opaque: bool
+
+    values: list[Value]
+    nodes: list[Node]
+    most: float
+    least: float
+    unfused: bool
+
+class Scales:
+    class Node:
+        def __init__(
+            self, operands: list[int], numbers: dict[int, int], epsilons: list[int], inside: int, /
+        ) -> None: ...
+
+    def __init__(self, values: list[int], nodes: list[Node], /) -> None: ...
 
 _Runner = Callable[[int], list[torch.Tensor]]
 
@@ -620,6 +720,7 @@ class Repair:
         dtype: torch.dtype,
         options: RepairOptions,
         unfused: bool,
+        solver: Callable[[Ranges], Scales] | None,
         /,
     ) -> None: ...
     def set_block_list(self, names: list[str], /) -> None: ...

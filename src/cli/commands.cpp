@@ -222,6 +222,8 @@ int plan_model(const Arguments& arguments) {
 
 int repair_model(const Arguments& arguments) {
   const ModelArguments& model = arguments.model;
+  if (arguments.rescale)
+    throw Error("--rescale takes an exported program or ONNX, in the command that pip installs");
   if (arguments.output.ends_with(".onnx"))
     throw Error("the ONNX exporter needs Python: use the command that pip installs");
   if (arguments.output.ends_with(".pt2"))

@@ -26,6 +26,7 @@ struct Arguments {
   std::optional<double> tolerance;
   std::string output;
   double margin_bits = RepairOptions().margin_bits;
+  bool rescale = false;
   bool table = false;
   bool narrow_casts = false;
 };

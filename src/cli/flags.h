@@ -28,6 +28,8 @@ inline constexpr Flag kBaselineBitsFlag{"--baseline-bits", "BITS",
 inline constexpr Flag kOutputFlag{"-o,--output", "FILE", "The repaired model: .pt, .pt2 or .onnx"};
 inline constexpr Flag kMarginBitsFlag{"--margin-bits", "BITS",
                                       "The headroom that each value must have (default 1)"};
+inline constexpr Flag kRescaleFlag{
+    "--rescale", "", "Scale values by powers of two, so that they need no fp32 (.pt2 and ONNX)"};
 inline constexpr Flag kToleranceFlag{
     "--tolerance", "SHARE", "The relative error that the written model may have (default 0.01)"};
 
@@ -44,6 +46,6 @@ inline constexpr Flag kCmakeDirFlag{"--cmake-dir", "",
 inline constexpr std::array kFlags{
     kInputFlag,        kJsonFlag,       kHtmlFlag,       kTableFlag,     kBaselineFlag,
     kBaselineBitsFlag, kOutputFlag,     kMarginBitsFlag, kToleranceFlag, kDtypeFlag,
-    kCompiledFlag,     kAccumulateFlag, kModuleFlag,     kCmakeDirFlag};
+    kCompiledFlag,     kAccumulateFlag, kModuleFlag,     kCmakeDirFlag,  kRescaleFlag};
 
 }  // namespace halfwatch::cli

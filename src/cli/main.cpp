@@ -87,6 +87,7 @@ void add_repair(CLI::App& command, Arguments& a) {
   command.get_option("model")->description("TorchScript or an exported program in fp32, or ONNX");
   add(command, kOutputFlag, a.output)->required();
   add(command, kMarginBitsFlag, a.margin_bits);
+  add(command, kRescaleFlag, a.rescale);
   add(command, kJsonFlag, a.json);
   add(command, kToleranceFlag, a.tolerance);
   command.footer("Give the inputs of several calls, one call after another.");

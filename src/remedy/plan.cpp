@@ -6,10 +6,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <ostream>
 
 #include "core/files.h"
 #include "core/name.h"
+#include "remedy/advice.h"
 #include "render/document.h"
 #include "render/words.h"
 
@@ -49,6 +51,79 @@ Plan::Submodule submodule_of(const detail::Parsed& json) {
           field<std::string>(json, "why")};
 }
 
+Plan::Rescaling rescaling_of(const detail::Parsed& json) {
+  using detail::field;
+  Plan::Rescaling rescaling{
+      .headroom_before = detail::optional_field<double>(json, "headroom_before"),
+      .headroom_after = detail::optional_field<double>(json, "headroom_after")};
+  for (const detail::Parsed& one : detail::member(json, "tensors")) {
+    rescaling.tensors.push_back({field<std::string>(one, "name"), field<std::string>(one, "module"),
+                                 field<bool>(one, "weight"), field<int>(one, "exponent"),
+                                 field<double>(one, "headroom_before"),
+                                 field<double>(one, "headroom_after")});
+  }
+  for (const detail::Parsed& one : detail::member(json, "multiplications")) {
+    rescaling.multiplications.push_back(
+        {field<std::string>(one, "tensor"), field<std::string>(one, "module"),
+         field<std::string>(one, "reader"), field<double>(one, "factor"),
+         field<std::string>(one, "dtype")});
+  }
+  return rescaling;
+}
+
+detail::Json json_of(const Plan::Rescaling& rescaling) {
+  detail::Json json{{"headroom_before", detail::or_null(rescaling.headroom_before)},
+                    {"headroom_after", detail::or_null(rescaling.headroom_after)},
+                    {"tensors", detail::Json::array()},
+                    {"multiplications", detail::Json::array()}};
+  for (const Plan::ScaledTensor& one : rescaling.tensors) {
+    json["tensors"].push_back({{"name", one.name},
+                               {"module", one.module},
+                               {"weight", one.weight},
+                               {"exponent", one.exponent},
+                               {"headroom_before", one.headroom_before},
+                               {"headroom_after", one.headroom_after}});
+  }
+  for (const Plan::Multiplication& one : rescaling.multiplications) {
+    json["multiplications"].push_back({{"tensor", one.tensor},
+                                       {"module", one.module},
+                                       {"reader", one.reader},
+                                       {"factor", one.factor},
+                                       {"dtype", one.dtype}});
+  }
+  return json;
+}
+
+std::string counted(size_t count, std::string_view what) {
+  return fmt::format("{} {}{}", count, what, count == 1 ? "" : "s");
+}
+
+std::string scaled_tensors(const Plan::Rescaling& rescaling) {
+  const size_t weights = std::ranges::count_if(rescaling.tensors, &Plan::ScaledTensor::weight);
+  std::string text = fmt::format("{} and {}", counted(weights, "weight"),
+                                 counted(rescaling.tensors.size() - weights, "activation"));
+  if (!rescaling.headroom_before || !rescaling.headroom_after) return text;
+  return fmt::format("{}; the least headroom goes from {:.1f} to {:.1f} bits", text,
+                     *rescaling.headroom_before, *rescaling.headroom_after);
+}
+
+/// The same op in each layer has one line.
+Texts inserted(const Plan::Rescaling& rescaling) {
+  std::map<std::string, std::vector<int>> places;
+  for (const Plan::Multiplication& one : rescaling.multiplications) {
+    places[fmt::format("in {} before {}{}{}", one.dtype, detail::without_namespace(one.reader),
+                       one.module.empty() ? "" : " in ", detail::without_numbers(one.module))]
+        .push_back(std::ilogb(one.factor));
+  }
+  Texts lines;
+  for (const auto& [place, bits] : places) {
+    const auto [least, most] = std::ranges::minmax(bits);
+    lines.push_back(fmt::format("{} {}, by 2^{}{}", counted(bits.size(), "multiplication"), place,
+                                least, least == most ? "" : fmt::format(" to 2^{}", most)));
+  }
+  return lines;
+}
+
 bool is_of_onnx(const Plan& plan) {
   return plan.block_list ||
          (!plan.entries.empty() && plan.entries[0].op.starts_with(detail::kOnnx));
@@ -60,7 +135,7 @@ std::string headline(const Plan& plan) {
                               : fmt::format("no repair for {}: {}", plan.dtype, plan.reason);
   }
   const char* const unit = plan.submodules ? "module" : is_of_onnx(plan) ? "node" : "site";
-  const std::string sites = fmt::format("{} {}{}", plan.size(), unit, plan.size() == 1 ? "" : "s");
+  const std::string sites = counted(plan.size(), unit);
   if (!plan.verified) return sites + " to compute in fp32; not verified";
   if (!plan.error) return sites + " to compute in fp32; verified, with no record of its error";
   const double percent = 100 * *plan.error;
@@ -68,8 +143,8 @@ std::string headline(const Plan& plan) {
     return fmt::format("{} to compute in fp32; {}{:.2g}% from a wide run, found in {} passes",
                        sites, plan.warnings.empty() ? "ok and " : "", percent, plan.passes);
   }
-  return fmt::format("repaired for {}, with {} in fp32; {:.2g}% from the fp32 model", plan.dtype,
-                     sites, percent);
+  return fmt::format("{} for {}, with {} in fp32; {:.2g}% from the fp32 model",
+                     plan.rescaling ? "rescaled" : "repaired", plan.dtype, sites, percent);
 }
 
 std::string narrow_shares(const Plan& plan) {
@@ -108,6 +183,7 @@ Plan plan_of(const detail::Parsed& document) {
   plan.warnings = detail::optional_field<Texts>(document, "warnings").value_or(Texts());
   plan.covered = detail::optional_field<Texts>(document, "covered").value_or(Texts());
   plan.block_list = detail::optional_field<Texts>(document, "block_list");
+  if (document.contains("rescaling")) plan.rescaling = rescaling_of(document.at("rescaling"));
   if (document.contains("submodules")) {
     plan.submodules.emplace();
     for (const detail::Parsed& submodule : document.at("submodules"))
@@ -145,6 +221,7 @@ std::string Plan::to_json() const {
   if (!warnings.empty()) document["warnings"] = warnings;
   if (!covered.empty()) document["covered"] = covered;
   if (block_list) document["block_list"] = *block_list;
+  if (rescaling) document["rescaling"] = json_of(*rescaling);
   if (submodules) {
     detail::Json& changed = document["submodules"] = detail::Json::array();
     for (const Submodule& one : *submodules) {
@@ -189,6 +266,11 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan) {
   };
   line("halfwatch: " + headline(plan));
   row("narrow", narrow_shares(plan));
+  if (plan.rescaling) {
+    row("scaled", scaled_tensors(*plan.rescaling));
+    const char* label = "added";
+    for (const std::string& text : inserted(*plan.rescaling)) row(std::exchange(label, ""), text);
+  }
   for (const Plan::Advice& advice : plan.advice) {
     row("keep", action(advice));
     row("", advice.why);

@@ -13,9 +13,6 @@
 namespace halfwatch::detail {
 namespace {
 
-/// A narrow mask must outweigh the difference of any two scores, with as much again to spare.
-constexpr double kMaskOutweighs = 4;
-
 class Needs {
  public:
   Needs(const Units& units, const Room& room) : units_(units), room_(room) {}
@@ -241,7 +238,14 @@ Reasons find_needs(const Units& units, const Room& room, bool unfused, Harmless 
   needs.from_numbers();
   needs.from_positions();
   needs.from_growth();
-  needs.from_own_casts();
+  if (!units.facts.rescaled) needs.from_own_casts();
+  return std::move(needs.reasons);
+}
+
+Reasons needs_at_any_scale(const Units& units, const Room& room) {
+  Needs needs(units, room);
+  needs.from_positions();
+  needs.from_growth();
   return std::move(needs.reasons);
 }
 

@@ -8,6 +8,9 @@
 
 namespace halfwatch::detail {
 
+/// A narrow mask must outweigh the difference of any two scores, with as much again to spare.
+inline constexpr double kMaskOutweighs = 4;
+
 /// Nodes with the same key are the same op in each layer, and are tried together.
 std::string key_of(const Graph::Node& node);
 
@@ -17,5 +20,7 @@ using Harmless = c10::function_ref<bool(const std::set<size_t>& nodes)>;
 
 /// With `unfused`, the program will run where attention and norms are made of plain ops.
 Reasons find_needs(const Units& units, const Room& room, bool unfused, Harmless harmless);
+/// Those that rescaling cannot remove.
+Reasons needs_at_any_scale(const Units& units, const Room& room);
 
 }  // namespace halfwatch::detail

@@ -1,6 +1,7 @@
 #include "repair/observer.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/atleast_1d.h>
 #include <halfwatch/detail/verify.h>
 
 #include <algorithm>
@@ -87,10 +88,28 @@ void plant(const at::Tensor& tensor, double outlier) {
   tensor.copy_(tensor.where(tensor.abs() < largest, tensor * (outlier / largest)));
 }
 
+at::Tensor with_few_digits(const at::Tensor& small, const Room& room) {
+  return (small / room.margin).to(room.dtype).to(at::kFloat) * room.margin;
+}
+
+void flush(const at::Tensor& tensor, const Room& room) {
+  tensor.copy_(with_few_digits(tensor, room).where(tensor.abs() < room.least, tensor));
+}
+
+/// A short row may be near zero by chance, unless nothing in the tensor can cancel.
+void note_rows(Facts::Value& value, const at::Tensor& rows, bool one_sign, double least) {
+  constexpr int64_t kShortest = 4;
+  if (rows.size(-1) < kShortest && !one_sign) return;
+  const at::Tensor sizes = rows.norm(2, -1) / std::sqrt(static_cast<double>(rows.size(-1)));
+  value.quietest = std::fmin(value.quietest, stats(sizes).min_abs);
+  value.quietest_in_range =
+      std::fmin(value.quietest_in_range, stats(sizes.masked_fill(sizes < least, 0)).min_abs);
+}
+
 void squeeze(const at::Tensor& tensor, const Room& room) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
   if (peak(stats(tensor)) < room.least) {
-    tensor.copy_((tensor / room.margin).to(room.dtype).to(at::kFloat) * room.margin);
+    tensor.copy_(with_few_digits(tensor, room));
     return;
   }
   tensor.masked_fill_(tensor > room.most, kInfinity).masked_fill_(tensor < -room.most, -kInfinity);
@@ -124,17 +143,23 @@ void Spread::add(const at::Tensor& tensor) {
     faintest = std::min(faintest, largest);
 }
 
-Observer::Observer(const Graph& graph, const Room& room, Experiment experiment)
-    : graph_(graph), room_(room), experiment_(std::move(experiment)) {
-  facts.values.resize(graph.values.size());
-  for (const Graph::Node& node : graph.nodes)
+void Spread::cover(const Spread& other) {
+  min = std::min(min, other.min);
+  max = std::max(max, other.max);
+  faintest = std::min(faintest, other.faintest);
+}
+
+Observer::Observer(const Program& program, const Room& room, Experiment experiment)
+    : program_(program), room_(room), experiment_(std::move(experiment)) {
+  facts.values.resize(program.graph.values.size());
+  for (const Graph::Node& node : program.graph.nodes)
     facts.nodes.emplace_back().args.resize(node.args.size());
 }
 
 void Observer::saw(size_t index, Arguments args, Arguments results) {
   using Kind = Graph::Node::Kind;
   const NoHookGuard no_hook;
-  const Graph::Node& node = graph_.nodes.at(index);
+  const Graph::Node& node = program_.graph.nodes.at(index);
   Arguments inside;
   if (node.onnx && node.kind == Kind::op) {
     inside = results.slice(node.results.size());
@@ -148,8 +173,9 @@ void Observer::saw(size_t index, Arguments args, Arguments results) {
     if (const auto outlier = experiment_.planted.find(index); outlier != experiment_.planted.end())
       plant(tensor, outlier->second);
     if (experiment_.squeezed.contains(index)) squeeze(tensor, room_);
+    if (experiment_.flushed.contains(index)) flush(tensor, room_);
   }
-  if (!experiment_.squeezed.empty()) return;
+  if (!experiment_.squeezed.empty() || !experiment_.flushed.empty()) return;
 
   Facts::Node& seen = facts.nodes[index];
   ++seen.calls;
@@ -183,12 +209,16 @@ void Observer::saw(size_t index, Arguments args, Arguments results) {
     note_argument(seen, seen.args[i], args.at(i), may_be_number);
   }
   seen.aliases &= !made.empty();
-  for (const at::Tensor& tensor : made) {
-    const bool aliases = is_view(*node.op, args, tensor);
-    seen.aliases &= aliases;
-    seen.other_floats |= is_other_float(tensor);
-    if (is_fp32(tensor) && !aliases) seen.result.add(tensor);
-    if (node.op->is(kAuxiliary)) break;
+  size_t left = node.op->is(kAuxiliary) ? 1 : made.size();
+  for (size_t i = 0; i < results.size(); ++i) {
+    for (const at::Tensor& tensor : tensors_in(results[i])) {
+      if (left == 0) break;
+      --left;
+      const bool aliases = is_view(*node.op, args, tensor);
+      seen.aliases &= aliases;
+      seen.other_floats |= is_other_float(tensor);
+      if (is_fp32(tensor) && !aliases) note_result(index, i, tensor);
+    }
   }
   for (const c10::IValue& value : inside)
     seen.inner = std::max(seen.inner, peak(stats(value.toTensor())));
@@ -197,8 +227,24 @@ void Observer::saw(size_t index, Arguments args, Arguments results) {
   seen.inner = std::max(seen.inner, peak_inside(*node.op, args, made[0]));
 }
 
+void Observer::note_result(size_t index, size_t ordinal, const at::Tensor& tensor) {
+  const Graph::Node& node = program_.graph.nodes[index];
+  Spread& range = facts.nodes[index].result;
+  if (!program_.solver || ordinal >= node.results.size()) return range.add(tensor);
+  Spread own;
+  own.add(tensor);
+  range.cover(own);
+  range.min_abs = std::min(range.min_abs, own.min_abs);
+  Facts::Value& value = facts.values[node.results[ordinal]];
+  value.range.cover(own);
+  if (own.peak() == 0) return;
+  const bool is_filter = node.kind == Graph::Node::Kind::weight && tensor.dim() > 2;
+  note_rows(value, is_filter ? tensor.flatten(1) : at::atleast_1d(tensor), own.min == 0,
+            room_.least);
+}
+
 void Observer::note_weights(size_t index, const Tensors& tensors) {
-  const size_t value = graph_.nodes[index].results.at(0);
+  const size_t value = program_.graph.nodes[index].results.at(0);
   for (const at::Tensor& tensor : tensors) {
     if (!is_fp32(tensor) || tensor.numel() == 0) continue;
     const auto [first, added] = weights_.try_emplace(tensor.const_data_ptr(), value);

@@ -34,6 +34,7 @@ struct Spread {
   double faintest = std::numeric_limits<double>::infinity();  // peak, of those that are not zero
 
   void add(const at::Tensor& tensor);
+  void cover(const Spread& other);
   [[nodiscard]] double peak() const { return std::max(max, -min); }
 };
 
@@ -65,11 +66,17 @@ struct Facts {
   struct Value {
     bool seen = false;
     bool real = false;  // it held fp32
+    // Only for rescaling, of what a node has written to it:
+    Spread range;
+    // The least root mean square of a row, and of one that is in range.
+    double quietest = std::numeric_limits<double>::infinity();
+    double quietest_in_range = std::numeric_limits<double>::infinity();
   };
 
   std::vector<Node> nodes;
   std::vector<Value> values;
   std::vector<std::pair<size_t, size_t>> ties;  // weights that share memory
+  bool rescaled = false;                        // the nodes have the ranges of what is stored
 };
 
 /// Changes to the results of some nodes.
@@ -78,25 +85,25 @@ struct Experiment {
 
   Planted planted{};            // their largest element gets this magnitude
   std::set<size_t> squeezed{};  // they have only as much range as there is room
+  std::set<size_t> flushed{};   // their small elements have as few digits as in the narrow format
 };
 
 class Observer {
  public:
-  /// It gathers no facts while any node is squeezed.
-  Observer(const Graph& graph, const Room& room, Experiment experiment = {});
+  /// It gathers no facts while any node is squeezed or flushed.
+  Observer(const Program& program, const Room& room, Experiment experiment = {});
 
   void saw(size_t index, Arguments args, Arguments results);
   /// The program in fp32, under this observer.
-  Runner watch(const Program& program) {
-    return program.observed(std::bind_front(&Observer::saw, this));
-  }
+  Runner watch() { return program_.observed(std::bind_front(&Observer::saw, this)); }
 
   Facts facts;
 
  private:
+  void note_result(size_t index, size_t ordinal, const at::Tensor& tensor);
   void note_weights(size_t index, const Tensors& tensors);
 
-  const Graph& graph_;
+  const Program& program_;
   const Room& room_;
   Experiment experiment_;
   std::map<const void*, size_t> weights_;

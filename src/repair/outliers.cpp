@@ -29,18 +29,20 @@ Experiment::Planted outliers_to_plant(const Graph& graph, const Facts& facts, co
 }
 
 Facts with_ranges_of(Facts facts, const Facts& more) {
-  const auto cover = [](Spread& range, const Spread& other) {
-    range.min = std::min(range.min, other.min);
-    range.max = std::max(range.max, other.max);
-    range.faintest = std::min(range.faintest, other.faintest);
-  };
+  for (size_t i = 0; i < facts.values.size(); ++i) {
+    Facts::Value& value = facts.values[i];
+    value.range.cover(more.values[i].range);
+    value.quietest = std::min(value.quietest, more.values[i].quietest);
+    value.quietest_in_range = std::min(value.quietest_in_range, more.values[i].quietest_in_range);
+  }
   for (size_t i = 0; i < facts.nodes.size(); ++i) {
     Facts::Node& node = facts.nodes[i];
     if (node.calls == 0 || more.nodes[i].calls == 0) continue;
-    cover(node.result, more.nodes[i].result);
+    node.result.cover(more.nodes[i].result);
     for (size_t position = 0; position < node.args.size(); ++position)
-      cover(node.args[position].range, more.nodes[i].args[position].range);
+      node.args[position].range.cover(more.nodes[i].args[position].range);
     node.inner = std::max(node.inner, more.nodes[i].inner);
+    node.grows |= more.nodes[i].grows;
   }
   return facts;
 }

@@ -1,6 +1,7 @@
 #include <halfwatch/detail/program.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "ops/op.h"
 #include "torch_private/no_hook.h"
@@ -40,10 +41,16 @@ bool Graph::Node::only_asks() const {
   return kind == Kind::op && built_in && results.empty() && tensors < 2 && !op->is(kMutates);
 }
 
+bool Graph::Node::writes(size_t position) const {
+  return position < op->parameters.size() && op->parameters[position].written;
+}
+
 at::Tensor Conversion::stored(const at::Tensor& weight, size_t value) const {
   const NoHookGuard no_hook;
-  if (weight.scalar_type() != at::kFloat || !is_narrow(value)) return weight.clone();
-  return (types[value] == Type::narrow_mask ? weight.clamp_min(lowest) : weight).to(narrow);
+  if (weight.scalar_type() != at::kFloat) return weight.clone();
+  const at::Tensor scaled = exponent(value) == 0 ? weight : weight.mul(std::exp2(-exponent(value)));
+  if (!is_narrow(value)) return scaled.clone();
+  return (types[value] == Type::narrow_mask ? scaled.clamp_min(lowest) : scaled).to(narrow);
 }
 
 }  // namespace halfwatch::detail

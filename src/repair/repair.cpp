@@ -18,6 +18,7 @@
 #include "repair/growth.h"
 #include "repair/needs.h"
 #include "repair/outliers.h"
+#include "repair/scaled.h"
 #include "scan/tensor.h"
 #include "torch_private/no_hook.h"
 
@@ -55,7 +56,8 @@ class Narrowing {
         repair_(repair),
         room_(room),
         facts_(observe()),
-        units_(program.graph, facts_) {}
+        units_(program.graph, facts_),
+        widest_(facts_) {}
 
   void run(bool unfused) {
     Plan& plan = repair_.plan;
@@ -67,14 +69,18 @@ class Narrowing {
     }
     chosen_ = needs_of(units_, {}, truth_, unfused);
     allow_for_outliers(unfused);
+    if (program_.solver) find_quiet_rows();
     allow_for_sizes(unfused);
+    if (program_.solver) rescale(unfused);
     current_ = attempt(chosen_, "by range");
     if (!good(current_)) search();
     if (!good(current_)) {
       plan.reason = why_hopeless();
       return;
     }
-    repair_.conversion = units_.conversion(units_.complete(chosen_), room_);
+    if (scaled_) finish_rescaling();
+    repair_.conversion = conversion_of(chosen_);
+    if (scaled_) plan.rescaling = scaled_->account(repair_.conversion, facts_);
     plan.verified = true;
     plan.error = current_.off.error;
     account_for(plan, units_, chosen_, precautions_);
@@ -95,8 +101,8 @@ class Narrowing {
   }
 
   Facts observe() {
-    Observer observer(program_.graph, room_);
-    const Runner call = observer.watch(program_);
+    Observer observer(program_, room_);
+    const Runner call = observer.watch();
     for (size_t i = 0; i < program_.inputs; ++i) {
       try {
         truth_[i] = repair_.truth_.emplace_back(copied(call(i)));
@@ -145,7 +151,7 @@ class Narrowing {
   Truth outputs_under(Observer& observer) {
     Truth outputs;
     try {
-      const Runner call = on_all([&] { return observer.watch(program_); });
+      const Runner call = on_all([&] { return observer.watch(); });
       for (const size_t i : std::views::keys(truth_)) outputs[i] = copied(call(i));
     } catch (const std::exception& error) {
       if (interrupts(error)) throw;
@@ -155,7 +161,7 @@ class Narrowing {
   }
 
   bool gives(const Truth& truth, Experiment experiment) {
-    Observer observer(program_.graph, room_, std::move(experiment));
+    Observer observer(program_, room_, std::move(experiment));
     return std::ranges::equal(
         outputs_under(observer), truth, [&](const auto& got, const auto& want) {
           const NoHookGuard no_hook;
@@ -177,7 +183,7 @@ class Narrowing {
                          program_.graph.nodes[*nodes.begin()].short_name(),
                          harmless ? "harmless" : "harmful"));
       if (harmless) spared = std::move(experiment.squeezed);
-      if (harmless) harmless_.insert(nodes.begin(), nodes.end());
+      if (harmless) allowances_.harmless.insert(nodes.begin(), nodes.end());
       return harmless;
     });
   }
@@ -185,12 +191,12 @@ class Narrowing {
   void allow_for_outliers(bool unfused) {
     const Experiment::Planted planted = outliers_to_plant(program_.graph, facts_, room_);
     if (planted.empty() || room_.margin == 1) return;
-    Observer observer(program_.graph, room_, {.planted = planted});
+    Observer observer(program_, room_, {.planted = planted});
     const Truth truth = outputs_under(observer);
     report(fmt::format("in fp32, with outliers planted in {} matmuls", planted.size()));
-    const Facts wider = with_ranges_of(facts_, observer.facts);
+    widest_ = with_ranges_of(facts_, observer.facts);
     for (const auto& [unit, why] :
-         needs_of(Units(program_.graph, wider), planted, truth, unfused)) {
+         needs_of(Units(program_.graph, widest_), planted, truth, unfused)) {
       if (chosen_.try_emplace(unit).second) precautions_.insert(unit);
     }
   }
@@ -199,7 +205,7 @@ class Narrowing {
   std::optional<Tensors> try_size(Observer& observer, size_t input, const std::string& what) {
     std::string failure = "returns NaN";
     try {
-      Tensors outputs = copied(observer.watch(program_)(input));
+      Tensors outputs = copied(observer.watch()(input));
       if (!has_nan(outputs)) return outputs;
     } catch (const std::exception& error) {
       if (interrupts(error)) throw;
@@ -216,7 +222,7 @@ class Narrowing {
   void find_growth(Facts& facts, bool unfused) {
     std::vector<Facts> steps;
     for (size_t step = 0; step < kSteps; ++step) {
-      Observer observer(program_.graph, room_);
+      Observer observer(program_, room_);
       if (!try_size(observer, program_.inputs + program_.limits.size() + step,
                     "another " + program_.free_sizes)) {
         return;
@@ -234,7 +240,7 @@ class Narrowing {
     Facts wider = facts_;
     bool beyond = program_.beyond_limits;
     for (size_t i = 0; i < program_.limits.size(); ++i) {
-      Observer observer(program_.graph, room_);
+      Observer observer(program_, room_);
       auto outputs = try_size(observer, program_.inputs + i, program_.limits[i]);
       report("in fp32, with " + program_.limits[i]);
       beyond |= !outputs;
@@ -244,11 +250,91 @@ class Narrowing {
       repair_.plan.covered.push_back(program_.limits[i]);
     }
     if (beyond) find_growth(wider, unfused);
-    // What was harmless on the given inputs need not be tried again: each trial runs these too.
-    const Units units(program_.graph, wider);
-    chosen_.merge(find_needs(units, room_, unfused, [&](const std::set<size_t>& nodes) {
-      return std::ranges::any_of(nodes, [&](size_t node) { return harmless_.contains(node); });
-    }));
+    chosen_.merge(further_needs(Units(program_.graph, wider), unfused));
+    widest_ = with_ranges_of(std::move(widest_), wider);
+  }
+
+  /// What was harmless on the given inputs need not be tried again: each trial runs the others too.
+  Reasons further_needs(const Units& units, bool unfused) {
+    return find_needs(units, room_, unfused, [&](const std::set<size_t>& nodes) {
+      return std::ranges::any_of(nodes,
+                                 [&](size_t node) { return allowances_.harmless.contains(node); });
+    });
+  }
+
+  /// Rows that are all but dead would call for multiplications that change nothing.
+  void find_quiet_rows() {
+    std::map<std::string, std::set<size_t>> groups;
+    std::set<size_t> all;
+    for (size_t i = 0; i < program_.graph.nodes.size(); ++i) {
+      const auto is_quiet = [&](size_t value) {
+        return facts_.values[value].quietest < room_.least;
+      };
+      if (std::ranges::none_of(program_.graph.nodes[i].results, is_quiet)) continue;
+      groups[key_of(program_.graph.nodes[i])].insert(i);
+      all.insert(i);
+    }
+    if (all.empty() || may_flush(all)) return;
+    std::set<size_t> spared;
+    for (auto& [key, nodes] : groups) {
+      nodes.insert(spared.begin(), spared.end());
+      if (nodes != all && may_flush(nodes)) {
+        spared = std::move(nodes);
+      } else {
+        allowances_.quiet_rows.insert(key);
+      }
+    }
+  }
+
+  bool may_flush(const std::set<size_t>& nodes) {
+    Observer observer(program_, room_, {.flushed = nodes});
+    Truth outputs = outputs_under(observer);
+    Deviation off;
+    for (const auto& [i, truth] : truth_)
+      off.add(outputs[i], truth, room_.dtype, repair_.returns_mask_, "");
+    const double allowed = kHarmlessShare * repair_.options_.tolerance;
+    const bool harmless = off.within(allowed, allowed);
+    report(fmt::format("in fp32, with the quiet rows of {} values rounded: {}", nodes.size(),
+                       harmless ? "harmless" : "harmful"));
+    return harmless;
+  }
+
+  /// Scales for all that is not in `wide`. Returns that, and what does not fit even so.
+  Reasons solve(Reasons wide) {
+    scaled_ = std::make_unique<Scaled>(program_.graph, widest_, room_, allowances_, wide,
+                                       program_.solver);
+    for (const auto& [unit, why] : further_needs(scaled_->units(), allowances_.unfused))
+      wide.try_emplace(unit, why.empty() ? why : "no scale serves: " + why);
+    return wide;
+  }
+
+  void rescale(bool unfused) {
+    allowances_.unfused = unfused;
+    unscalable_ = needs_at_any_scale(Units(program_.graph, widest_), room_);
+    chosen_ = solve(unscalable_);
+  }
+
+  /// What has turned out to be wide needs no multiplications to fit.
+  void finish_rescaling() {
+    if (chosen_.size() == unscalable_.size()) return;
+    for (const auto& [unit, why] : scaled_->too_wide()) {
+      if (chosen_.contains(unit) && !unscalable_.contains(unit))
+        chosen_[unit] = "no scale serves: " + why;
+    }
+    std::unique_ptr<Scaled> first = std::move(scaled_);
+    if (solve(chosen_).size() == chosen_.size()) {
+      const Trial trial = attempt(chosen_, "rescaled again");
+      if (good(trial)) {
+        current_ = trial;
+        return;
+      }
+    }
+    scaled_ = std::move(first);
+  }
+
+  [[nodiscard]] Conversion conversion_of(const Reasons& chosen) const {
+    return scaled_ ? scaled_->conversion(chosen)
+                   : units_.conversion(units_.complete(chosen), room_);
   }
 
   [[nodiscard]] std::string made_up(size_t input) const {
@@ -258,7 +344,7 @@ class Narrowing {
   Trial attempt(const Reasons& chosen, std::string_view purpose) {
     Trial trial;
     try {
-      const Conversion conversion = units_.conversion(units_.complete(chosen), room_);
+      const Conversion conversion = conversion_of(chosen);
       const Runner call = on_all([&] { return program_.written(conversion); });
       for (const auto& [i, truth] : truth_) {
         // The largest take longest, and can only confirm a failure.
@@ -434,9 +520,12 @@ class Narrowing {
   Truth truth_;
   Facts facts_;
   Units units_;
+  Facts widest_;  // with planted outliers, and at other sizes
   Reasons chosen_;
+  Reasons unscalable_;
+  std::unique_ptr<Scaled> scaled_;
   std::set<size_t> precautions_;  // the units that only a planted outlier needs
-  std::set<size_t> harmless_;     // the nodes that may leave the range
+  Allowances allowances_;
   Trial current_;
   double aim_ = aim_for(room_.dtype, repair_.options_.tolerance);
   bool heeds_findings_ = true;
@@ -446,6 +535,8 @@ class Narrowing {
 Repair::Repair(const Program& program, at::ScalarType dtype, RepairOptions options, bool unfused)
     : options_(std::move(options)) {
   check_repair(dtype, options_, program.inputs);
+  if (program.solver && dtype != at::kHalf)
+    throw Error("repair: rescaling is for fp16; bf16 has the range of fp32 already");
   if (!options_.progress) options_.progress = print_to_terminal;
   const Room room(dtype, options_.margin_bits);
   plan.dtype = room.format->name;

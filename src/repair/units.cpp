@@ -1,10 +1,10 @@
 #include "repair/units.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/thresholds.h"
 #include "ops/casts.h"
+#include "repair/partition.h"
 #include "trace/storage.h"
 
 namespace halfwatch::detail {
@@ -12,24 +12,6 @@ namespace {
 
 using Kind = Graph::Node::Kind;
 using Role = Units::Role;
-
-class Partition {
- public:
-  explicit Partition(size_t size) : parent_(size) { std::iota(parent_.begin(), parent_.end(), 0); }
-
-  size_t find(size_t item) {
-    while (parent_[item] != item) item = parent_[item] = parent_[parent_[item]];
-    return item;
-  }
-  void join(size_t a, size_t b) { parent_[find(a)] = find(b); }
-
- private:
-  std::vector<size_t> parent_;
-};
-
-bool is_written(const Graph::Node& node, size_t position) {
-  return position < node.op->parameters.size() && node.op->parameters[position].written;
-}
 
 bool only_zeros_or(const Spread& range, double huge) {
   return range.max <= 0 && range.min_abs >= huge;
@@ -79,7 +61,6 @@ Units::Units(const Graph& graph, const Facts& facts) : graph(graph), facts(facts
   }
 }
 
-/// What no input made may be fp32, for all we know.
 bool Units::is_real(size_t value) const {
   return facts.values[value].real || !facts.values[value].seen;
 }
@@ -134,7 +115,7 @@ void Units::join() {
     }
     for (const Operand& operand : nodes[i].operands) {
       const bool takes_as_is = nodes[i].role == Role::view || graph.values[operand.value].container;
-      if ((takes_as_is && operand.read) || is_written(graph.nodes[i], operand.position))
+      if ((takes_as_is && operand.read) || graph.nodes[i].writes(operand.position))
         shared.join(operand.value, own(i));
     }
   }
@@ -283,7 +264,7 @@ Conversion::Edit Units::edit(size_t index, const std::vector<bool>& wide,
                           .value = operand.value,
                           .dtype = edit.dtype,
                           .saturates = !is_wide && units[from].mask,
-                          .shared = units[from].last_write.value_or(0) < index,
+                          .shared = is_final(from, index),
                           .unseen = !facts.values[operand.value].seen});
   }
   if (as_it_was) return edit;

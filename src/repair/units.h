@@ -58,6 +58,12 @@ class Units {
   Units(const Graph& graph, const Facts& facts);
 
   [[nodiscard]] size_t unit_of(size_t value) const { return unit_of_[value]; }
+  /// Whether it holds fp32. What no input made may do so, for all we know.
+  [[nodiscard]] bool is_real(size_t value) const;
+  /// Whether nothing writes it in place from that node on.
+  [[nodiscard]] bool is_final(size_t unit, size_t node) const {
+    return units[unit].last_write.value_or(0) < node;
+  }
   /// Whether there is a choice to make for it.
   [[nodiscard]] bool is_free(size_t unit) const;
   /// Which units are wide: those given, and those that follow from them.
@@ -70,7 +76,6 @@ class Units {
   std::vector<Unit> units;  // numbered as one of its values; some are unused
 
  private:
-  [[nodiscard]] bool is_real(size_t value) const;
   [[nodiscard]] Role role_of(size_t index) const;
   void join();
   void find_masks(size_t index);

@@ -3,9 +3,11 @@
 // A program as repair sees it, and the changes that make it narrow. TorchScript, exported
 // programs and ONNX files are all read into a Graph, and written from a Conversion.
 
+#include <halfwatch/detail/scales.h>
 #include <halfwatch/detail/tensors.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,6 +23,7 @@ struct Graph {
     bool container = false;   // no cast can be put on it
     bool external = false;    // the caller gives or gets it, so it is narrow
     bool stays_wide = false;  // the caller gives or gets it in fp32, or it decides a size
+    std::string name{};
   };
 
   struct Node {
@@ -61,6 +64,7 @@ struct Graph {
     [[nodiscard]] std::string_view short_name() const;
     /// For a size, a dtype or a number, which it takes from a tensor of any dtype.
     [[nodiscard]] bool only_asks() const;
+    [[nodiscard]] bool writes(size_t position) const;
   };
 
   std::vector<Value> values;
@@ -79,21 +83,37 @@ struct Conversion {
     bool unseen;     // no input made the value, which may not be floating-point
   };
 
+  /// Multiplications that bring an operand to the exponent at which the node reads it.
+  struct Shift {
+    size_t position;
+    size_t value;
+    at::ScalarType dtype;  // they come after a cast to it, and before a cast from it
+    std::vector<double> factors;
+    bool shared;
+  };
+
   struct Edit {
     at::ScalarType dtype = at::kFloat;
     std::vector<Cast> casts{};
     std::vector<size_t> masks{};             // the arguments to replace with the number `lowest`
     std::optional<size_t> dtype_position{};  // the argument to replace with `dtype`
     bool borrows_type = false;               // replace the node with `args[0].to(dtype)`
+    std::vector<Shift> shifts{};
+    std::map<size_t, int> numbers{};  // the exponents of arguments that are numbers
+    std::vector<size_t> epsilons{};   // those that must not round to zero
   };
 
   at::ScalarType narrow = at::kHalf;
-  double lowest = 0;        // a mask's value
-  std::vector<Type> types;  // of each value
-  std::vector<Edit> edits;  // of each node
+  double lowest = 0;             // a mask's value
+  std::vector<Type> types;       // of each value
+  std::vector<Edit> edits;       // of each node
+  std::vector<int> exponents{};  // of each value, if it is rescaled
 
   [[nodiscard]] bool is_narrow(size_t value) const { return types.at(value) >= Type::narrow; }
-  /// An fp32 weight in the dtype of that value.
+  [[nodiscard]] int exponent(size_t value) const {
+    return exponents.empty() ? 0 : exponents.at(value);
+  }
+  /// An fp32 weight in the dtype and at the exponent of that value.
   [[nodiscard]] HALFWATCH_API at::Tensor stored(const at::Tensor& weight, size_t value) const;
 };
 
@@ -119,6 +139,8 @@ struct Program {
   std::function<Runner(const Observe&)> observed{};
   /// Rewritten, on narrow inputs.
   std::function<Runner(const Conversion&)> written{};
+  /// If it is to be rescaled.
+  Solver solver{};
 };
 
 }  // namespace halfwatch::detail

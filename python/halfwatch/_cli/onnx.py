@@ -90,7 +90,8 @@ def repair(chosen: argparse.Namespace, files: list[str], options: _C.RepairOptio
     accumulate = _C.dtype_named(chosen.accumulate or "fp32")
     with staged(chosen.output) as stage:
         check_target(model.file, stage.target)
-        found = OnnxRepair(model.file, calls, _C.dtype_named(chosen.dtype), options, accumulate)
+        dtype = _C.dtype_named(chosen.dtype)
+        found = OnnxRepair(model.file, calls, dtype, options, accumulate, chosen.rescale)
         if found.search.plan.verified:
             write(found.write(), stage.path, stage.target)
             # ONNX Runtime's own ops and unsorted nodes are common, and the checker takes neither.

@@ -13,7 +13,7 @@ from .._base.text import cause_of
 from .._onnx import export
 from .._onnx.api import require
 from .._repair import exported
-from .._repair.repair import ExportedRepair, ScriptRepair
+from .._repair.repair import NEEDS_A_GRAPH, ExportedRepair, ScriptRepair
 from .._torch_private import script
 from . import flags, onnx
 
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add(parser, "--output", type=Path, required=True)
     flags.add(parser, "--tolerance", default=0.01)
     flags.add(parser, "--margin-bits", default=1)
+    flags.add(parser, "--rescale")
     flags.add(parser, "--json", default="")
     flags.add(parser, "--accumulate", choices=("fp32", "fp16"))
 
@@ -39,7 +40,9 @@ def _search(
     if chosen.model.suffix == ".pt2":
         program = exported.load(chosen.model)
         calls = exported.read_calls(program, files)
-        return ExportedRepair(program, calls, dtype, options, unfused=to_onnx), len(calls)
+        return ExportedRepair(program, calls, dtype, options, to_onnx, chosen.rescale), len(calls)
+    if chosen.rescale:
+        raise _C.Error(NEEDS_A_GRAPH)
     try:
         model = script.load(chosen.model).eval()
     except Exception as error:

@@ -94,9 +94,9 @@ class OnnxModel(GraphModel, ConvertsItself):
             self._use(*before)
 
     def repaired(
-        self, calls: list[Call], dtype: torch.dtype, options: _C.RepairOptions
+        self, calls: list[Call], dtype: torch.dtype, options: _C.RepairOptions, rescale: bool
     ) -> tuple["OnnxModel", _C.Plan]:
-        found = OnnxRepair(self.file, calls, dtype, options, self._accumulate)
+        found = OnnxRepair(self.file, calls, dtype, options, self._accumulate, rescale)
         found.search.check()
         return OnnxModel(found.write(), self._accumulate), found.search.plan
 

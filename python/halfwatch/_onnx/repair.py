@@ -11,61 +11,22 @@ import onnx
 
 from .. import _C
 from .._base.text import as_utf8, cause_of
+from .._repair import scales
 from .._repair.profile import Call
 from .._repair.rewrite import Runner
 from .._watch.models import tensors_in
 from . import files, ops, tensors
+from .chosen import Chosen
 from .export import BF16_OPSET
 from .inputs import Inputs
 from .nodes import is_constant, label_of, names_in_file, op_of
 from .program import Program, Values, constants_of
-from .retype import Layout, Use, retype
+from .retype import Layout, retype
 from .sizes import Growing
 from .source import Source
-from .types import BODIES, FLOATS, FP32, Parameter, tensor_dtype
+from .types import BODIES, FLOATS, FP32, tensor_dtype
 
 _FIRST_WITH_BF16 = 13
-
-
-class _Chosen(Layout):
-    def __init__(self, source: Source, conversion: _C.Conversion) -> None:
-        super().__init__(tensors.ONNX_DTYPES[conversion.narrow])
-        self._entries, self._conversion, self._edits = source.entries, conversion, conversion.edits
-
-    def dtype_of(self, node: ir.Node) -> ir.DataType:
-        entry = self._entries.get(label_of(node))
-        return tensors.ONNX_DTYPES[self._edits[entry.index].dtype] if entry else FP32
-
-    def takes(self, parameter: Parameter, dtype: ir.DataType) -> bool:
-        return dtype in parameter.dtypes
-
-    def _value(self, use: Use) -> int | None:
-        entry = self._entries.get(label_of(use.node))
-        return entry.values.get(use.position) if entry else None
-
-    def weight_dtype(self, uses: list[Use]) -> ir.DataType:
-        """A branch that no input took has no say."""
-        values = list(map(self._value, uses))
-        narrow = None not in values and self._conversion.is_narrow(values[0])  # type: ignore[arg-type]
-        if narrow and any(use.dtype == self.dtype for use in uses):
-            return self.dtype
-        return super().weight_dtype(uses)
-
-    def floor(self, use: Use) -> float | None:
-        if use.dtype == FP32 or not (entry := self._entries.get(label_of(use.node))):
-            return None
-        edit, value = self._edits[entry.index], self._value(use)
-        if value is None:
-            is_mask = use.position in edit.masks
-        else:
-            is_mask = self._conversion.is_mask(value)
-            is_mask |= any(cast.saturates for cast in edit.casts if cast.value == value)
-        return self._conversion.lowest if is_mask else None
-
-    def stored(self, tensor: torch.Tensor, dtype: torch.dtype, use: Use) -> torch.Tensor:
-        if (floor := self.floor(use)) is not None:
-            tensor = tensor.clamp(min=floor).where(tensor.isfinite(), tensor)
-        return tensor.to(dtype)
 
 
 def _check_weights(model: ir.Model) -> None:
@@ -114,6 +75,7 @@ class OnnxRepair:
         dtype: torch.dtype,
         options: _C.RepairOptions,
         accumulate: torch.dtype,
+        rescale: bool,
     ) -> None:
         _C.check_repair(dtype, options, len(calls))
         self._file = file = _with_bf16(file) if dtype == torch.bfloat16 else file
@@ -136,8 +98,9 @@ class OnnxRepair:
             dtype,
             options,
             True,
+            scales.solver(self._source.calls, self._source.unscaled) if rescale else None,
         )
-        if self.search.plan.verified:
+        if self.search.plan.verified and not rescale:  # no converter would rescale
             self._list_blocked()
 
     def _runner(self, program: Program, run: Callable[[Values], list[Any]]) -> Runner:
@@ -161,14 +124,14 @@ class OnnxRepair:
         return self._runner(program, program.run)
 
     def _written(self, conversion: _C.Conversion) -> ir.Model:
-        return retype(self._file.model, _Chosen(self._source, conversion))
+        return retype(self._file.model, Chosen(self._source, conversion))
 
     def write(self) -> files.File:
         return files.File(self._written(self.search.conversion), self._file.data_files)
 
     def _list_blocked(self) -> None:
         """A converter narrows all that is not listed, so what leads to a wide node counts too."""
-        chosen = _Chosen(self._source, self.search.conversion)
+        chosen = Chosen(self._source, self.search.conversion)
         nodes = {label_of(node): node for node in self._file.model.graph.all_nodes()}
         wide: set[str] = set()
         kept = {entry.scope for entry in self.search.plan.entries}

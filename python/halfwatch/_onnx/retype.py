@@ -39,6 +39,14 @@ class Use:
     dtype: ir.DataType
 
 
+@dataclasses.dataclass(frozen=True)
+class Shift:
+    """Multiplications by powers of two, in a dtype."""
+
+    dtype: ir.DataType
+    factors: tuple[float, ...]
+
+
 class Layout:
     """Every node in one dtype, as a converter has it. A repair says more."""
 
@@ -59,6 +67,16 @@ class Layout:
 
     def floor(self, use: Use) -> float | None:
         """What a mask is clamped to before it is narrowed."""
+        return None
+
+    def shift(self, use: Use) -> Shift | None:
+        return None
+
+    def shift_of_output(self, position: int) -> Shift | None:
+        return None
+
+    def epsilon(self, node: ir.Node) -> float | None:
+        """If that attribute is to change."""
         return None
 
     def stored(self, tensor: torch.Tensor, dtype: torch.dtype, use: Use) -> torch.Tensor | None:
@@ -107,7 +125,9 @@ class _Writer:
             if constant_of(value) is not None and value not in returned:
                 uses = self._store(value, uses)
             for use in uses:
-                read = self._as(value, use.dtype, use.node.graph, use.node, self._layout.floor(use))
+                place = use.node.graph, use.node
+                read = self._shifted(value, self._layout.shift(use), *place)
+                read = self._as(read, use.dtype, *place, self._layout.floor(use))
                 use.node.replace_input_with(use.position, read)
         for graph, position, dtype in self._outputs:
             self._return(graph, position, dtype)
@@ -149,7 +169,8 @@ class _Writer:
         for position, wanted in self._wanted(node, dtype).items():
             value, use = node.inputs[position], Use(node, position, wanted)
             casts = op in CASTS and position == 0 and constant_of(value) is None
-            if op not in ASKS_FOR_SHAPE and (not casts or self._layout.floor(use) is not None):
+            casts &= self._layout.floor(use) is None and self._layout.shift(use) is None
+            if op not in ASKS_FOR_SHAPE and not casts:
                 self._uses[value].append(use)
                 # One value may be two of its inputs, and the first says most of the result.
                 if node.inputs.index(value) == position:
@@ -161,6 +182,8 @@ class _Writer:
             given.update(zip(graph.outputs, returns, strict=True))
         if dtype and tensor_dtype(self._old[node.outputs[0]]) in FLOATS:
             self._tell_dtype(node, dtype)
+        if (epsilon := self._layout.epsilon(node)) is not None:
+            node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
         if rigid:
             self._new.update({value: self._old[value] for value in node.outputs})
         else:
@@ -201,20 +224,16 @@ class _Writer:
                 node.attributes["value"] = ir.AttrTensor("value", stored)
             value.const_value = stored if node is None else None
             self._new[value] = ir.TensorType(dtype)
+        if tensor.numel() != 1 or value.is_graph_input():
+            return uses
         rest = []
-        for use in uses:
-            # A copy of a number costs less than a cast.
-            is_number = tensor.numel() == 1 and not value.is_graph_input()
-            if is_number and (use.dtype, self._layout.floor(use)) != (
-                dtype,
-                self._layout.floor(own),
-            ):
-                copy = self._layout.stored(tensor, tensors.TORCH_DTYPES[use.dtype], use)
-                if copy is not None:
-                    constant = self._constant(value, copy, use.node.graph, use.node)
-                    use.node.replace_input_with(use.position, constant)
-                    continue
-            rest.append(use)
+        for use in uses:  # a copy of a number costs less than a cast
+            copy = self._layout.stored(tensor, tensors.TORCH_DTYPES[use.dtype], use)
+            if copy is None or (new is not None and use.dtype == dtype and copy.equal(new)):
+                rest.append(use)
+            else:
+                constant = self._constant(value, copy, use.node.graph, use.node)
+                use.node.replace_input_with(use.position, constant)
         return rest
 
     def _fresh(self, name: str) -> str:
@@ -269,9 +288,28 @@ class _Writer:
             cast.type, cast.shape = ir.TensorType(dtype), value.shape
         return self._made[key]
 
+    def _shifted(
+        self, value: ir.Value, shift: Shift | None, graph: ir.Graph, reader: ir.Node | None
+    ) -> ir.Value:
+        if shift is None:
+            return value
+        if (key := (value, graph, shift)) not in self._made:
+            result = self._as(value, shift.dtype, graph, reader)
+            for factor in shift.factors:
+                number = torch.tensor(factor, dtype=tensors.TORCH_DTYPES[shift.dtype])
+                operands = [result, self._constant(value, number, graph, reader)]
+                result = self._add("Mul", operands, {}, f"{value.name}_scaled", (graph, reader))
+                result.type, result.shape = ir.TensorType(shift.dtype), value.shape
+                self._new[result] = result.type
+            self._made[key] = result
+        return self._made[key]
+
     def _return(self, graph: ir.Graph, position: int, dtype: ir.DataType) -> None:
         value = graph.outputs[position]
-        if (cast := self._as(value, dtype, graph, None)) is value:
+        shift = self._layout.shift_of_output(position) if graph is self._model.graph else None
+        if (
+            cast := self._as(self._shifted(value, shift, graph, None), dtype, graph, None)
+        ) is value:
             return
         graph.outputs[position] = cast
         # The caller knows a result by its name.

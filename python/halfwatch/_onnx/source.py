@@ -9,6 +9,7 @@ import torch
 
 from .. import _C
 from .._base.text import as_utf8
+from .._repair.exponents import Call
 from .._torch_private.fx import aten_schema
 from . import ops, tensors
 from .functions import has_body
@@ -52,6 +53,11 @@ def _schema(like: str) -> torch.FunctionSchema | None:
     return aten_schema(name, overload) if name else None
 
 
+def _is_edge(value: ir.Value) -> bool:
+    """A caller may put another weight in its place, or gets it as it is."""
+    return bool(value.is_graph_input() or value.is_graph_output())
+
+
 def _neighbours(node: ir.Node) -> str:
     """Tells a node from its module's others, or with no module from those of other kinds."""
     weights = [list(x.shape) for value in node.inputs if value and (x := constant_of(value))]
@@ -64,10 +70,12 @@ class Source:
         """`wide` is the original with every float in fp32."""
         self.graph = _C.Graph()
         self.entries: dict[str, Entry] = {}  # by label
+        self.stores: dict[int, int] = {}  # the node of each output, by its position
+        self.calls: list[Call] = []  # for each node of `graph`
+        self.unscaled: set[int] = set()  # the values that are given or taken by name or place
         self._wide, self._narrow, self._opsets = wide, narrow, wide.model.opset_imports
         self._values: dict[ir.Value, int] = {}
         self._leaves: dict[ir.Value, int] = {}  # the node of each input and weight
-        self._stores: dict[ir.Value, int] = {}
         self._is_float = fp32_values(wide.types).__contains__
         self._kept = deciding_sizes(wide.model, wide.types)
         types = types_of(original)
@@ -81,14 +89,15 @@ class Source:
             if self._is_float(value) and not value.is_initializer():
                 self._add_leaf(value, Kind.input, old.dtype == narrow, old.dtype != narrow)
         self._read(graph)
-        for value, old in zip(graph.outputs, own.outputs, strict=True):
+        for position, (value, old) in enumerate(zip(graph.outputs, own.outputs, strict=True)):
             if self._is_float(value):
                 is_narrow = types[old].dtype == narrow  # type: ignore[union-attr]
-                into = self.graph.add_value(False, is_narrow, not is_narrow)
+                into = self.graph.add_value(as_utf8(value.name), False, is_narrow, not is_narrow)
                 place = (as_utf8(value.name), "output", "", "")
-                self._stores[value] = self.graph.add_onnx_node(
+                self.stores[position] = self.graph.add_onnx_node(
                     Kind.store, None, place, "", "", [[self._value(value)], []], [into]
                 )
+                self.calls.append(Call("store", [into], {0}))
 
     def _why_fixed(self, node: ir.Node) -> str:
         """Nothing if it may be narrow. What runs elsewhere cannot be verified so."""
@@ -107,9 +116,14 @@ class Source:
         return f"the operands of {op} must keep their dtypes" if is_fixed else ""
 
     def _add_leaf(self, value: ir.Value, kind: "_C.Graph.Kind", external: bool, wide: bool) -> None:
-        made = self._values[value] = self.graph.add_value(False, external, wide)
+        made = self._values[value] = self.graph.add_value(
+            as_utf8(value.name), False, external, wide
+        )
         place = (as_utf8(value.name), kind.name, "", "")  # type: ignore[attr-defined]
         self._leaves[value] = self.graph.add_onnx_node(kind, None, place, "", "", [], [made])
+        self.calls.append(Call())
+        if _is_edge(value):
+            self.unscaled.add(made)
 
     def _value(self, value: ir.Value) -> int:
         if value not in self._values:
@@ -121,8 +135,11 @@ class Source:
             for inner in subgraphs_of(node).values():
                 for value in filter(self._is_float, inner.inputs):
                     # Its range is judged where it is read.
-                    self._values[value] = self.graph.add_value(False, False, True)
+                    self._values[value] = self.graph.add_value(
+                        as_utf8(value.name), False, False, True
+                    )
                 self._read(inner)
+                self.unscaled.update(self._values[x] for x in inner.outputs if x in self._values)
             skipped = is_constant(node) or op_of(node) in ASKS_FOR_SHAPE
             if not skipped and any(map(self._is_float, (*node.inputs, *node.outputs))):
                 self._read_node(node)
@@ -157,7 +174,8 @@ class Source:
             node, entry, args, [], lambda parts: [x for one in parts for x in one]
         )
         for value in node.outputs:
-            self._values[value] = self.graph.add_value(False, False, value in self._kept)
+            name = as_utf8(value.name or "")
+            self._values[value] = self.graph.add_value(name, False, False, value in self._kept)
         source = next(iter(lines_of(node)), "")
         entry.index = self.graph.add_onnx_node(
             kind,
@@ -168,6 +186,29 @@ class Source:
             [*args, []],
             [self._values[value] for value in node.outputs if value.name],
         )
+        self.calls.append(self._call(node, numbers))
+
+    def _call(self, node: ir.Node, numbers: dict[int, float]) -> Call:
+        op, past = op_of(node), len(node.inputs)
+        call = Call(op)
+        for index, value in enumerate(node.outputs):
+            is_read = value.name and (index == 0 or value.uses() or value.is_graph_output())
+            call.results.append(self._values[value] if is_read else None)
+        call.given = {i for i, x in enumerate(node.inputs) if x is not None} | numbers.keys()
+        shared = {i for i, x in enumerate(node.inputs) if x and _is_edge(x)}
+        call.numbers = {i: number for i, number in numbers.items() if i not in shared}
+        plain = (ir.AttributeType.FLOAT, ir.AttributeType.INT, ir.AttributeType.STRING)
+        call.options = {x.name: x.value for x in node.attributes.values() if x.type in plain}
+        if op == "Concat":
+            call.given = {0}
+        elif op == "Pow":
+            exponent = self._wide.constants.get(node.inputs[1])
+            if exponent is not None and exponent.numel() == 1 and 1 not in shared:
+                call.options["exponent"] = exponent.item()
+        elif op in ops.KERNELS and "epsilon" in (defaults := ops.KERNELS[op].keywords):
+            call.attributes["epsilon"] = past
+            call.numbers[past] = call.options.get("epsilon", defaults["epsilon"])
+        return call
 
     @staticmethod
     def _laid_out(node: ir.Node, entry: Entry, args: list[Any], absent: Any, joined: Any) -> Any:
@@ -204,9 +245,8 @@ class Source:
                 outputs = self._wide.run(values, saw)
             finally:
                 ops.inside.reset(previous)
-            for value, output in zip(self._wide.model.graph.outputs, outputs, strict=True):
-                if value in self._stores:
-                    observer.saw(self._stores[value], [output, None], [])
+            for position, index in self.stores.items():
+                observer.saw(index, [outputs[position], None], [])
             return outputs
 
         return run

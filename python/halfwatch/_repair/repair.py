@@ -10,12 +10,15 @@ from .. import _C
 from .._torch_private import script
 from .._torch_private.frames import eagerly
 from .._watch.graph_model import GraphModel, graphs_in
-from . import exported
+from . import exported, scales
 from .eager import repair_module
 from .profile import Call
 from .rewrite import Runner, Source, narrowed
 
 Program = TypeVar("Program", bound=torch.nn.Module | ExportedProgram)
+NEEDS_A_GRAPH = (
+    "repair: rescaling takes an exported program or an ONNX model; use torch.export.export first"
+)
 
 
 class ScriptRepair:
@@ -46,6 +49,7 @@ class ExportedRepair:
         dtype: torch.dtype,
         options: _C.RepairOptions,
         unfused: bool,
+        rescale: bool,
     ) -> None:
         _C.check_repair(dtype, options, len(calls))
         source = self._source = Source(program, calls, dtype)
@@ -61,6 +65,7 @@ class ExportedRepair:
             dtype,
             options,
             unfused,
+            scales.solver(source.calls) if rescale else None,
         )
 
     def write(self) -> ExportedProgram:
@@ -92,13 +97,15 @@ def repair(
     *,
     tolerance: float = 0.01,
     margin_bits: float = 1,
+    rescale: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> tuple[Program, _C.Plan]:
     """A copy of an fp32 program in `dtype`, with casts around what must stay in fp32, and its plan.
 
     `program` is an eager module, TorchScript, an ExportedProgram or what `load_onnx` returns, and
     `inputs` has the arguments of several calls. Raises Error unless the copy is within `tolerance`
-    of the original on each.
+    of the original on each. With `rescale`, the values of an exported program or an ONNX model are
+    scaled by powers of two, so that they need no fp32.
     """
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
@@ -106,11 +113,14 @@ def repair(
     found: ScriptRepair | ExportedRepair
     if isinstance(program, ExportedProgram):
         calls = [exported.flat_inputs(program, *call) for call in _calls(inputs)]
-        found = ExportedRepair(program, calls, dtype, options, unfused=False)
+        found = ExportedRepair(program, calls, dtype, options, unfused=False, rescale=rescale)
+    elif isinstance(program, GraphModel):
+        fixed, plan = program.repaired(_calls(inputs), dtype, options, rescale)
+        return cast(Program, fixed), plan
+    elif rescale and isinstance(program, torch.nn.Module):
+        raise _C.Error(NEEDS_A_GRAPH)
     elif isinstance(program, torch.jit.ScriptModule):
         found = ScriptRepair(program, _calls(inputs), dtype, options, unfused=False)
-    elif isinstance(program, GraphModel):
-        return cast(tuple[Program, _C.Plan], program.repaired(_calls(inputs), dtype, options))
     elif isinstance(program, torch.nn.Module):
         if graphs_in(program):
             raise _C.Error("repair: it holds an ONNX model; repair that by itself")

@@ -13,17 +13,18 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from .. import _C
+from .._base.text import as_utf8
 from .._torch_private import fx
 from .._torch_private.fx import pytree
 from .._torch_private.nodes import lines_of, module_of
 from .._watch.models import tensors_in
+from .calls import call_of
+from .edits import Editor
+from .exponents import Call
 from .sizes import MadeUp
 
-aten = torch.ops.aten
 Kind = _C.Graph.Kind
 Runner = Callable[[int], list[torch.Tensor]]
-# The metadata that says where in the model a node is.
-_PLACE = ("nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack")
 
 
 def narrowed(values: Any, dtype: torch.dtype) -> Any:
@@ -57,6 +58,7 @@ class Source:
         self.made_up = MadeUp(program, calls, dtype)
         self.code = fx.flattened(program.graph_module)
         self.graph = _C.Graph()
+        self.calls: list[Call] = []  # for each node of `graph`
         self._values: dict[Node, int] = {}
         # For each node of `graph`: the node, and for the output which of its values.
         self._places: list[tuple[Node, int | None]] = []
@@ -94,6 +96,7 @@ class Source:
         op = fx.schema_of(node) if kind == Kind.op else name
         source = next(iter(lines_of(node)), "")
         self.graph.add_node(kind, op, module_of(node), source, values, results)
+        self.calls.append(call_of(node, results))
 
     def _read(self, node: Node) -> None:
         if node.op == "output":
@@ -103,7 +106,8 @@ class Source:
         made = node.meta.get("val")
         if tensors_in(made) and not (spec and spec.kind == InputKind.TOKEN):
             external = spec is not None and spec.kind == InputKind.USER_INPUT
-            self._values[node] = self.graph.add_value(not isinstance(made, torch.Tensor), external)
+            name = as_utf8(spec.target if spec and spec.target else node.name)
+            self._values[node] = self.graph.add_value(name, not torch.is_tensor(made), external)
         elif not any(operand in self._values for operand in node.all_input_nodes):
             return
         if spec is not None:
@@ -119,8 +123,10 @@ class Source:
     def _read_output(self, node: Node) -> None:
         for position, value in enumerate(fx.argument(node, 0)):
             if isinstance(value, Node) and value in self._values:
-                target = self._written.get(position)
-                into = self._values[target] if target else self.graph.add_value(False, True)
+                if target := self._written.get(position):
+                    into = self._values[target]
+                else:
+                    into = self.graph.add_value(as_utf8(value.name), False, True)
                 self._add(node, Kind.store, [value], [into])
                 self._places.append((node, position))
 
@@ -201,11 +207,12 @@ class Source:
             if node in self._values and conversion.is_narrow(self._values[node]):
                 copied.meta["val"] = fx.retyped(node.meta["val"], conversion.narrow)
                 copied.meta.pop("tensor_meta", None)
-        writer = _Writer(
+        editor = Editor(
             code, conversion, {value: copies[node] for node, value in self._values.items()}
         )
-        for (node, position), edit in zip(self._places, conversion.edits, strict=True):
-            writer.edit(copies[node], position, edit)
+        edits = zip(self._places, conversion.edits, self.calls, strict=True)
+        for (node, position), edit, call in edits:
+            editor.edit(copies[node], position, edit, call.numbers)
         outputs = fx.argument(code.output_node(), 0)
         code.output_node().meta.pop("val", None)
 
@@ -238,51 +245,3 @@ class Source:
             if spec.target:
                 (state if spec.target in state else constants)[spec.target] = value
         return state, constants
-
-
-class _Writer:
-    def __init__(
-        self, code: torch.fx.Graph, conversion: _C.Conversion, values: dict[int, Node]
-    ) -> None:
-        self._code, self._lowest, self._values = code, conversion.lowest, values
-        self._casts: dict[Node, Node] = {}
-
-    def edit(self, node: Node, output: int | None, edit: "_C.Conversion.Edit") -> None:
-        """`output` says which of its values, if the node is the graph's output."""
-        keys = fx.keys_of(node)
-        for how in edit.casts:
-            old = self._values[how.value]
-            new = self._cast(old, how, node)
-            given = fx.argument(node, keys[how.position])
-            if output is None:
-                given = torch.fx.map_arg(given, lambda x, old=old, new=new: new if x is old else x)  # type: ignore[misc]
-            else:
-                given = (*given[:output], new, *given[output + 1 :])
-            fx.set_argument(node, keys[how.position], given)
-        for position in edit.masks:
-            fx.set_argument(node, keys[position], self._lowest)
-        if edit.borrows_type:
-            node.target, node.args, node.kwargs = aten.to.dtype, (node.args[0], edit.dtype), {}
-        elif edit.dtype_position is not None:
-            fx.set_argument(node, keys[edit.dtype_position], edit.dtype)
-
-    def _cast(self, value: Node, how: "_C.Conversion.Cast", reader: Node) -> Node:
-        if value in self._casts:
-            return self._casts[value]
-        result = value
-        if how.saturates:
-            result = self._insert(reader, aten.clamp_min.default, (result, self._lowest), None)
-        result = self._insert(reader, fx.CAST, (result,), how.dtype)
-        if how.shared:
-            self._casts[value] = result
-        return result
-
-    def _insert(
-        self, reader: Node, op: Any, args: tuple[Any, ...], dtype: torch.dtype | None
-    ) -> Node:
-        with self._code.inserting_before(reader):
-            node = self._code.call_function(op, args, {"dtype": dtype} if dtype else {})
-        place = args[0] if reader.op == "output" else reader
-        node.meta = {key: place.meta[key] for key in _PLACE if key in place.meta}
-        node.meta["val"] = fx.retyped(args[0].meta["val"], dtype or torch.float32)
-        return node

@@ -17,7 +17,7 @@ class GraphModel(torch.nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def repaired(
-        self, calls: list[Any], dtype: torch.dtype, options: _C.RepairOptions
+        self, calls: list[Any], dtype: torch.dtype, options: _C.RepairOptions, rescale: bool
     ) -> tuple[torch.nn.Module, _C.Plan]: ...
 
 

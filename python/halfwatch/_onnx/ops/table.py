@@ -41,9 +41,10 @@ class Kernel:
     any_dtype: bool
 
     @functools.cached_property
-    def keywords(self) -> set[str]:
+    def keywords(self) -> dict[str, Any]:
+        """With their defaults."""
         parameters = inspect.signature(self.function).parameters.values()
-        return {one.name for one in parameters if one.kind == one.KEYWORD_ONLY}
+        return {one.name: one.default for one in parameters if one.kind == one.KEYWORD_ONLY}
 
 
 @dataclasses.dataclass
@@ -104,7 +105,7 @@ def kernel_for(
     constants: Mapping[ir.Value, Any],
 ) -> Callable[..., Any] | None:
     kernel = KERNELS.get(op_of(node))
-    if kernel is None or not kernel.keywords.issuperset(node.attributes):
+    if kernel is None or not kernel.keywords.keys() >= set(node.attributes):
         return None
     dtypes = {kind.dtype for x in (*node.inputs, *node.outputs) if (kind := types.get(x))}
     if not (kernel.any_dtype or dtypes <= _COMMON):
