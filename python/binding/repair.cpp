@@ -113,7 +113,8 @@ void bind_layout(py::module_& module) {
       .def_readonly("borrows_type", &Conversion::Edit::borrows_type)
       .def_readonly("shifts", &Conversion::Edit::shifts)
       .def_readonly("numbers", &Conversion::Edit::numbers)
-      .def_readonly("epsilons", &Conversion::Edit::epsilons);
+      .def_readonly("epsilons", &Conversion::Edit::epsilons)
+      .def_readonly("lift", &Conversion::Edit::lift);
   conversion
       .def("is_mask",
            [](const Conversion& conversion, size_t value) {
@@ -162,7 +163,7 @@ void bind_scales(py::module_& module) {
       .def_readonly("unfused", &Ranges::unfused);
   py::class_<Scales> scales(module, "Scales");
   py::class_<Scales::Node>(scales, "Node")
-      .def(py::init<std::vector<int>, std::map<size_t, int>, std::vector<size_t>, int>());
+      .def(py::init<std::vector<int>, std::map<size_t, int>, std::vector<size_t>, int, int>());
   scales.def(py::init<std::vector<int>, std::vector<Scales::Node>>());
 }
 

@@ -602,6 +602,7 @@ class Conversion:
         shifts: list[Conversion.Shift]
         numbers: dict[int, int]
         epsilons: list[int]
+        lift: int
 
     narrow: torch.dtype
     lowest: float
@@ -649,7 +650,7 @@ class Ranges:
 class Scales:
     class Node:
         def __init__(
-            self, operands: list[int], numbers: dict[int, int], epsilons: list[int], inside: int, /
+            self, operands: list[int], numbers: dict[int, int], epsilons: list[int], inside: int, lift: int, /
         ) -> None: ...
 
     def __init__(self, values: list[int], nodes: list[Node], /) -> None: ...

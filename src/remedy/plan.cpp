@@ -111,7 +111,7 @@ std::string scaled_tensors(const Plan::Rescaling& rescaling) {
 Texts inserted(const Plan::Rescaling& rescaling) {
   std::map<std::string, std::vector<int>> places;
   for (const Plan::Multiplication& one : rescaling.multiplications) {
-    places[fmt::format("in {} before {}{}{}", one.dtype, detail::without_namespace(one.reader),
+    places[fmt::format("in {} at {}{}{}", one.dtype, detail::without_namespace(one.reader),
                        one.module.empty() ? "" : " in ", detail::without_numbers(one.module))]
         .push_back(std::ilogb(one.factor));
   }

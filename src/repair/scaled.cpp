@@ -82,6 +82,7 @@ Conversion Scaled::conversion(const Reasons& chosen) const {
     const bool reads_wide = wide[units_.nodes[index].unit];
     Conversion::Edit& edit = conversion.edits[index];
     edit.numbers = scales.numbers;
+    edit.lift = scales.lift;
     if (!reads_wide) edit.epsilons = scales.epsilons;
     for (size_t i = 0; i < scales.operands.size(); ++i) {
       const Ranges::Operand& operand = ranges_.nodes[index].operands.at(i);
@@ -142,14 +143,16 @@ Plan::Rescaling Scaled::account(const Conversion& conversion, const Facts& measu
                                  code.kind == Graph::Node::Kind::weight, exponent, headroom,
                                  headroom + exponent});
     }
-    for (const Conversion::Shift& shift : conversion.edits[index].shifts) {
+    const Conversion::Edit& edit = conversion.edits[index];
+    const auto add = [&](size_t value, double factor, at::ScalarType dtype) {
+      account.multiplications.push_back({graph.values[value].name, code.module, code.op_name(),
+                                         factor, std::string(limits(dtype).name)});
+    };
+    for (const Conversion::Shift& shift : edit.shifts) {
       if (shift.shared && !made.emplace(shift.value, shift.dtype, shift.factors).second) continue;
-      for (const double factor : shift.factors) {
-        account.multiplications.push_back({graph.values[shift.value].name, code.module,
-                                           code.op_name(), factor,
-                                           std::string(limits(shift.dtype).name)});
-      }
+      for (const double factor : shift.factors) add(shift.value, factor, shift.dtype);
     }
+    if (edit.lift != 0) add(code.args.at(0).at(0), std::exp2(edit.lift), edit.dtype);
   }
   return account;
 }

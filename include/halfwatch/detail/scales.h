@@ -60,6 +60,7 @@ struct Scales {
     std::map<size_t, int> numbers;  // by position
     std::vector<size_t> epsilons;   // the numbers that may be raised, so that they are not zero
     int inside = 0;
+    int lift = 0;  // of a mean: its result is multiplied by 2^lift before it is rounded
   };
 
   std::vector<int> values;

@@ -80,6 +80,12 @@ class Chosen(Layout):
         position = self._source.calls[entry.index].attributes.get("epsilon") if entry else None
         return None if position is None else self._number(node, position)
 
+    def sum_factor(self, node: ir.Node) -> float | None:
+        entry = self._entries.get(label_of(node))
+        if entry is None or not (lift := self._edits[entry.index].lift):
+            return None
+        return 2.0**lift / self._source.calls[entry.index].count
+
     def stored(self, tensor: torch.Tensor, dtype: torch.dtype, use: Use) -> torch.Tensor:
         if (value := self._value(use)) is not None:
             if exponent := self._conversion.exponent(value):

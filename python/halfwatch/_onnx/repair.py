@@ -11,7 +11,6 @@ import onnx
 
 from .. import _C
 from .._base.text import as_utf8, cause_of
-from .._repair import scales
 from .._repair.profile import Call
 from .._repair.rewrite import Runner
 from .._watch.models import tensors_in
@@ -98,7 +97,7 @@ class OnnxRepair:
             dtype,
             options,
             True,
-            scales.solver(self._source.calls, self._source.unscaled) if rescale else None,
+            self._source.solver() if rescale else None,
         )
         if self.search.plan.verified and not rescale:  # no converter would rescale
             self._list_blocked()

@@ -10,7 +10,7 @@ import torch
 
 from .. import _C
 from . import tensors
-from .nodes import cast_label, constant_of, is_constant, op_of, set_label, subgraphs_of
+from .nodes import cast_label, constant_of, is_constant, label_of, op_of, set_label, subgraphs_of
 from .types import (
     BODIES,
     FLOATS,
@@ -30,6 +30,7 @@ CASTS = ("Cast", "CastLike")
 _TOLD_DTYPE = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "EyeLike")
 # Below this a constant is a mask, and above its cube it stands for "no limit".
 _MASK = 1e9
+_SUM_TAKES_AXES = 13  # as an input, from this opset on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,10 @@ class Layout:
 
     def epsilon(self, node: ir.Node) -> float | None:
         """If that attribute is to change."""
+        return None
+
+    def sum_factor(self, node: ir.Node) -> float | None:
+        """If this mean is to be a sum times a factor."""
         return None
 
     def stored(self, tensor: torch.Tensor, dtype: torch.dtype, use: Use) -> torch.Tensor | None:
@@ -134,6 +139,9 @@ class _Writer:
         for value, kind in self._new.items():
             if value.type is not None and tensor_dtype(kind) in FLOATS:
                 value.type = kind
+        for node in list(graph.all_nodes()):
+            if (factor := self._layout.sum_factor(node)) is not None:
+                self._as_sum(node, factor)
 
     def _moved(self, kind: ir.TypeProtocol | None, dtype: ir.DataType | None) -> Any:
         return ir.TensorType(dtype) if dtype and tensor_dtype(kind) in FLOATS else kind
@@ -303,6 +311,21 @@ class _Writer:
                 self._new[result] = result.type
             self._made[key] = result
         return self._made[key]
+
+    def _as_sum(self, mean: ir.Node, factor: float) -> None:
+        inputs, (result,), place = list(mean.inputs), mean.outputs, (mean.graph, mean)
+        attributes = {name: attribute.value for name, attribute in mean.attributes.items()}
+        if "axes" in attributes and self._opsets[""] >= _SUM_TAKES_AXES:
+            axes = {"value_ints": attributes.pop("axes")}
+            inputs.append(self._add("Constant", [], axes, f"{result.name}_axes", place))
+        total = self._add("ReduceSum", inputs, attributes, f"{result.name}_sum", place)
+        number = torch.tensor(factor, dtype=tensors.TORCH_DTYPES[self._layout.dtype_of(mean)])
+        product = ir.node("Mul", [total, self._constant(result, number, *place)], name=mean.name)
+        product.metadata_props.update(mean.metadata_props)
+        set_label(product, label_of(mean))
+        ir.convenience.replace_nodes_and_values(
+            mean.graph, mean, [mean], [product], [result], product.outputs
+        )
 
     def _return(self, graph: ir.Graph, position: int, dtype: ir.DataType) -> None:
         value = graph.outputs[position]

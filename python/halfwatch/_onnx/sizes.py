@@ -1,14 +1,16 @@
 """The sizes that a graph leaves free, and those that it computes."""
 
+import math
 from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import ShapeInferencePass
 
 from .. import _C
 from .._watch.models import tensors_in
 from .inputs import is_free
-from .nodes import op_of, operands_of
+from .nodes import constant_of, label_of, op_of, operands_of
 from .retype import ASKS_FOR_SHAPE
 from .types import Types, fp32_values
 
@@ -45,6 +47,28 @@ def deciding_sizes(model: ir.Model, types: Types) -> set[ir.Value]:
         seen |= new
         pending += new
     return {value for value, rounded in seen if rounded and value in floats}
+
+
+def _count(mean: ir.Node) -> int:
+    shape, axes = mean.inputs[0].shape, mean.attributes.get_ints("axes")
+    if len(mean.inputs) > 1 and (given := mean.inputs[1]) is not None:
+        axes = None if (held := constant_of(given)) is None else held.numpy().ravel().tolist()
+    if shape is None or not axes:
+        return 0
+    sizes = [shape[axis] for axis in axes]
+    return 0 if any(map(is_free, sizes)) else math.prod(sizes)
+
+
+def counts_of_means(model: ir.Model) -> dict[str, int]:
+    """By label, how many elements each ReduceMean takes at once, or 0 if that may vary."""
+
+    def counts(graph: ir.Graph) -> dict[str, int]:
+        return {label_of(x): _count(x) for x in graph.all_nodes() if op_of(x) == "ReduceMean"}
+
+    if all((known := counts(model.graph)).values()):
+        return known
+    inference = ShapeInferencePass(check_type=False, strict_mode=False)
+    return counts(inference(model.clone()).model.graph)
 
 
 class Growing:

@@ -1,7 +1,7 @@
 """An ONNX graph as the library's repair sees it, and what that observes of a run."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -9,6 +9,7 @@ import torch
 
 from .. import _C
 from .._base.text import as_utf8
+from .._repair import scales
 from .._repair.exponents import Call
 from .._torch_private.fx import aten_schema
 from . import ops, tensors
@@ -16,7 +17,7 @@ from .functions import has_body
 from .nodes import constant_of, is_constant, label_of, lines_of, module_of, op_of, subgraphs_of
 from .program import Program, Values
 from .retype import ASKS_FOR_SHAPE, CASTS, is_rigid
-from .sizes import deciding_sizes
+from .sizes import counts_of_means, deciding_sizes
 from .types import (
     BODIES,
     FLOATS,
@@ -72,7 +73,7 @@ class Source:
         self.entries: dict[str, Entry] = {}  # by label
         self.stores: dict[int, int] = {}  # the node of each output, by its position
         self.calls: list[Call] = []  # for each node of `graph`
-        self.unscaled: set[int] = set()  # the values that are given or taken by name or place
+        self._unscaled: set[int] = set()  # the values that are given or taken by name or place
         self._wide, self._narrow, self._opsets = wide, narrow, wide.model.opset_imports
         self._values: dict[ir.Value, int] = {}
         self._leaves: dict[ir.Value, int] = {}  # the node of each input and weight
@@ -123,7 +124,7 @@ class Source:
         self._leaves[value] = self.graph.add_onnx_node(kind, None, place, "", "", [], [made])
         self.calls.append(Call())
         if _is_edge(value):
-            self.unscaled.add(made)
+            self._unscaled.add(made)
 
     def _value(self, value: ir.Value) -> int:
         if value not in self._values:
@@ -139,7 +140,7 @@ class Source:
                         as_utf8(value.name), False, False, True
                     )
                 self._read(inner)
-                self.unscaled.update(self._values[x] for x in inner.outputs if x in self._values)
+                self._unscaled.update(self._values[x] for x in inner.outputs if x in self._values)
             skipped = is_constant(node) or op_of(node) in ASKS_FOR_SHAPE
             if not skipped and any(map(self._is_float, (*node.inputs, *node.outputs))):
                 self._read_node(node)
@@ -218,6 +219,12 @@ class Source:
         if op_of(node) == "ConstantOfShape":
             return [*args, absent]
         return [*args, args[0]] if entry.cast_back else args
+
+    def solver(self) -> Callable[[_C.Ranges], _C.Scales]:
+        for label, count in counts_of_means(self._wide.model).items():
+            if entry := self.entries.get(label):
+                self.calls[entry.index].count = count
+        return scales.solver(self.calls, self._unscaled)
 
     def observed(self, observer: _C.Observer) -> Any:
         """Takes the inputs of a call, and returns its outputs. An experiment writes to tensors."""

@@ -1,6 +1,8 @@
 """A node of an exported program, as the rules for exponents need to know it."""
 
+import math
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
@@ -8,6 +10,8 @@ from torch.fx import Node
 from .._torch_private import fx
 from .exponents import Call
 
+aten = torch.ops.aten
+SUMS = {aten.mean.dim: aten.sum.dim_IntList, aten.mean.default: aten.sum.default}
 # The types of the parameters that take a fraction in place of any number.
 _REAL = ("Tensor", "number", "float")
 
@@ -25,6 +29,13 @@ def _results(node: Node, value: int) -> list[int | None]:
         value if i == 0 or (i in read and torch.is_tensor(x) and x.is_floating_point()) else None
         for i, x in enumerate(made)
     ]
+
+
+def _count(mean: Node) -> int:
+    operand, axes = (fx.argument(mean, key) for key in fx.keys_of(mean)[:2])
+    shape = operand.meta["val"].shape
+    sizes = [shape[axis] for axis in axes] if shape and isinstance(axes, Sequence) and axes else shape
+    return math.prod(sizes) if all(isinstance(size, int) for size in sizes) else 0
 
 
 def call_of(node: Node, results: list[int]) -> Call:
@@ -53,4 +64,6 @@ def call_of(node: Node, results: list[int]) -> Call:
         kind = str(parameter.type).removeprefix("Optional[").removesuffix("]")
         if isinstance(given, int | float) and kind in _REAL:
             call.numbers[position] = given
+    if node.target in SUMS:
+        call.count = _count(node)
     return call

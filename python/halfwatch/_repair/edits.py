@@ -7,6 +7,8 @@ from torch.fx import Node
 
 from .. import _C
 from .._torch_private import fx
+from .calls import SUMS
+from .exponents import Call
 from .scales import scaled_number
 
 aten = torch.ops.aten
@@ -22,7 +24,7 @@ class Editor:
         self._shared: dict[tuple[Any, ...], Node] = {}
 
     def edit(
-        self, node: Node, output: int | None, edit: "_C.Conversion.Edit", numbers: dict[int, float]
+        self, node: Node, output: int | None, edit: "_C.Conversion.Edit", call: Call
     ) -> None:
         """`output` says which of its values, if the node is the graph's output."""
         keys = fx.keys_of(node)
@@ -40,7 +42,7 @@ class Editor:
         exponents, epsilons = edit.numbers, edit.epsilons
         for position in (*exponents, *epsilons):
             exponent = exponents.get(position, 0)
-            number = scaled_number(numbers[position], exponent, position in epsilons)
+            number = scaled_number(call.numbers[position], exponent, position in epsilons)
             fx.set_argument(node, keys[position], number)
         for position in edit.masks:
             fx.set_argument(node, keys[position], self._lowest)
@@ -48,6 +50,12 @@ class Editor:
             node.target, node.args, node.kwargs = aten.to.dtype, (node.args[0], edit.dtype), {}
         elif edit.dtype_position is not None:
             fx.set_argument(node, keys[edit.dtype_position], edit.dtype)
+        if edit.lift:
+            with self._code.inserting_before(node):
+                total = self._code.call_function(SUMS[node.target], node.args, node.kwargs)
+            total.meta = dict(node.meta)
+            node.target, node.kwargs = aten.mul.Tensor, {}
+            node.args = (total, 2.0**edit.lift / call.count)
 
     def _converted(
         self,

@@ -116,6 +116,7 @@ class Call:
     numbers: dict[int, float] = dataclasses.field(default_factory=dict)  # those that may change
     attributes: dict[str, int] = dataclasses.field(default_factory=dict)  # places in `numbers`
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    count: int = 0  # of the elements in each mean that it takes, if that is fixed
 
 
 @dataclasses.dataclass

@@ -212,7 +212,7 @@ class Source:
         )
         edits = zip(self._places, conversion.edits, self.calls, strict=True)
         for (node, position), edit, call in edits:
-            editor.edit(copies[node], position, edit, call.numbers)
+            editor.edit(copies[node], position, edit, call)
         outputs = fx.argument(code.output_node(), 0)
         code.output_node().meta.pop("val", None)
 

@@ -53,10 +53,19 @@ class _Node:
     numbers: dict[int, Sum] = dataclasses.field(default_factory=dict)
     epsilons: list[int] = dataclasses.field(default_factory=list)
     inside: Sum = dataclasses.field(default_factory=dict)
+    lift: Sum = dataclasses.field(default_factory=dict)
 
 
 class _Problem:
-    def __init__(self, ranges: _C.Ranges, calls: Sequence[Call], unscaled: Collection[int]) -> None:
+    def __init__(
+        self,
+        ranges: _C.Ranges,
+        calls: Sequence[Call],
+        unscaled: Collection[int],
+        lifted: Collection[int] = (),
+    ) -> None:
+        """The means in `lifted` may be written as a sum and a multiplication."""
+        self._lifted = lifted
         self._values, self._nodes, self._calls = ranges.values, ranges.nodes, calls
         self._most, self._least, self._unfused = ranges.most, ranges.least, ranges.unfused
         self._operands = [node.operands for node in self._nodes]
@@ -168,7 +177,10 @@ class _Problem:
             return {letters[letter]: factor for letter, factor in form.items()}
 
         for value, form in forms.results:
-            self._equal(terms(form), self._exponent(value))
+            if index in self._lifted:
+                self._add_lift(index, terms(form), value)
+            else:
+                self._equal(terms(form), self._exponent(value))
         for form in forms.zeros:
             self._equal(terms(form), {})
         scales.operands = [terms(form) for form in forms.operands]
@@ -184,18 +196,43 @@ class _Problem:
         if forms.epsilon is not None and operands:  # a variance
             self._above(scales.inside, self._values[operands[0].value].quietest ** 2, self._least)
 
+    def _add_lift(self, index: int, total: Sum, result: int) -> None:
+        mean, count = self._values[result], self._calls[index].count
+        lift = self._scales[index].lift = _minus(total, self._exponent(result))
+        self._below(total, mean.peak * count, self._most)
+        self._above(total, mean.quietest * count, self._least)
+        self._below(_minus({}, lift), 1 / count, FP16.max, spare=0)
+        self._above(_minus({}, lift), 1 / count, FP16.smallest_normal)
+        self._add_shift(lift, _SHIFT)
+
+    def faint_means(self, solution: Sequence[float]) -> set[int]:
+        """The mean of the squares has the widest range in a norm: from the quietest row to an
+        outlier's square. Their sum has as much less as there are of them."""
+        faint = set()
+        for index, call in enumerate(self._calls):
+            if call.count < 2 or not (forms := self._forms[index]) or self._nodes[index].wide:
+                continue
+            for value, _ in forms.results:
+                exponent = round(_at(self._exponent(value), solution))
+                if math.ldexp(self._values[value].quietest, -exponent) < self._least:
+                    faint.add(index)
+        return faint
+
+    def _add_shift(self, bits: Sum, price: float) -> None:
+        if bits:
+            up, down = self.program.slack(price), self.program.slack(price)
+            self.program.require({**bits, up: -1, down: 1}, 0, 0)
+            self.shifts.append((up, down, price))
+
     def _add_operand(self, node: "_C.Ranges.Node", operand: "_C.Ranges.Operand", read: Sum) -> None:
         value, stored = self._values[operand.value], self._exponent(operand.value)
         if operand.access == Access.zeros:
             return
         if operand.access == Access.as_stored or value.storage in self._guarded:
             self._equal(stored, read)
-        elif difference := _minus(stored, read):
-            # One in fp32 is dearer, since the goal is to have none.
+        else:  # one in fp32 is dearer, since the goal is to have none
             price = _SHIFT * (2 if node.wide or value.unlimited else 1)
-            up, down = self.program.slack(price), self.program.slack(price)
-            self.program.require({**difference, up: -1, down: 1}, 0, 0)
-            self.shifts.append((up, down, price))
+            self._add_shift(_minus(stored, read), price)
         if not node.wide and not node.view:
             self._fit(read, operand.peak, value.quietest, value.storage)
 
@@ -228,6 +265,7 @@ class _Problem:
                     {place: bits for place, terms in node.numbers.items() if (bits := at(terms))},
                     node.epsilons,
                     at(node.inside),
+                    at(node.lift),
                 )
                 for node in self._scales
             ],
@@ -287,6 +325,9 @@ def solver(
     def solve(ranges: _C.Ranges) -> _C.Scales:
         problem = _Problem(ranges, calls, unscaled)
         solution = _whole(problem, _relaxed(problem)) if problem.is_tight else None
+        if solution and (faint := problem.faint_means(solution)):
+            problem = _Problem(ranges, calls, unscaled, faint)
+            solution = _whole(problem, _relaxed(problem))
         return problem.scales(solution or [0] * len(problem.program.costs))
 
     return solve
