@@ -35,8 +35,8 @@ target_include_directories(halfwatch_files INTERFACE .)
 add_library(halfwatch_core OBJECT
   torch_private/autograd.cpp torch_private/distributed.cpp torch_private/script_frames.cpp
   torch_private/tensors.cpp torch_private/thread_state.cpp
-  ops/arithmetic.cpp ops/attention.cpp ops/compare.cpp ops/contract.cpp ops/fused.cpp ops/model.cpp
-  ops/move.cpp ops/image_gradients.cpp ops/norm.cpp ops/op.cpp ops/range.cpp ops/reduce.cpp ops/scaled.cpp ops/split.cpp
+  ops/arithmetic.cpp ops/attention.cpp ops/compare.cpp ops/contract.cpp ops/exponents.cpp ops/fused.cpp
+  ops/model.cpp ops/move.cpp ops/image_gradients.cpp ops/norm.cpp ops/op.cpp ops/range.cpp ops/reduce.cpp ops/scaled.cpp ops/split.cpp
   ops/table.cpp ops/unary.cpp
   scan/cpu.cpp scan/parallel.cpp scan/scanner.cpp scan/tensor.cpp
   naming/call_stack.cpp naming/filters.cpp naming/forward_names.cpp naming/frame.cpp naming/host.cpp

@@ -7,6 +7,7 @@
 
 #include "cli/inputs.h"
 #include "core/cause.h"
+#include "ops/exponents.h"
 
 namespace py = pybind11;
 
@@ -188,6 +189,7 @@ void bind_verification(py::module_& module) {
   module.def("grows", detail::grows);
   module.def("may_grow", detail::may_grow);
   module.def("has_outlier", detail::has_outlier);
+  module.def("exponent_rule", detail::exponent_rule);
   module.def("needs_digits", detail::needs_digits);
   module.def("covered_by_inputs", detail::covered_by_inputs);
   module.def("covered_by_growth", detail::covered_by_growth);

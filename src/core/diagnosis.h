@@ -114,6 +114,7 @@ struct Tried {
   bool only_stored = false;   // those ops only copy it
   bool fp32 = false;          // for that stretch, or for the op that threw
   bool bf16 = false;          // for the whole trail
+  bool rescalable = false;    // each op of the stretch carries an exponent
   bool converted = false;     // the one operand, of an op that threw
   double constant = 0;        // if not 0, works in place of the scalar or the mask
   double loss_scale = 0;      // if not 0, the factor that works

@@ -100,7 +100,10 @@ std::string fix_for_range(const Finding& finding, const Diagnosis& d) {
         "scale the tensor {} before it is stored as {}, and undo that where it is read{}", scale,
         format, bf16 && !fp8 ? ", or store it as bf16" : "");
   }
-  if (tried.fp32) return fmt::format("{}{}", wide_stretch(finding, d), or_bf16);
+  if (tried.fp32) {
+    return fmt::format("{}{}{}", wide_stretch(finding, d), or_bf16,
+                       tried.rescalable ? "; or keep fp16 with halfwatch repair --rescale" : "");
+  }
   if (tried.stretch && !tried.bf16)
     return fmt::format(
         "some values fail in a wider format too: rescale the operands of {}, or work with their "

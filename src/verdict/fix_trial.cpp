@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/exponents.h"
 #include "scan/tensor.h"
 
 namespace halfwatch::detail {
@@ -86,6 +87,7 @@ Trial try_fixes(Replayer& replayer, const Step& step, const Value& output, const
   const at::ScalarType dtype = working_dtype(step, output);
   trial.fp32 = trial.fp32 && works_in(at::kFloat);
   trial.bf16 = trial.bf16 && works_in(at::kBFloat16);
+  trial.rescalable = !step.backward && may_be_rescaled(*step.op, step.args);
   if (!own) {
     trial.as_is = works_in(dtype);
     // Other data would round otherwise, so it must not be by luck that bf16 has worked.
@@ -156,6 +158,7 @@ Tried summary_of(std::span<const std::optional<Trial>> trials) {
           .stretch = ends ? std::optional(end) : std::nullopt,
           .fp32 = ends && all(tried.first(end + 1), &Trial::fp32),
           .bf16 = (ends || tried.size() == trials.size()) && all(tried, &Trial::bf16),
+          .rescalable = ends && all(tried.first(end + 1), &Trial::rescalable),
           .constant = any_constant ? tried[0]->constant : 0,
           .loss_scale = tried[0]->loss_scale};
 }

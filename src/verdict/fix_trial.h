@@ -15,6 +15,7 @@ struct Trial {
   bool as_is = true;  // it is right in that format
   bool fp32 = false;
   bool bf16 = false;
+  bool rescalable = false;
   bool any_constant = false;  // it gives the same whatever the suspect values are
   // At the origin.
   double constant = 0;

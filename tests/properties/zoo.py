@@ -6,7 +6,7 @@ plain: default attention. eager: attn_implementation="eager". train: autocast an
 hot (fp16 only): the first embedding or convolution is scaled until its output reaches about 2,000,
 and a third of the Linear layers by 1,500, to provoke real faults; ZOO_SEED chooses that third.
 On request: autocast and compare (see `extra`), forecast and hot-forecast (see `foreseen`), plan
-(see `planned`), and traced, exported and module (see `repaired`).
+(see `planned`), traced, exported and module (see `repaired`), and rescaled (see `rescaled`).
 
 The batch has an unpadded, a right-padded and a left-padded row. The truth is an fp32 run of the
 same rounded weights and inputs. A run agrees if it is finite where that is, and every output is
@@ -37,6 +37,7 @@ import transformers
 from transformers.models.auto import modeling_auto as A
 
 import halfwatch
+import scales_alone
 import torchscript
 
 SMALL = {}
@@ -509,6 +510,13 @@ def written(model, args, variant):
     return torchscript.load(file) if variant == "traced" else torch.export.load(file).module(), plan
 
 
+def refusal(e):
+    refused = isinstance(e, halfwatch.Error) and "no repair" in str(e)
+    fair = refused and ("does not fit" in str(e) or "returns NaN" in str(e))
+    verdict = "refused" if fair else "NO REPAIR" if refused else "CRASH"
+    return dict(verdict=verdict, why=repr(e)[:400])
+
+
 def repaired(m, x, variant):
     """For a heated model, traced, exported or as it is: what repair writes, against fp32."""
     model = Flat(copy.deepcopy(m).requires_grad_(False), x).eval()
@@ -524,12 +532,35 @@ def repaired(m, x, variant):
         loaded, plan = written(model, args, variant)
         err = error(loaded(*narrow), ref)
     except Exception as e:
-        refused = isinstance(e, halfwatch.Error) and "no repair" in str(e)
-        fair = refused and ("does not fit" in str(e) or "returns NaN" in str(e))
-        verdict = "refused" if fair else "NO REPAIR" if refused else "CRASH"
-        return dict(verdict=verdict, why=repr(e)[:400])
+        return refusal(e)
     row = dict(ok=True, err=err, why="", passes=plan.passes, weights=plan.narrow_weights)
     return dict(row, verdict="repaired" if err <= 0.02 else "FALSE REPAIR")
+
+
+def rescaled(m, x):
+    """For a heated model that fp16 breaks: its export rescaled, and with its scales alone."""
+    ref = call(copy.deepcopy(m), x)
+    try:
+        err = error(call(copy.deepcopy(m).half(), cast(x, torch.float16)), ref)
+    except Exception:
+        err = 1
+    if err is None or err <= 0.25:
+        return dict(verdict="not broken")
+    model = Flat(copy.deepcopy(m).requires_grad_(False), x).eval()
+    args, narrow = (tuple(given[k] for k in model.names) for given in (x, cast(x, torch.float16)))
+    program = torch.export.export(model, args)
+    ref = copy.deepcopy(program).module()(*args)
+    try:
+        plan, fixed, alone = scales_alone.rescaled(program, [args])
+        err, moved = error(fixed.module()(*narrow), ref), error(alone.module()(*args), ref)
+    except Exception as e:
+        return refusal(e)
+    why = "; ".join(advice.why for advice in plan.advice)[:600]
+    row = dict(ok=True, err=err, why=why, passes=plan.passes, weights=plan.narrow_weights)
+    row.update(moved=moved, multiplications=len(plan.rescaling.multiplications))
+    if moved > 1e-5 or err > 0.02:
+        return dict(row, verdict="FALSE REPAIR" if err > 0.02 else "CHANGED")
+    return dict(row, verdict="all fp16" if scales_alone.only_positions(plan) else "partly fp32")
 
 
 EXTRA_VARIANTS = dict(
@@ -537,7 +568,7 @@ EXTRA_VARIANTS = dict(
     train=[torch.float16, torch.bfloat16],
     compare=[torch.bfloat16],
 )
-HEATED = ("hot", "hot-forecast", "plan", "traced", "exported", "module")
+HEATED = ("hot", "hot-forecast", "plan", "traced", "exported", "module", "rescaled")
 
 
 def child(name, cls_name, args, emit):
@@ -571,6 +602,8 @@ def child(name, cls_name, args, emit):
                     row = foreseen(m, x)
                 elif variant in ("traced", "exported", "module"):
                     row = repaired(m, x, variant)
+                elif variant == "rescaled":
+                    row = rescaled(m, x)
                 else:
                     row = planned(m, x) if variant == "plan" else one(m, x, dt, args.v)
             except Exception as e:

@@ -101,7 +101,7 @@ struct Conversion {
     std::vector<Shift> shifts{};
     std::map<size_t, int> numbers{};  // the exponents of arguments that are numbers
     std::vector<size_t> epsilons{};   // those that must not round to zero
-    int lift = 0;  // replace a mean with its sum times 2^lift over its count
+    int lift = 0;                     // replace a mean with its sum times 2^lift over its count
   };
 
   at::ScalarType narrow = at::kHalf;

@@ -85,7 +85,7 @@ class OnnxRepair:
         self._growing = Growing(file.model.graph, self._calls, dtype)
         _check_weights(file.model)
         self._wide = Program(retype(file.model, Layout(FP32), edges=FP32))
-        self._source = Source(file.model, self._wide, tensors.ONNX_DTYPES[dtype])
+        self._source = Source(file.model, self._wide, tensors.ONNX_DTYPES[dtype], rescale)
         self.search = _C.Repair(
             self._source.graph,
             len(calls),

@@ -59,6 +59,14 @@ def _is_edge(value: ir.Value) -> bool:
     return bool(value.is_graph_input() or value.is_graph_output())
 
 
+def _is_view(result: Any, operand: Any) -> bool:
+    return (
+        torch.is_tensor(result)
+        and torch.is_tensor(operand)
+        and result.untyped_storage().data_ptr() == operand.untyped_storage().data_ptr()
+    )
+
+
 def _neighbours(node: ir.Node) -> str:
     """Tells a node from its module's others, or with no module from those of other kinds."""
     weights = [list(x.shape) for value in node.inputs if value and (x := constant_of(value))]
@@ -67,8 +75,11 @@ def _neighbours(node: ir.Node) -> str:
 
 
 class Source:
-    def __init__(self, original: ir.Model, wide: Program, narrow: ir.DataType) -> None:
+    def __init__(
+        self, original: ir.Model, wide: Program, narrow: ir.DataType, rescale: bool
+    ) -> None:
         """`wide` is the original with every float in fp32."""
+        self._rescale = rescale
         self.graph = _C.Graph()
         self.entries: dict[str, Entry] = {}  # by label
         self.stores: dict[int, int] = {}  # the node of each output, by its position
@@ -155,9 +166,19 @@ class Source:
         numbers = {i: x.item() for i, x in held.items() if x is not None and x.numel() == 1}
         return numbers if op_of(node) in _TAKE_NUMBERS else {}
 
+    def _copies(self, node: ir.Node) -> bool:
+        """Whether it counts as a copy, even if its kernel returns a view of its operand.
+
+        A view has the dtype of what it views. Where there is to be no fp32, an input is cast first.
+        """
+        first = node.inputs[0] if node.inputs else None
+        is_input = first is not None and first.is_graph_input() and not first.is_initializer()
+        return op_of(node) in CASTS or (self._rescale and is_input)
+
     def _read_node(self, node: ir.Node) -> None:
         op, label = op_of(node), label_of(node)
         like = ops.KERNELS[op].like if op in ops.KERNELS else _FUNCTIONS_LIKE.get(op, "")
+        like = "clone" if like == ops.VIEW and self._copies(node) else like
         kind = Kind.view if like == ops.VIEW else Kind.op
         kind = Kind.opaque if (why_fixed := self._why_fixed(node)) else kind
         numbers = self._numbers(node)
@@ -238,8 +259,8 @@ class Source:
                 for position, number in entry.numbers.items():
                     args[position] = number
                 results = [x for x, value in zip(made, node.outputs, strict=False) if value.name]
-                if op_of(node) in CASTS and results[0] is given[0]:  # it is no view for all that
-                    results = [results[0].clone()]
+                if self._copies(node):
+                    results = [x.clone() if _is_view(x, given[0]) else x for x in results]
                 observer.saw(entry.index, [*args, entry.own_cast or None], results + inside)
             inside.clear()
 

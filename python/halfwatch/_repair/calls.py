@@ -34,7 +34,9 @@ def _results(node: Node, value: int) -> list[int | None]:
 def _count(mean: Node) -> int:
     operand, axes = (fx.argument(mean, key) for key in fx.keys_of(mean)[:2])
     shape = operand.meta["val"].shape
-    sizes = [shape[axis] for axis in axes] if shape and isinstance(axes, Sequence) and axes else shape
+    sizes = (
+        [shape[axis] for axis in axes] if shape and isinstance(axes, Sequence) and axes else shape
+    )
     return math.prod(sizes) if all(isinstance(size, int) for size in sizes) else 0
 
 
@@ -47,8 +49,8 @@ def call_of(node: Node, results: list[int]) -> Call:
     schema = fx.schema_of(node)
     if schema is None or not schema.name.startswith("aten::"):
         return call
-    name = schema.name.removeprefix("aten::").removesuffix("_")
-    call.op, call.given = f"{name}.{schema.overload_name}", set()
+    call.op, call.overload = schema.name.removeprefix("aten::"), schema.overload_name
+    call.given = set()
     for position, (key, parameter) in enumerate(
         zip(fx.keys_of(node), schema.arguments, strict=True)
     ):

@@ -23,9 +23,7 @@ class Editor:
         self._code, self._lowest, self._values = code, conversion.lowest, values
         self._shared: dict[tuple[Any, ...], Node] = {}
 
-    def edit(
-        self, node: Node, output: int | None, edit: "_C.Conversion.Edit", call: Call
-    ) -> None:
+    def edit(self, node: Node, output: int | None, edit: "_C.Conversion.Edit", call: Call) -> None:
         """`output` says which of its values, if the node is the graph's output."""
         keys = fx.keys_of(node)
         casts = {(cast.position, cast.value): cast for cast in edit.casts}

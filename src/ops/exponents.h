@@ -1,0 +1,31 @@
+#pragma once
+
+// How each op carries an exponent, for exported programs and ONNX alike.
+//
+// A value with the exponent e is stored times 2^-e. A rule gives the exponents of an op's arguments
+// in order and, after the arrow, of its results. Any whole numbers may be put for its letters.
+//
+//   _           not a float, or one that the op does not read
+//   A?          may be absent, as a bias may
+//   A!          may be absent, as a factor of one may, and then A is 0
+//   A*          this and all that follow
+//   A~          an epsilon that the op adds to a variance
+//   epsilon=A~  an attribute
+//   | A         of the op's inner values, if that is not the exponent of its first result
+
+#include <halfwatch/error.h>
+
+#include <string>
+
+#include "ops/op.h"
+
+namespace halfwatch::detail {
+
+/// Empty if there is none. `op` has no "aten::". `power` is that of pow, or 0 if it is a tensor.
+HALFWATCH_API std::string exponent_rule(std::string_view op, std::string_view overload,
+                                        double power);
+
+/// Whether its operands, its inner values and its result can all be scaled.
+bool may_be_rescaled(const Op& op, Arguments args);
+
+}  // namespace halfwatch::detail
