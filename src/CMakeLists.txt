@@ -65,7 +65,7 @@ if(NOT HALFWATCH_WATCH_ONLY)
     remedy/simulation.cpp remedy/throws.cpp remedy/unfused.cpp remedy/wide_limits.cpp
     repair/account.cpp repair/deviation.cpp repair/growth.cpp repair/needs.cpp repair/observer.cpp
     repair/outliers.cpp repair/own_casts.cpp repair/program.cpp repair/repair.cpp repair/script.cpp repair/script_graph.cpp
-    repair/ranges.cpp repair/scaled.cpp repair/sizes.cpp repair/units.cpp)
+    repair/ranges.cpp repair/rescaler.cpp repair/scaled.cpp repair/sizes.cpp repair/units.cpp)
 endif()
 target_precompile_headers(halfwatch_core PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <ATen/record_function.h>

@@ -164,8 +164,9 @@ void bind_scales(py::module_& module) {
       .def_readonly("unfused", &Ranges::unfused);
   py::class_<Scales> scales(module, "Scales");
   py::class_<Scales::Node>(scales, "Node")
-      .def(py::init<std::vector<int>, std::map<size_t, int>, std::vector<size_t>, int, int>());
-  scales.def(py::init<std::vector<int>, std::vector<Scales::Node>>());
+      .def(py::init<std::vector<int>, std::map<size_t, int>, std::vector<size_t>, std::set<size_t>,
+                    int, int>());
+  scales.def(py::init<std::vector<int>, std::vector<Scales::Node>, std::set<size_t>>());
 }
 
 void bind_verification(py::module_& module) {

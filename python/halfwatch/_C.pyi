@@ -654,12 +654,13 @@ class Scales:
             operands: list[int],
             numbers: dict[int, int],
             epsilons: list[int],
+            guarded: set[int],
             inside: int,
             lift: int,
             /,
         ) -> None: ...
 
-    def __init__(self, values: list[int], nodes: list[Node], /) -> None: ...
+    def __init__(self, values: list[int], nodes: list[Node], inverses: set[int], /) -> None: ...
 
 _Runner = Callable[[int], list[torch.Tensor]]
 

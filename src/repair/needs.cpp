@@ -242,6 +242,13 @@ Reasons find_needs(const Units& units, const Room& room, bool unfused, Harmless 
   return std::move(needs.reasons);
 }
 
+Reasons further_needs(const Units& units, const Room& room, bool unfused,
+                      const std::set<size_t>& harmless) {
+  return find_needs(units, room, unfused, [&](const std::set<size_t>& nodes) {
+    return std::ranges::any_of(nodes, [&](size_t node) { return harmless.contains(node); });
+  });
+}
+
 Reasons needs_at_any_scale(const Units& units, const Room& room) {
   Needs needs(units, room);
   needs.from_positions();

@@ -20,6 +20,9 @@ using Harmless = c10::function_ref<bool(const std::set<size_t>& nodes)>;
 
 /// With `unfused`, the program will run where attention and norms are made of plain ops.
 Reasons find_needs(const Units& units, const Room& room, bool unfused, Harmless harmless);
+/// What was harmless on the given inputs need not be tried again: each trial runs the others too.
+Reasons further_needs(const Units& units, const Room& room, bool unfused,
+                      const std::set<size_t>& harmless);
 /// Those that rescaling cannot remove.
 Reasons needs_at_any_scale(const Units& units, const Room& room);
 

@@ -65,7 +65,8 @@ class Survey {
                            units_.nodes[index].carries_mask ? seen.range.max : seen.range.peak());
       into.quietest = std::min(
           {into.quietest, seen.range.faintest, matters ? seen.quietest : seen.quietest_in_range});
-      if (allowances_.harmless.contains(index)) excused_.insert(into.storage);
+      if (!allowances_.fit_all && allowances_.harmless.contains(index))
+        excused_.insert(into.storage);
     }
   }
 

@@ -11,6 +11,7 @@ struct Allowances {
   std::set<size_t> harmless;         // the nodes that may leave the range
   std::set<std::string> quiet_rows;  // the keys of nodes whose rows matter even below the range
   bool unfused = false;
+  bool fit_all = false;  // the harmless nodes too, where they can
 };
 
 Ranges ranges_of(const Units& units, const Room& room, const Allowances& allowances,

@@ -18,7 +18,7 @@
 #include "repair/growth.h"
 #include "repair/needs.h"
 #include "repair/outliers.h"
-#include "repair/scaled.h"
+#include "repair/rescaler.h"
 #include "scan/tensor.h"
 #include "torch_private/no_hook.h"
 
@@ -69,18 +69,24 @@ class Narrowing {
     }
     chosen_ = needs_of(units_, {}, truth_, unfused);
     allow_for_outliers(unfused);
-    if (program_.solver) find_quiet_rows();
+    std::set<std::string> quiet_rows;
+    if (program_.solver) {
+      quiet_rows = quiet_rows_that_matter(program_.graph, facts_, room_,
+                                          [&](const auto& nodes) { return may_flush(nodes); });
+    }
     allow_for_sizes(unfused);
-    if (program_.solver) rescale(unfused);
-    current_ = attempt(chosen_, "by range");
+    if (program_.solver) {
+      begin_rescaling({harmless_, std::move(quiet_rows), unfused});
+    } else {
+      current_ = attempt(chosen_, "by range");
+    }
     if (!good(current_)) search();
     if (!good(current_)) {
       plan.reason = why_hopeless();
       return;
     }
-    if (scaled_) finish_rescaling();
+    if (rescaler_) finish_rescaling();
     repair_.conversion = conversion_of(chosen_);
-    if (scaled_) plan.rescaling = scaled_->account(repair_.conversion, facts_);
     plan.verified = true;
     plan.error = current_.off.error;
     account_for(plan, units_, chosen_, precautions_);
@@ -183,7 +189,7 @@ class Narrowing {
                          program_.graph.nodes[*nodes.begin()].short_name(),
                          harmless ? "harmless" : "harmful"));
       if (harmless) spared = std::move(experiment.squeezed);
-      if (harmless) allowances_.harmless.insert(nodes.begin(), nodes.end());
+      if (harmless) harmless_.insert(nodes.begin(), nodes.end());
       return harmless;
     });
   }
@@ -250,40 +256,8 @@ class Narrowing {
       repair_.plan.covered.push_back(program_.limits[i]);
     }
     if (beyond) find_growth(wider, unfused);
-    chosen_.merge(further_needs(Units(program_.graph, wider), unfused));
+    chosen_.merge(further_needs(Units(program_.graph, wider), room_, unfused, harmless_));
     widest_ = with_ranges_of(std::move(widest_), wider);
-  }
-
-  /// What was harmless on the given inputs need not be tried again: each trial runs the others too.
-  Reasons further_needs(const Units& units, bool unfused) {
-    return find_needs(units, room_, unfused, [&](const std::set<size_t>& nodes) {
-      return std::ranges::any_of(nodes,
-                                 [&](size_t node) { return allowances_.harmless.contains(node); });
-    });
-  }
-
-  /// Rows that are all but dead would call for multiplications that change nothing.
-  void find_quiet_rows() {
-    std::map<std::string, std::set<size_t>> groups;
-    std::set<size_t> all;
-    for (size_t i = 0; i < program_.graph.nodes.size(); ++i) {
-      const auto is_quiet = [&](size_t value) {
-        return facts_.values[value].quietest < room_.least;
-      };
-      if (std::ranges::none_of(program_.graph.nodes[i].results, is_quiet)) continue;
-      groups[key_of(program_.graph.nodes[i])].insert(i);
-      all.insert(i);
-    }
-    if (all.empty() || may_flush(all)) return;
-    std::set<size_t> spared;
-    for (auto& [key, nodes] : groups) {
-      nodes.insert(spared.begin(), spared.end());
-      if (nodes != all && may_flush(nodes)) {
-        spared = std::move(nodes);
-      } else {
-        allowances_.quiet_rows.insert(key);
-      }
-    }
   }
 
   bool may_flush(const std::set<size_t>& nodes) {
@@ -299,42 +273,27 @@ class Narrowing {
     return harmless;
   }
 
-  /// Scales for all that is not in `wide`. Returns that, and what does not fit even so.
-  Reasons solve(Reasons wide) {
-    scaled_ = std::make_unique<Scaled>(program_.graph, widest_, room_, allowances_, wide,
-                                       program_.solver);
-    for (const auto& [unit, why] : further_needs(scaled_->units(), allowances_.unfused))
-      wide.try_emplace(unit, why.empty() ? why : "no scale serves: " + why);
-    return wide;
+  void begin_rescaling(Allowances allowances) {
+    rescaler_ =
+        std::make_unique<Rescaler>(program_, std::move(widest_), room_, std::move(allowances));
+    chosen_ = rescaler_->begin([&](const Reasons& wide, std::string_view purpose) {
+      current_ = attempt(wide, purpose);
+      return Rescaler::Outcome{good(current_), !current_.finding.empty()};
+    });
   }
 
-  void rescale(bool unfused) {
-    allowances_.unfused = unfused;
-    unscalable_ = needs_at_any_scale(Units(program_.graph, widest_), room_);
-    chosen_ = solve(unscalable_);
-  }
-
-  /// What has turned out to be wide needs no multiplications to fit.
   void finish_rescaling() {
-    if (chosen_.size() == unscalable_.size()) return;
-    for (const auto& [unit, why] : scaled_->too_wide()) {
-      if (chosen_.contains(unit) && !unscalable_.contains(unit))
-        chosen_[unit] = "no scale serves: " + why;
-    }
-    std::unique_ptr<Scaled> first = std::move(scaled_);
-    if (solve(chosen_).size() == chosen_.size()) {
-      const Trial trial = attempt(chosen_, "rescaled again");
-      if (good(trial)) {
-        current_ = trial;
-        return;
-      }
-    }
-    scaled_ = std::move(first);
+    rescaler_->finish(chosen_, [&](const Reasons& wide, std::string_view purpose) {
+      const Trial trial = attempt(wide, purpose);
+      if (good(trial)) current_ = trial;
+      return Rescaler::Outcome{good(trial), !trial.finding.empty()};
+    });
+    repair_.plan.rescaling = rescaler_->scaled().account(conversion_of(chosen_), facts_);
   }
 
   [[nodiscard]] Conversion conversion_of(const Reasons& chosen) const {
-    return scaled_ ? scaled_->conversion(chosen)
-                   : units_.conversion(units_.complete(chosen), room_);
+    return rescaler_ ? rescaler_->scaled().conversion(chosen)
+                     : units_.conversion(units_.complete(chosen), room_);
   }
 
   [[nodiscard]] std::string made_up(size_t input) const {
@@ -522,10 +481,9 @@ class Narrowing {
   Units units_;
   Facts widest_;  // with planted outliers, and at other sizes
   Reasons chosen_;
-  Reasons unscalable_;
-  std::unique_ptr<Scaled> scaled_;
+  std::unique_ptr<Rescaler> rescaler_;
   std::set<size_t> precautions_;  // the units that only a planted outlier needs
-  Allowances allowances_;
+  std::set<size_t> harmless_;     // the nodes that may leave the range
   Trial current_;
   double aim_ = aim_for(room_.dtype, repair_.options_.tolerance);
   bool heeds_findings_ = true;

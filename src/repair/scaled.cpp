@@ -44,6 +44,13 @@ Scaled::Scaled(const Graph& graph, Facts facts, const Room& room, const Allowanc
   for (size_t i = 0; i < graph.nodes.size(); ++i) scale(i);
 }
 
+Spread Scaled::stored(const Spread& range, size_t value, int exponent) const {
+  Spread result = scaled(range, exponent);
+  if (scales_.inverses.contains(ranges_.values[value].storage))
+    result.max = std::min(result.max, 1 / std::sqrt(room_.format->min_subnormal));
+  return result;
+}
+
 void Scaled::scale(size_t index) {
   const Graph::Node& code = units_.graph.nodes[index];
   const Scales::Node& scales = scales_.nodes.at(index);
@@ -52,7 +59,7 @@ void Scaled::scale(size_t index) {
   node.inner = std::ldexp(node.inner, -scales.inside);
   node.result = {};
   for (const size_t value : code.results)
-    node.result.cover(scaled(facts_.values[value].range, scales_.values.at(value)));
+    node.result.cover(stored(facts_.values[value].range, value, scales_.values.at(value)));
   for (const Ranges::Operand& operand : operands) {
     if (code.args[operand.position].size() > 1) node.args[operand.position].range = {};
   }
@@ -61,7 +68,7 @@ void Scaled::scale(size_t index) {
     if (code.args[operands[i].position].size() > 1) {
       range.cover(scaled({.max = ranges_.values[operands[i].value].peak}, scales.operands.at(i)));
     } else {
-      range = scaled(range, scales.operands.at(i));
+      range = stored(range, operands[i].value, scales.operands.at(i));
     }
   }
   for (const auto& [position, exponent] : scales.numbers) {
@@ -83,7 +90,9 @@ Conversion Scaled::conversion(const Reasons& chosen) const {
     Conversion::Edit& edit = conversion.edits[index];
     edit.numbers = scales.numbers;
     edit.lift = scales.lift;
-    if (!reads_wide) edit.epsilons = scales.epsilons;
+    const auto is_narrow = [&](size_t node) { return !wide[units_.nodes[node].unit]; };
+    if (!reads_wide || std::ranges::any_of(scales.guarded, is_narrow))
+      edit.epsilons = scales.epsilons;
     for (size_t i = 0; i < scales.operands.size(); ++i) {
       const Ranges::Operand& operand = ranges_.nodes[index].operands.at(i);
       const int bits = scales_.values[operand.value] - scales.operands[i];
@@ -134,14 +143,16 @@ Plan::Rescaling Scaled::account(const Conversion& conversion, const Facts& measu
       if (peak == 0) continue;
       const int exponent = scales_.values[value];
       const double headroom = std::log2(room_.format->max / peak);
+      const double after =
+          std::log2(room_.format->max / stored({.max = peak}, value, exponent).peak());
       if (conversion.is_narrow(value) && !ranges_.values[value].unlimited) {
         lower(account.headroom_before, headroom);
-        lower(account.headroom_after, headroom + exponent);
+        lower(account.headroom_after, after);
       }
       if (exponent == 0) continue;
       account.tensors.push_back({graph.values[value].name, code.module,
                                  code.kind == Graph::Node::Kind::weight, exponent, headroom,
-                                 headroom + exponent});
+                                 after});
     }
     const Conversion::Edit& edit = conversion.edits[index];
     const auto add = [&](size_t value, double factor, at::ScalarType dtype) {

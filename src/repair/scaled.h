@@ -25,6 +25,7 @@ class Scaled {
   [[nodiscard]] Plan::Rescaling account(const Conversion& conversion, const Facts& measured) const;
 
  private:
+  [[nodiscard]] Spread stored(const Spread& range, size_t value, int exponent) const;
   void scale(size_t index);
 
   const Room& room_;

@@ -8,6 +8,7 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <set>
 #include <vector>
 
 namespace halfwatch::detail {
@@ -59,12 +60,14 @@ struct Scales {
     std::vector<int> operands;      // as it reads each of those in Ranges
     std::map<size_t, int> numbers;  // by position
     std::vector<size_t> epsilons;   // the numbers that may be raised, so that they are not zero
+    std::set<size_t> guarded;       // the later nodes that would read one of those as zero
     int inside = 0;
     int lift = 0;  // of a mean: its result is multiplied by 2^lift before it is rounded
   };
 
   std::vector<int> values;
   std::vector<Node> nodes;
+  std::set<size_t> inverses;  // the storages that hold one over the root of a raised epsilon
 };
 
 using Solver = std::function<Scales(const Ranges&)>;

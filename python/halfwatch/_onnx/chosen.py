@@ -4,7 +4,7 @@ import onnx_ir as ir
 import torch
 
 from .. import _C
-from .._repair.scales import scaled_number
+from .._repair.epsilons import scaled_number
 from . import tensors
 from .nodes import label_of
 from .retype import Layout, Shift, Use

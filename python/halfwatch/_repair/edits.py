@@ -8,8 +8,8 @@ from torch.fx import Node
 from .. import _C
 from .._torch_private import fx
 from .calls import SUMS
+from .epsilons import scaled_number
 from .exponents import Call
-from .scales import scaled_number
 
 aten = torch.ops.aten
 # The metadata that says where in the model a node is.
