@@ -29,7 +29,7 @@ build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 quietly = @cmake/quietly.sh build/$@.log $(MAKE) $(1)
 
 .PHONY: demo demo-t5 demo-package build-demo build-package test test-cpp test-oldest python bench opinfo planted random-programs zoo \
-	models stock-scripts large-layer packages repairs onnx-files docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
+	models stock-scripts large-layer packages repairs rescaling onnx-files docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
 demo: ## A small encoder, broken in fp16 and mended
@@ -118,6 +118,10 @@ repairs: python ## Pretrained models, repaired as TorchScript, a package, ONNX a
 	$(call build,shipped)
 	$(SCRIPT) tests/slow/repairs.py build/repairs $(BUILD)/bin/shipped
 	$(SCRIPT) tests/slow/eager_repairs.py build/repairs
+
+rescaling: python ## T5 encoders, a decoder step and a VAE, all in fp16 beside their fp32 repairs
+	@$(SETUP) pip test stock
+	$(SCRIPT) tests/slow/rescaling.py build/repairs
 
 onnx-files: python ## ONNX's node tests, and published files repaired beside the converter and AutoCast
 	@$(SETUP) pip test

@@ -238,7 +238,7 @@ Reasons find_needs(const Units& units, const Room& room, bool unfused, Harmless 
   needs.from_numbers();
   needs.from_positions();
   needs.from_growth();
-  if (!units.facts.rescaled) needs.from_own_casts();
+  if (!units.facts.to_rescale) needs.from_own_casts();
   return std::move(needs.reasons);
 }
 

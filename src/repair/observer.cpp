@@ -151,6 +151,7 @@ void Spread::cover(const Spread& other) {
 
 Observer::Observer(const Program& program, const Room& room, Experiment experiment)
     : program_(program), room_(room), experiment_(std::move(experiment)) {
+  facts.to_rescale = static_cast<bool>(program.solver);
   facts.values.resize(program.graph.values.size());
   for (const Graph::Node& node : program.graph.nodes)
     facts.nodes.emplace_back().args.resize(node.args.size());
@@ -230,7 +231,7 @@ void Observer::saw(size_t index, Arguments args, Arguments results) {
 void Observer::note_result(size_t index, size_t ordinal, const at::Tensor& tensor) {
   const Graph::Node& node = program_.graph.nodes[index];
   Spread& range = facts.nodes[index].result;
-  if (!program_.solver || ordinal >= node.results.size()) return range.add(tensor);
+  if (!facts.to_rescale || ordinal >= node.results.size()) return range.add(tensor);
   Spread own;
   own.add(tensor);
   range.cover(own);

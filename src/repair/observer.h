@@ -76,7 +76,7 @@ struct Facts {
   std::vector<Node> nodes;
   std::vector<Value> values;
   std::vector<std::pair<size_t, size_t>> ties;  // weights that share memory
-  bool rescaled = false;                        // the nodes have the ranges of what is stored
+  bool to_rescale = false;                      // so the fewest ops are to be wide
 };
 
 /// Changes to the results of some nodes.

@@ -40,7 +40,6 @@ Scaled::Scaled(const Graph& graph, Facts facts, const Room& room, const Allowanc
       units_(graph, facts_),
       ranges_(ranges_of(units_, room, allowances, wide)),
       scales_(solve(ranges_)) {
-  facts_.rescaled = true;
   for (size_t i = 0; i < graph.nodes.size(); ++i) scale(i);
 }
 
@@ -49,6 +48,12 @@ Spread Scaled::stored(const Spread& range, size_t value, int exponent) const {
   if (scales_.inverses.contains(ranges_.values[value].storage))
     result.max = std::min(result.max, 1 / std::sqrt(room_.format->min_subnormal));
   return result;
+}
+
+bool Scaled::fits(size_t value, int exponent) const {
+  const Ranges::Value& range = ranges_.values[value];
+  return std::ldexp(range.peak, -exponent) <= room_.most &&
+         std::ldexp(range.quietest, -exponent) >= room_.least;
 }
 
 void Scaled::scale(size_t index) {
@@ -98,7 +103,9 @@ Conversion Scaled::conversion(const Reasons& chosen) const {
       const int bits = scales_.values[operand.value] - scales.operands[i];
       if (bits == 0 || operand.access == Ranges::Access::zeros) continue;
       const size_t from = units_.unit_of(operand.value);
-      const bool narrow = !reads_wide && !wide[from];
+      const bool narrow = reads_wide
+                              ? !wide[from] && fits(operand.value, scales.operands[i])
+                              : !wide[from] || fits(operand.value, scales_.values[operand.value]);
       edit.shifts.push_back({.position = operand.position,
                              .value = operand.value,
                              .dtype = narrow ? room_.dtype : at::kFloat,

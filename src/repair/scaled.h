@@ -26,6 +26,7 @@ class Scaled {
 
  private:
   [[nodiscard]] Spread stored(const Spread& range, size_t value, int exponent) const;
+  [[nodiscard]] bool fits(size_t value, int exponent) const;
   void scale(size_t index);
 
   const Room& room_;

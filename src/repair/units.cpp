@@ -190,7 +190,7 @@ std::vector<bool> Units::complete(const Reasons& chosen) const {
     for (const Operand& operand : node.operands)
       wide[node.unit] = wide[node.unit] || wide[unit_of(operand.value)];
   }
-  close_gaps(wide);
+  if (!facts.to_rescale) close_gaps(wide);
   for (size_t i = 0; i < units.size(); ++i) {
     if (!units[i].only_weight() || units[i].external) continue;
     for (const size_t reader : units[i].readers)

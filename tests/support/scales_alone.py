@@ -1,11 +1,12 @@
 """A rescaled program with nothing made narrow, which must give what the original gives."""
 
+import random
 import types
 
 import torch
 
 from halfwatch import _C
-from halfwatch._repair import exported
+from halfwatch._repair import exported, scales
 from halfwatch._repair.repair import ExportedRepair
 
 OPTIONS = _C.RepairOptions(0.01, 1, None)
@@ -71,3 +72,18 @@ def rescaled_onnx(model, calls):
 def only_positions(plan):
     """Whether all that stays in fp32 is computed from integers alone."""
     return all("computes with positions" in advice.why for advice in plan.advice)
+
+
+def scramble(monkeypatch, seed):
+    """Has the solver aim at random exponents, with any multiplications, to try every rule."""
+    choose, whole = random.Random(seed).choice, scales._whole
+
+    class Scrambled(scales.Problem):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.is_tight = True
+            aims = [(terms, choose((-3, -2, -1, 1, 2, 3))) for terms, *_ in self.wishes]
+            self.wishes = [(terms, aim, aim, 1) for terms, aim in aims]
+
+    monkeypatch.setattr(scales, "Problem", Scrambled)
+    monkeypatch.setattr(scales, "_whole", lambda problem, x: whole(problem, [1] * len(x)))
