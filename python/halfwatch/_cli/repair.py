@@ -89,6 +89,7 @@ def repair_file(chosen: argparse.Namespace) -> _C.Plan:
                     [found.arguments(i) for i in range(count)],
                     _C.dtype_named(chosen.dtype),
                     stage.path,
+                    chosen.rescale,
                 )
                 runner = export.runner(stage.path, fixed, found.arguments)
             except Exception as error:

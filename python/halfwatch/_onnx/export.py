@@ -31,13 +31,17 @@ def _named_inputs(program: Any, call: Call) -> dict[str, Any]:
     return named
 
 
-def export(program: Any, calls: list[Call], dtype: torch.dtype, path: Path) -> None:
+def export(program: Any, calls: list[Call], dtype: torch.dtype, path: Path, rescaled: bool) -> None:
     """Raises unless the file is valid. Weights past protobuf's 2 GB go into files beside it."""
     onnx = require("onnx")
     opset = BF16_OPSET if dtype == torch.bfloat16 else None
     if isinstance(program, ExportedProgram):
         exported = torch.onnx.export(program, dynamo=True, verbose=False, opset_version=opset)
         assert exported is not None
+        if rescaled:
+            from .roots import divide_by_roots
+
+            divide_by_roots(exported.model)
         exported.save(path)
     else:
         _export_script(program, calls, path)

@@ -21,6 +21,7 @@ from .inputs import Inputs
 from .nodes import is_constant, label_of, names_in_file, op_of
 from .program import Program, Values, constants_of
 from .retype import Layout, retype
+from .roots import divide_by_roots
 from .sizes import Growing
 from .source import Source
 from .types import BODIES, FLOATS, FP32, tensor_dtype
@@ -77,6 +78,8 @@ class OnnxRepair:
         rescale: bool,
     ) -> None:
         _C.check_repair(dtype, options, len(calls))
+        if rescale:
+            file = files.File(divide_by_roots(file.model.clone()), file.data_files)
         self._file = file = _with_bf16(file) if dtype == torch.bfloat16 else file
         self._accumulate = accumulate
         inputs = Inputs(file.model.graph)

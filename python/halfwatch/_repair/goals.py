@@ -18,7 +18,7 @@ from .highs import INFINITY, LinearProgram, Sum
 Access = _C.Ranges.Access
 
 _FURTHEST = 100  # an exponent, so that fp32 has its power
-_SPARE_BITS = 3
+_SPARE_BITS = 4
 # The price of each bit.
 _OVERFLOW, SUBNORMAL, _SHIFT, _TIGHT_ABOVE, _TIGHT_BELOW, SIZE = 1e4, 10, 1, 0.1, 0.05, 0.001
 
