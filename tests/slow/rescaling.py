@@ -1,4 +1,4 @@
-"""Rescales pretrained T5 models and a VAE decoder from two inputs, and scores them on twenty others.
+"""Rescales T5 models and a VAE decoder from two inputs, and scores them on twenty others.
 
     python rescaling.py <folder> [t5-small flan-t5-small flan-t5-base decoder vae growth]
 
@@ -158,15 +158,16 @@ def side_by_side(name, folder, target, model, calls, shapes):
 
 
 def growth():
-    """flan-t5-small's blocks, and ten times as many."""
+    """flan-t5-small, and its blocks repeated until the graph is ten times as large."""
     model, calls, _ = encoder(FLAN)
+    shapes = ({1: torch.export.Dim("tokens", max=256)},)  # at which the larger is run too
     first, *rest = model.encoder.block
-    for count in (8, 80):
+    for count in (8, 92):
         model.encoder.block = torch.nn.ModuleList(
             [first, *(copy.deepcopy(rest[i % len(rest)]) for i in range(count - 1))]
         )
-        program = torch.export.export(model, calls[0])
-        _, plan, seconds = timed_repair(program, calls[:1], rescale=True)
+        program = torch.export.export(model, calls[0], dynamic_shapes=shapes)
+        _, plan, seconds = timed_repair(program, calls[:2], rescale=True)
         row(f"{len(program.graph.nodes)} nodes", f"{seconds:.1f} s", f"{plan.passes} passes")
 
 

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -11,7 +12,7 @@ from .._torch_private import fx
 from .exponents import Call
 
 aten = torch.ops.aten
-SUMS = {aten.mean.dim: aten.sum.dim_IntList, aten.mean.default: aten.sum.default}
+SUMS: dict[Any, Any] = {aten.mean.dim: aten.sum.dim_IntList, aten.mean.default: aten.sum.default}
 # The types of the parameters that take a fraction in place of any number.
 _REAL = ("Tensor", "number", "float")
 
