@@ -160,8 +160,7 @@ void bind_scales(py::module_& module) {
   ranges.def_readonly("values", &Ranges::values)
       .def_readonly("nodes", &Ranges::nodes)
       .def_readonly("most", &Ranges::most)
-      .def_readonly("least", &Ranges::least)
-      .def_readonly("unfused", &Ranges::unfused);
+      .def_readonly("least", &Ranges::least);
   py::class_<Scales> scales(module, "Scales");
   py::class_<Scales::Node>(scales, "Node")
       .def(py::init<std::vector<int>, std::map<size_t, int>, std::vector<size_t>, std::set<size_t>,

@@ -645,7 +645,6 @@ class Ranges:
     nodes: list[Node]
     most: float
     least: float
-    unfused: bool
 
 class Scales:
     class Node:

@@ -223,7 +223,7 @@ int plan_model(const Arguments& arguments) {
 int repair_model(const Arguments& arguments) {
   const ModelArguments& model = arguments.model;
   if (arguments.rescale)
-    throw Error("--rescale takes an exported program or ONNX, in the command that pip installs");
+    throw Error("--rescale takes an exported .pt2 or ONNX, not TorchScript, and needs Python");
   if (arguments.output.ends_with(".onnx"))
     throw Error("the ONNX exporter needs Python: use the command that pip installs");
   if (arguments.output.ends_with(".pt2"))

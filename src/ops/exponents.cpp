@@ -69,6 +69,7 @@ constexpr std::array kRules{
     Rule{"2A -> -A", "rsqrt"},
     Rule{"A -> -A", "reciprocal Reciprocal"},
     Rule{"A -> A | 2A", "std norm linalg_norm linalg_vector_norm ReduceL2"},
+    Rule{"A A _ A~ -> 0 | 2A", "cosine_similarity"},
     Rule{"A -> 0 | 2A", "LpNormalization"},
     Rule{"A _ B! B? 2A~ -> B | 2A", "layer_norm native_layer_norm group_norm"},
     Rule{"A _ B! 2A~ -> B | 2A", "rms_norm _fused_rms_norm"},

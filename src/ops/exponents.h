@@ -9,7 +9,7 @@
 //   A?          may be absent, as a bias may
 //   A!          may be absent, as a factor of one may, and then A is 0
 //   A*          this and all that follow
-//   A~          an epsilon that the op adds to a variance
+//   A~          an epsilon that the op holds in fp32
 //   epsilon=A~  an attribute
 //   | A         of the op's inner values, if that is not the exponent of its first result
 

@@ -180,7 +180,7 @@ class Needs {
   }
 
   /// An epsilon counts only where the data is zero, which the inputs may not show. It stays wide
-  /// up to the op that it guards: the first that has a second tensor.
+  /// up to the op that it guards: a logarithm, or the first that has a second tensor.
   void follow_epsilon(size_t unit) {
     std::vector<size_t> pending{unit};
     std::set<size_t> done{unit};
@@ -191,7 +191,8 @@ class Needs {
         need(reader, "");
         const Units::Node& node = units_.nodes[reader];
         const Op& op = *code(reader).op;
-        if (node.operands.size() == 1 && op.is(kProduct | kPole) && done.insert(node.unit).second)
+        const bool passes = op.is(kProduct | kPole) && !op.name.starts_with("aten::log");
+        if (node.operands.size() == 1 && passes && done.insert(node.unit).second)
           pending.push_back(node.unit);
       }
     }

@@ -36,7 +36,6 @@ class Survey {
       : units_(units), allowances_(allowances), wide_(units.complete(wide)) {
     ranges.most = room.most;
     ranges.least = room.least;
-    ranges.unfused = allowances.unfused;
     Partition storages = storages_of(units);
     for (size_t value = 0; value < units.graph.values.size(); ++value)
       ranges.values.push_back({.storage = storages.find(value)});

@@ -268,7 +268,7 @@ class Narrowing {
       off.add(outputs[i], truth, room_.dtype, repair_.returns_mask_, "");
     const double allowed = kHarmlessShare * repair_.options_.tolerance;
     const bool harmless = off.within(allowed, allowed);
-    report(fmt::format("in fp32, with the quiet rows of {} values rounded: {}", nodes.size(),
+    report(fmt::format("in fp32, with quiet rows rounded at {} of the ops: {}", nodes.size(),
                        harmless ? "harmless" : "harmful"));
     return harmless;
   }

@@ -146,7 +146,7 @@ Plan::Rescaling Scaled::account(const Conversion& conversion, const Facts& measu
     const Graph::Node& code = graph.nodes[index];
     for (const size_t value : code.results) {
       const Spread& range = measured.values[value].range;
-      const double peak = units_.nodes[index].carries_mask ? range.max : range.peak();
+      const double peak = ranges_.values[value].mask ? range.max : range.peak();
       if (peak == 0) continue;
       const int exponent = scales_.values[value];
       const double headroom = std::log2(room_.format->max / peak);

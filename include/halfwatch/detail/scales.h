@@ -52,7 +52,6 @@ struct Ranges {
   std::vector<Node> nodes;
   double most = 0;
   double least = 0;
-  bool unfused = false;
 };
 
 struct Scales {

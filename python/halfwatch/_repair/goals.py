@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from .. import _C
-from .epsilons import FP16, LEAST_SUBNORMAL, Epsilons, added_to
+from .epsilons import FP16, Epsilons, added_to
 from .exponents import Call, Form, Forms, forms_of
 from .highs import INFINITY, LinearProgram, Sum
 
@@ -55,7 +55,7 @@ class Problem:
         """The means in `lifted` may be written as a sum and a multiplication."""
         self._lifted = lifted
         self._values, self._nodes, self._calls = ranges.values, ranges.nodes, calls
-        self._most, self._least, self._unfused = ranges.most, ranges.least, ranges.unfused
+        self._most, self._least = ranges.most, ranges.least
         self._operands = [node.operands for node in self._nodes]
         self.program = LinearProgram()
         self.is_tight = False  # some value does not fit as it is
@@ -116,10 +116,9 @@ class Problem:
                 continue
             for position in forms.numbers:
                 number = self._calls[index].numbers[position]
-                if position == forms.epsilon:  # a fused norm adds it in fp32
-                    if self._unfused and number >= LEAST_SUBNORMAL:
-                        self._scales[index].epsilons.append(position)
-                elif added_to(forms, position) and (path := epsilons.path(index, number)):
+                if position == forms.epsilon:  # a fused norm holds it in fp32
+                    continue
+                if added_to(forms, position) and (path := epsilons.path(index, number)):
                     self._scales[index].epsilons.append(position)
                     self._scales[index].guarded |= path.readers
                     guarded |= path.powers
@@ -247,15 +246,6 @@ class Problem:
         else:  # it counts where the data is zero, which the inputs may not show
             self.program.require(exponent, most=0)
 
-    def _raised(self, index: int, inside: int) -> list[int]:
-        """A fused norm's epsilon is not raised where it would tell against a quiet row."""
-        forms, operands = self._forms[index], self._operands[index]
-        if forms and forms.epsilon is not None and operands:
-            variance = math.ldexp(self._values[operands[0].value].quietest ** 2, -inside)
-            if variance < FP16.smallest_normal / 8:
-                return []
-        return self._scales[index].epsilons
-
     def scales(self, solution: Sequence[float]) -> _C.Scales:
         def at(terms: Sum) -> int:
             return round(_at(terms, solution))
@@ -266,12 +256,12 @@ class Problem:
                 _C.Scales.Node(
                     [at(terms) for terms in node.operands],
                     {place: bits for place, terms in node.numbers.items() if (bits := at(terms))},
-                    self._raised(index, at(node.inside)),
+                    node.epsilons,
                     node.guarded,
                     at(node.inside),
                     at(node.lift),
                 )
-                for index, node in enumerate(self._scales)
+                for node in self._scales
             ],
             self._inverses,
         )

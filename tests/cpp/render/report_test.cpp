@@ -27,7 +27,8 @@ TEST(Report, ReadsAsText) {
             "  why     true maximum 90000 is 1.37x the fp16 limit of 65504\n"
             "  effect  mean -> add -> rsqrt -> mul (op 6): output collapsed to zero, 32 of 32\n"
             "  basis   replay\n"
-            "  fix     compute pow .. rsqrt in fp32, or use bf16\n"
+            "  fix     compute pow .. rsqrt in fp32, or use bf16; or keep fp16 with halfwatch "
+            "repair --rescale\n"
             "  before      1 aten::add          f16[4,8]         300 .. 300\n");
   EXPECT_THAT(
       broken().to_table(),

@@ -18,7 +18,9 @@ TEST_P(Verdict, NamesTheSquareThatZeroesANorm) {
   EXPECT_EQ(finding.consequence,
             "mean -> add -> rsqrt -> mul (op 5): output collapsed to zero, 32 of 32");
   EXPECT_EQ(finding.evidence, "replay");
-  EXPECT_EQ(finding.remedy, "compute pow .. rsqrt in fp32, or use bf16");
+  EXPECT_EQ(
+      finding.remedy,
+      "compute pow .. rsqrt in fp32, or use bf16; or keep fp16 with halfwatch repair --rescale");
   EXPECT_THAT(finding.source, HasSubstr("verdict_test.cpp:"));
   EXPECT_EQ(finding.operands.at(0).stats, reference_stats(x));
 }

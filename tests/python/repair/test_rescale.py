@@ -74,6 +74,10 @@ FOLDED = {
     "rms_norm": (after_hot(lambda: nn.RMSNorm(8)), rows(10)),
     "group_norm": (after_hot(lambda: nn.GroupNorm(1, 8)), rows(10)),
     "normalize": (lambda: Function(lambda a, x: F.normalize(a(x)), hot()), rows(10)),
+    "cosine": (
+        lambda: Function(lambda a, b, x: F.cosine_similarity(a(x), b(x)), hot(), hot()),
+        rows(10),
+    ),
     "tied": (models.Tied, [(torch.arange(16),), (torch.arange(3),)]),
 }
 
@@ -149,10 +153,10 @@ def test_a_row_of_zeros_gives_zeros_although_the_epsilon_is_scaled_away(seen):
 
 
 def test_an_epsilon_that_does_more_than_guard_stays_in_fp32():
-    model = Function(lambda x: (x.relu() + 1e-12).log())
+    model = Function(lambda a, x: a((x.relu() + 1e-12).log()), nn.Linear(8, 8))
     fixed, plan = rescale(model, [(noise(3, 8).abs() + 1,)])
     assert "no scale serves: add's constant 1e-12 does not fit" in str(plan)
-    assert off(fixed, model, (noise(3, 8),)) < 0.01
+    assert off(fixed, model, (noise(3, 8),)) < 0.01 and plan.narrow_weights == 1
 
 
 def outlier_beside_quiet_rows(outlier):
@@ -215,8 +219,8 @@ class CachedAttention(nn.Module):
 def test_a_cache_goes_in_and_out_unscaled_and_a_mask_still_masks(fused):
     model, keep = CachedAttention(fused).eval(), torch.ones(5, dtype=torch.long)
     call = (noise(1, 8, scale=10), noise(4, 8), noise(4, 8, seed=1), keep)
-    fixed, _ = halfwatch.repair(torch.export.export(model, call), [call], rescale=True)
-    assert not wide_nodes(fixed)
+    fixed, plan = halfwatch.repair(torch.export.export(model, call), [call], rescale=True)
+    assert not wide_nodes(fixed) and plan.rescaling.headroom_after >= 1
     other = (*call[:2], call[2].index_fill(0, torch.tensor(1), 1e3), torch.tensor([1, 0, 1, 1, 1]))
     for got, want in zip(run(fixed, other), model(*other), strict=True):
         assert torch.dist(got.float(), want) < 0.005 * want.norm()
@@ -296,6 +300,16 @@ def test_an_onnx_file_is_all_fp16_between_its_edges(tmp_path):
     assert not fp32_nodes(written) and not plan.rescaling.multiplications
     assert plan.block_list is None and plan.narrow_weights == 1
     assert onnx_off(written, proto, x=onnx_graphs.OTHER) < 0.005
+
+
+def test_a_fused_norm_is_right_on_a_row_far_quieter_than_any_given(tmp_path):
+    text = """g (float[N, 8] x) => (float[N, 8] y) {
+      h = Gemm(x, w, bias) y = LayerNormalization(h, bias) }"""
+    array = onnx_graphs.noise
+    proto = onnx_graphs.model(text, w=array(8, 8, scale=1e4), bias=array(8))
+    written, _ = rescale_onnx(tmp_path, proto, array(4, 8))
+    got, want = (onnx_graphs.under_runtime(x, x=array(1, 8, scale=0))[0] for x in (written, proto))
+    assert not fp32_nodes(written) and onnx_graphs.distance(got, want) < 0.005
 
 
 def test_an_initializer_that_a_caller_may_replace_is_not_scaled(tmp_path):

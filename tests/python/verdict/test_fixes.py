@@ -146,7 +146,7 @@ def test_bf16_is_not_offered_where_it_is_too_coarse():
     q, k = full(32, 1, 64), torch.tensor([[-31.9375] * 64, [-32] * 64], dtype=H)
     assert (
         report_of(lambda: (q @ k.T / 128).softmax(-1)).first.remedy
-        == "compute matmul .. div in fp32"
+        == "compute matmul .. div in fp32; or keep fp16 with halfwatch repair --rescale"
     )
 
 

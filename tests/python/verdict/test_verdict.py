@@ -325,7 +325,9 @@ def fix(fn):
 
 def test_a_fix_names_the_stretch_or_the_constant():
     x, zero = full(300), full(0)
-    assert fix(lambda: ((x * x + x) * 1e-5).tanh()) == "compute mul .. mul in fp32, or use bf16"
+    assert fix(lambda: ((x * x + x) * 1e-5).tanh()) == (
+        "compute mul .. mul in fp32, or use bf16; or keep fp16 with halfwatch repair --rescale"
+    )
     assert fix(lambda: F.normalize(zero)).startswith("raise the constant 1e-12 to 6.16e-5")
     expect(lambda: F.normalize(zero, eps=6.16e-5))
     assert "with -65504" in fix(lambda: x.masked_fill(x > 0, -1e9))

@@ -66,7 +66,7 @@ def test_the_verdict_chart_tree_and_table(tmp_path):
     """
     verdict, remedy, tree, filtered, descending, inked = evaluate(report, script, tmp_path)
     assert "fp16 overflow in aten::pow" in verdict
-    assert remedy == "Fix: compute pow .. rsqrt in fp32, or use bf16"
+    assert remedy.startswith("Fix: compute pow .. rsqrt in fp32, or use bf16;")
     assert "norm! overflow" in tree
     assert filtered[:2] == ["\u25c7 aten::pow", "\u25cb aten::mean"]
     assert descending == [
