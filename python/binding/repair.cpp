@@ -7,7 +7,6 @@
 
 #include "cli/inputs.h"
 #include "core/cause.h"
-#include "ops/exponents.h"
 
 namespace py = pybind11;
 

@@ -13,17 +13,11 @@
 //   epsilon=A~  an attribute
 //   | A         of the op's inner values, if that is not the exponent of its first result
 
-#include <halfwatch/error.h>
-
-#include <string>
+#include <halfwatch/detail/scales.h>
 
 #include "ops/op.h"
 
 namespace halfwatch::detail {
-
-/// Empty if there is none. `op` has no "aten::". `power` is that of pow, or 0 if it is a tensor.
-HALFWATCH_API std::string exponent_rule(std::string_view op, std::string_view overload,
-                                        double power);
 
 /// Whether its operands, its inner values and its result can all be scaled.
 bool may_be_rescaled(const Op& op, Arguments args);

@@ -3,12 +3,16 @@
 // Rescaling stores each value times 2^-exponent. The library measures what must fit, and a solver
 // outside it chooses the exponents.
 
+#include <halfwatch/error.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <limits>
 #include <map>
 #include <set>
+#include <string>
+#include <string_view>
 #include <vector>
 
 namespace halfwatch::detail {
@@ -68,6 +72,11 @@ struct Scales {
   std::vector<Node> nodes;
   std::set<size_t> inverses;  // the storages that hold one over the root of a raised epsilon
 };
+
+/// How an op carries an exponent, in the notation of src/ops/exponents.h, or nothing.
+/// `op` has no "aten::". `power` is that of pow, or 0 if it is a tensor.
+HALFWATCH_API std::string exponent_rule(std::string_view op, std::string_view overload,
+                                        double power);
 
 using Solver = std::function<Scales(const Ranges&)>;
 
