@@ -20,7 +20,11 @@ Access = _C.Ranges.Access
 _FURTHEST = 100  # an exponent, so that fp32 has its power
 _SPARE_BITS = 4
 # The price of each bit.
-_OVERFLOW, SUBNORMAL, _SHIFT, _TIGHT_ABOVE, _TIGHT_BELOW, SIZE = 1e4, 10, 1, 0.1, 0.05, 0.001
+_OVERFLOW = 1e4
+SUBNORMAL = 10
+_SHIFT = 1
+_TIGHT_ABOVE, _TIGHT_BELOW = 0.1, 0.05
+SIZE = 0.001
 
 
 def _minus(left: Sum, right: Sum) -> Sum:
