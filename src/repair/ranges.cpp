@@ -30,9 +30,9 @@ Partition storages_of(const Units& units) {
   return storages;
 }
 
-class Survey {
+class Gauge {
  public:
-  Survey(const Units& units, const Room& room, const Allowances& allowances, const Reasons& wide)
+  Gauge(const Units& units, const Room& room, const Allowances& allowances, const Reasons& wide)
       : units_(units), allowances_(allowances), wide_(units.complete(wide)) {
     ranges.most = room.most;
     ranges.least = room.least;
@@ -133,7 +133,7 @@ class Survey {
 
 Ranges ranges_of(const Units& units, const Room& room, const Allowances& allowances,
                  const Reasons& wide) {
-  return Survey(units, room, allowances, wide).ranges;
+  return Gauge(units, room, allowances, wide).ranges;
 }
 
 }  // namespace halfwatch::detail
