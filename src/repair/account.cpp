@@ -25,9 +25,13 @@ std::optional<double> narrow_share(const Units& units, const std::vector<bool>& 
   double narrow = 0;
   for (size_t i = 0; i < units.nodes.size(); ++i) {
     const Graph::Node& code = units.graph.nodes[i];
-    // What decides a size, as the scales of a Resize do, is no weight.
-    if (code.kind == Graph::Node::Kind::weight && units.graph.values[code.results.at(0)].stays_wide)
+    // What gives a narrow op its size, as the scales of a Resize do, is no weight.
+    const auto is_wide = [&](size_t reader) { return wide[units.nodes[reader].unit]; };
+    if (code.kind == Graph::Node::Kind::weight &&
+        units.graph.values[code.results.at(0)].stays_wide &&
+        std::ranges::none_of(units.units[units.nodes[i].unit].readers, is_wide)) {
       continue;
+    }
     const auto size = static_cast<double>(units.facts.nodes[i].*amount);
     all += size;
     narrow += wide[units.nodes[i].unit] ? 0 : size;

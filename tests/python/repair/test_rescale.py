@@ -321,6 +321,20 @@ def test_an_initializer_that_a_caller_may_replace_is_not_scaled(tmp_path):
     assert "w" not in [x.name for x in plan.rescaling.tensors]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "share"),
+    [
+        ("y = Resize(h, , scales)", 1),
+        ("d = MatMul(x, v) c = Cast<to=7>(d) n = Reshape(c, two) y = Tile(h, n)", 0.5),
+    ],
+)
+def test_a_weight_that_decides_a_size_counts_and_a_resizes_scales_do_not(nodes, share, tmp_path):
+    text = f"g (float[1, 2] x) => (float[A, B] y) {{ h = MatMul(x, w) {nodes} }}"
+    ones = torch.ones(2, 2).numpy()
+    proto = onnx_graphs.model(text, w=ones, v=ones, scales=ones[0] * 2, two=[2])
+    assert rescale_onnx(tmp_path, proto, ones[:1])[1].narrow_weights == share
+
+
 def test_an_onnx_input_is_cast_before_it_is_sliced(tmp_path):
     text = """g (float[2, 8] x) => (float[1, 8] y) {
       a, b = Split<num_outputs=2>(x) c = Relu(a) y = Add(b, c) }"""
