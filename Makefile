@@ -99,7 +99,7 @@ random-programs: python ## Random fp16 programs against a float64 oracle
 zoo: python ## Every transformers architecture, shrunken, against fp32
 	$(SCRIPT) tests/properties/zoo.py
 
-models: python ## The table of pretrained models in docs/validation.md
+models: python ## The table of pretrained models in docs/limits.md
 	$(SCRIPT) tests/slow/table.py
 
 stock-scripts: python ## Unchanged scripts of five libraries, in fp32, bf16 and fp16

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # make gpu-check: builds against the torch of python3, runs all that needs a GPU, offline, and ends
-# with a table for docs/cuda.md. It fails if anything fails, is skipped or runs out of time.
+# with a table for docs/limits.md. It fails if anything fails, is skipped or runs out of time.
 # make gpu-deps (--download): run first, on a Debian or Ubuntu machine that has a network.
 # cuda/check.sh <check>...: builds, and runs only those checks.
 #

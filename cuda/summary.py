@@ -1,4 +1,4 @@
-"""Judges what check.sh has left in its results folder, and prints the tables for docs/cuda.md.
+"""Judges what check.sh has left in its results folder, and prints the tables for docs/limits.md.
 
 An exit status is not enough: gtest, pytest and Google Benchmark all exit with 0 after a skip.
 """

@@ -2,7 +2,7 @@
 
     python eager_repairs.py <folder>
 
-Prints a table of docs/repair.md, and fails if a model is short of its figures.
+Prints a table of docs/limits.md, and fails if a model is short of its figures.
 """
 
 import subprocess

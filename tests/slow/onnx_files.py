@@ -2,7 +2,7 @@
 
     python onnx_files.py <folder> [<a python with ModelOpt>]
 
-Prints the table of docs/onnx.md, and fails if an encoder's repair is more than 1% from fp32.
+Prints the table of docs/limits.md, and fails if an encoder's repair is more than 1% from fp32.
 """
 
 import json

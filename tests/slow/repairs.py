@@ -2,7 +2,7 @@
 
     python repairs.py <folder> <the program from examples/shipped.cpp>
 
-Prints the tables of docs/repair.md, and fails if a result is more than 0.5% from fp32 in fp16,
+Prints the tables of docs/limits.md, and fails if a result is more than 0.5% from fp32 in fp16,
 or 1% in bf16.
 """
 

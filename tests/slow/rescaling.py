@@ -2,7 +2,7 @@
 
     python rescaling.py <folder> [t5-small flan-t5-small flan-t5-base decoder vae growth]
 
-Prints the tables of docs/rescale.md. Fails if an encoder is more than 0.5% from fp32, or another
+Prints the tables of docs/limits.md. Fails if an encoder is more than 0.5% from fp32, or another
 model 1%, or if anything but positions stays in fp32.
 """
 
