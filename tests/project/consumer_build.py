@@ -1,9 +1,10 @@
-"""Builds tests/project/consumer, with the README's snippets, outside the checkout."""
+"""Builds tests/project/consumer, with the manual's C++ and CMake, outside the checkout."""
 
+import re
 import shutil
 import subprocess
 
-from manual import ROOT, blocks
+from manual import ROOT, snippets
 
 
 def shell(*command, cwd=None, status=0, env=None):
@@ -14,18 +15,24 @@ def shell(*command, cwd=None, status=0, env=None):
     return done.stdout
 
 
-def snippets(language):
-    return [code for kind, code in blocks("README.md") if kind == language]
+def as_test(block):
+    """Its includes, and a test whose body is the rest, with the page's line numbers."""
+    include = re.compile(r"^#include .*", re.MULTILINE)
+    return "\n".join(
+        [
+            *include.findall(block.code),
+            f"TEST_F(Manual, {block.name}) {{",
+            f'#line {block.line} "{ROOT / block.page}"',
+            include.sub("", block.code) + "}\n",
+        ]
+    )
 
 
 def build(folder, *definitions):
     """Returns the build folder, with `app` and `app_tests` in it."""
     source = shutil.copytree(ROOT / "tests/project/consumer", folder / "consumer")
-    (use,) = snippets("cpp")
-    body = [line for line in use.splitlines() if not line.startswith("#include")]
-    (source / "app.inc").write_text("\n".join(line for line in body if "EXPECT_" not in line))
-    (source / "app_tests.inc").write_text("\n".join(line for line in body if "EXPECT_" in line))
-    (source / "readme.cmake").write_text(*snippets("cmake"))
+    (source / "manual.inc").write_text("".join(map(as_test, snippets("cpp"))))
+    (source / "manual.cmake").write_text("".join(block.code for block in snippets("cmake")))
     shell("cmake", "-S", source, "-B", folder / "build", *definitions)
     shell("cmake", "--build", folder / "build", "-j2")
     return folder / "build"
@@ -33,7 +40,7 @@ def build(folder, *definitions):
 
 def check(built):
     assert "fp16 overflow in aten::pow" in shell(built / "app")
-    shell(built / "app_tests", "--gtest_filter=Readme.Passes")
+    shell(built / "app_tests", "--gtest_filter=Installed.Passes")
     assert "overflow in aten::pow" in shell(
-        built / "app_tests", "--gtest_filter=Readme.MustFail", status=1
+        built / "app_tests", "--gtest_filter=Installed.MustFail", status=1
     )

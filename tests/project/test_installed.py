@@ -1,21 +1,17 @@
-"""The installed library and the README, from a user's side."""
+"""The installed library and the manual's code, from a user's side. They share one C++ build."""
 
 import re
-import shlex
 import sys
 from pathlib import Path
 
-import numpy
 import pytest
 import torch
 
 import consumer_build
 import halfwatch
-import onnx
-from commands import PROGRAMS
-from consumer_build import shell, snippets
-from models import Stack, big
-from onnx_graphs import LOUD, QUIET, converted, norm
+from consumer_build import shell
+from manual import PAGES, Reader, blocks
+from manual_setups import SETUPS
 
 
 @pytest.fixture(scope="module")
@@ -24,38 +20,15 @@ def built(tmp_path_factory):
     return consumer_build.build(tmp_path_factory.mktemp("user"), f"-Dhalfwatch_DIR={package}")
 
 
-def test_the_readmes_cpp_and_cmake(built):
+def test_a_users_project(built):
     consumer_build.check(built)
 
 
-def test_the_readmes_python(capsys):
-    (code,) = snippets("python")
-    exec(code, {"model": Stack().half(), "x": big()})
-    assert "layers.0.norm" in capsys.readouterr().out
-
-
-def test_the_readmes_commands(tmp_path):
-    torch.export.save(torch.export.export(Stack(), (big().float(),)), tmp_path / "model.pt2")
-    torch.save(big().float(), tmp_path / "x.pt")
-    torch.save(big().float() / 2, tmp_path / "y.pt")
-    onnx.save(norm(), tmp_path / "model.onnx")
-    onnx.save(converted(norm()), tmp_path / "model_fp16.onnx")
-    numpy.savez(tmp_path / "x.npz", x=LOUD)
-    numpy.savez(tmp_path / "y.npz", x=QUIET)
-    (tmp_path / "script.py").write_text("import torch; torch.full((2,), 300.0).half() ** 2")
-    (tmp_path / "app").write_text(f"#!/bin/sh\nexec '{PROGRAMS}/test_host' 300 return\n")
-    (tmp_path / "app").chmod(0o755)
-    programs = {"halfwatch": Path(sys.executable).with_name("halfwatch"), "python": sys.executable}
-    lines = [
-        shlex.split(line, comments=True) for block in snippets("sh") for line in block.splitlines()
-    ]
-    ours = [line for line in lines if line[0] in programs]
-    assert len(ours) >= 3
-    for program, *args in ours:
-        status = 0 if args[0] == "repair" else 1
-        output = shell(programs[program], *args, cwd=tmp_path, status=status)
-        op = "Pow" if args[1].endswith(".onnx") else "aten::pow"
-        assert ("aten::mul" if args[0] == "exec" else op) in output
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_works_as_written(page, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    names = SETUPS.get(page, dict)()
+    Reader(names, lambda: request.getfixturevalue("built")).follow(blocks(page))
 
 
 def test_an_aotinductor_package_without_probes(built):

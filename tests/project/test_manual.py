@@ -1,68 +1,89 @@
-"""The tutorial and the guide by symptom, followed as a reader would, and the API's sentences."""
+"""The manual's size, links and lists, and the API's sentences. test_installed.py runs its code."""
 
 import inspect
-import os
 import re
 import shutil
 import subprocess
-import sys
 import typing
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 import halfwatch
-from manual import ROOT, assert_shows, examples
+from manual import FENCED, PAGES, ROOT, SLOW, Reader, commands, parse, snippets
 
 
-def apply_diff(folder, diff):
-    header, *lines = diff.splitlines(keepends=True)
-    old, new = ("".join(line[1:] for line in lines if line[0] == sign) for sign in "-+")
-    file = folder / header.removeprefix("--- ").strip()
-    assert file.read_text().count(old) == 1
-    file.write_text(file.read_text().replace(old, new))
+def prose(page):
+    return FENCED.sub("", (ROOT / page).read_text())
 
 
-def test_the_tutorial(tmp_path):
-    environment = os.environ | {
-        "CMAKE_PREFIX_PATH": str(Path(halfwatch.__file__).parent),
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-    }
-    statuses = []
-
-    def shell(commands, shown=""):
-        done = subprocess.run(
-            ["bash", "-ec", f"exec 2>&1\n{commands}"],
-            cwd=tmp_path,
-            env=environment,
-            capture_output=True,
-            text=True,
-        )
-        assert (done.returncode != 0) == ("FAILED" in shown), done.stdout
-        assert_shows(done.stdout, shown)
-        statuses.append(done.returncode)
-
-    for language, code, shown in examples("docs/tutorial.md"):
-        if language == "sh":
-            shell(code, shown)
-        elif language == "diff":
-            apply_diff(tmp_path, code)
-        elif language == "yaml":
-            shell("\n".join(re.findall(r"run: (.*)", code)), "100% tests passed")
-        else:
-            (tmp_path / code.split()[1]).write_text(code)
-    assert statuses == [1, 0, 0, 0, 0, 0]
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_guide_by_symptom(capsys):
-    names = {}
-    checked = 0
-    for _, code, shown in examples("docs/symptoms.md"):
-        exec(code, names)
-        assert_shows(capsys.readouterr().out, shown)
-        checked += bool(shown)
-    assert checked == 7
+def test_the_manual_has_at_most_2000_lines():
+    assert sum((ROOT / page).read_text().count("\n") for page in PAGES) <= 2000
+
+
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
+def test_each_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", prose("README.md"), re.MULTILINE)
+    assert {"README.md", "docs/index.md", *listed} == set(PAGES)
+
+
+def test_each_page_that_the_source_cites_exists():
+    folders = ("bench", "cmake", "cuda", "examples", "include", "python", "src", "tests/slow")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*.*")]
+    assert [
+        f"{file}: {page}"
+        for file in [ROOT / "Makefile", *files]
+        if file.suffix in ("", ".cpp", ".cu", ".h", ".py", ".pyi", ".sh")
+        for page in re.findall(r"docs/\w+\.md", file.read_text())
+        if page not in PAGES
+    ] == []
+
+
+def test_each_make_target_that_the_manual_names_exists():
+    named = re.findall(r"`make ([\w-]+)", "".join(map(prose, PAGES)))
+    rules = re.findall(r"^([\w -]+):(?!=)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(named) <= set(" ".join(rules).split())
+
+
+@pytest.mark.parametrize(("command", "runner"), SLOW.items())
+def test_a_slow_command_is_run_elsewhere(command, runner):
+    assert (command, 0) in [one for block in snippets("sh") for one in commands(block.code)]
+    assert re.search(rf'(^|"){re.escape(command)}("|$)', (ROOT / runner).read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```rust\nmain()\n```\n",
+        "```\nls\n```\n",
+        "~~~sh\nls\n~~~\n",
+        "- A list\n  ```sh\n  ls\n  ```\n",
+        "Indented:\n\n    ls\n",
+        "```text\nthe output of nothing\n```\n",
+        "```python\n# unused.py\n```\n",
+        "```yaml\nsteps: []\n```\n",
+        "```sh\nfalse\ntrue\n```\n",
+        "```sh\ntrue   # exits with 1\n```\n",
+        "```python\nprint(12)\n```\n\n```text\n1\n```\n",
+        "```python\ndef test_it():\n    assert False\n```\n",
+    ],
+)
+def test_a_block_that_is_not_run_or_not_true_fails(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(AssertionError):
+        Reader({}, None).follow(parse("page.md", text))
 
 
 def public_names(owner, names):
@@ -124,7 +145,7 @@ def test_the_typed_options_are_the_librarys_and_the_manuals():
     typed = set(halfwatch.Options.__annotations__)
     library = {name for name, _, _ in halfwatch._C.OPTIONS}
     assert typed == library | {"callback", "compiled", "on_finding"}
-    table = (ROOT / "docs/options.md").read_text().split("## Rules")[0]
+    table = (ROOT / "docs/reference.md").read_text().split("### Rules")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)))
     assert set(listed) == typed | {"model"}
     header = (ROOT / "include/halfwatch/options.h").read_text()

@@ -1,11 +1,13 @@
 """Each way to get halfwatch, tried on the committed tree. Slow: `make package-check` runs it."""
 
+import os
 import subprocess
 import sys
 import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 
 import consumer_build
@@ -36,10 +38,35 @@ def run_main_job(python, folder):
     assert "for LibTorch" in shell(python.with_name("halfwatch"), "--version")
 
 
+def in_a_fresh_clone(folder, *commands):
+    """Runs commands of the manual, with `folder` for ~. Returns their Python and their output."""
+    python = environment_with_torch(folder / "venv")
+    shell("git", "clone", "--quiet", ROOT, folder / "clone")
+    # make passes its own settings on, and those name the folders of this checkout.
+    env = {name: value for name, value in os.environ.items() if name not in ("MAKEFLAGS", "VENV")}
+    env["PATH"] = f"{python.parent}:{env['PATH']}"
+    script = "\n".join(commands).replace("~", str(folder))
+    return python, shell("bash", "-ec", script, cwd=folder / "clone", env=env)
+
+
+def test_the_demo(tmp_path):
+    assert "fp16 overflow in aten::pow" in in_a_fresh_clone(tmp_path, "make demo")[1]
+
+
 def test_cmake_install(tmp_path):
-    shell("cmake", "--install", ROOT / "build/release", "--prefix", tmp_path / "prefix")
-    consumer_build.check(consumer_build.build(tmp_path, f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix"))
-    assert "for LibTorch" in shell(tmp_path / "prefix/bin/halfwatch", "--version")
+    in_a_fresh_clone(
+        tmp_path,
+        "cmake -B build",
+        "cmake --build build -j2",
+        "cmake --install build --prefix ~/.local",
+    )
+    consumer_build.check(consumer_build.build(tmp_path, f"-DCMAKE_PREFIX_PATH={tmp_path}/.local"))
+    assert "for LibTorch" in shell(tmp_path / ".local/bin/halfwatch", "--version")
+
+
+@pytest.mark.parametrize("command", ["pip install .", "pip install '.[onnx,rescale]'"])
+def test_pip_install_from_a_checkout(command, tmp_path):
+    run_main_job(in_a_fresh_clone(tmp_path, command)[0], tmp_path)
 
 
 def test_fetchcontent_from_a_git_url_without_cuda(tmp_path):

@@ -1,4 +1,4 @@
-# A user's project. The tests put the README's snippets beside it, as *.inc and readme.cmake.
+# A user's project. The tests put the manual's snippets beside it, as manual.inc and manual.cmake.
 cmake_minimum_required(VERSION 3.25)
 project(consumer CXX)
 
@@ -11,4 +11,4 @@ if(HALFWATCH_GIT)
   include(FetchContent)
   FetchContent_Declare(halfwatch GIT_REPOSITORY "${HALFWATCH_GIT}" GIT_TAG HEAD OVERRIDE_FIND_PACKAGE)
 endif()
-include(readme.cmake)
+include(manual.cmake)

@@ -1,22 +1,20 @@
 #include <halfwatch/gtest.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
+#include <iostream>
 #include <thread>
 
 #include "model.h"
 
 namespace {
 
-[[maybe_unused]] void check(double value) {
-  const auto model = std::make_shared<Norm>();
+void check(double value) {
   const torch::Tensor x = torch::full({2, 8}, value, torch::kHalf);
-#if __has_include("app_tests.inc")
-#include "app_tests.inc"
-#endif
+  EXPECT_NO_OVERFLOW(Norm().forward(x));
 }
 
-TEST(Readme, Passes) { check(3); }
-TEST(Readme, MustFail) { check(300); }
+TEST(Installed, Passes) { check(3); }
+TEST(Installed, MustFail) { check(300); }
 
 class Aoti : public ::testing::Test {
  protected:
@@ -47,7 +45,7 @@ TEST_F(Aoti, APackageThatMakesNoStrayCallIsNoticed) {
 }
 
 // Through the installed library, which the suite's own programs do not link.
-TEST(Readme, PassesOnlyIfItsThreadDoes) {
+TEST(Installed, PassesOnlyIfItsThreadDoes) {
   const auto on_a_thread = [](double value) {
     const torch::Tensor x = torch::full({8}, value, torch::kHalf);
     return halfwatch::run([&] { std::thread([&] { return Norm().forward(x); }).join(); }).report;
@@ -71,4 +69,15 @@ TEST_F(Aoti, InputsAndOutputsAreChecked) {
 
 TEST_F(Aoti, MustFail) { EXPECT_NO_OVERFLOW(loader.run({input(1)})); }
 
+// What the manual's snippets take for granted. The model overflows on 300 * x.
+class Manual : public ::testing::Test {
+ protected:
+  std::shared_ptr<Norm> model = std::make_shared<Norm>();
+  torch::Tensor x = torch::full({2, 8}, 3, torch::kHalf);
+};
+
 }  // namespace
+
+#if __has_include("manual.inc")
+#include "manual.inc"
+#endif

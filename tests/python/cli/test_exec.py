@@ -57,9 +57,9 @@ def test_a_healthy_decoder_keeps_to_its_baseline_at_another_size(tmp_path):
     assert watch(tmp_path, decode, options=["--require-dtype", "bf16"])[0] == 3
 
 
-def test_the_manuals_ci_job(tmp_path):
-    manual = (ROOT / "docs/testing.md").read_text()
-    gate, record = (line.split() for line in re.findall(r"halfwatch (exec .*)", manual))
+def test_a_drift_with_no_finding_fails_against_a_small_baseline(tmp_path):
+    record = ["exec", "--max-ops", "1", "--json", "b.json", "--", "build/decode"]
+    gate = ["exec", "--baseline", "b.json", "--html", "report.html", "--", "build/decode"]
     (tmp_path / "build").symlink_to(PROGRAMS)
     assert execute(tmp_path, COMMAND, *record)[0] == 0
     assert execute(tmp_path, COMMAND, *gate)[0] == 0
