@@ -29,7 +29,7 @@ build = cmake --build $(BUILD) -j $(JOBS) $(if $(1),--target $(1))
 quietly = @cmake/quietly.sh build/$@.log $(MAKE) $(1)
 
 .PHONY: demo demo-t5 demo-package build-demo build-package test test-cpp test-oldest python bench opinfo planted random-programs zoo \
-	models stock-scripts large-layer packages repairs rescaling onnx-files docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
+	models stock-scripts large-layer packages repairs fine-tunes rescaling onnx-files docs lint format asan tsan fuzz package-check gpu-deps gpu-check configure clean
 .NOTPARALLEL:
 
 demo: ## A small encoder, broken in fp16 and mended
@@ -54,7 +54,7 @@ build-package: python
 
 test: test-cpp ## Every test that needs no GPU; the others are reported as skipped
 	@if $(SETUP) has-python; then \
-		$(MAKE) --no-print-directory python && $(SETUP) pip test && $(PYTEST); \
+		$(MAKE) --no-print-directory python && $(SETUP) pip test && $(SETUP) promtool && $(PYTEST); \
 	else echo "SKIPPED: the Python tests, since this LibTorch is not a Python package"; fi
 
 test-oldest: ## The same on the oldest torch that is supported, and with PYTHON3=python3.10 on the oldest Python
@@ -84,6 +84,7 @@ bench: python
 	$(PYTHON) bench/growth_bench.py
 	@$(SETUP) pip test
 	$(PYTHON) bench/onnx_bench.py
+	$(PYTHON) bench/sampling_bench.py
 
 opinfo: python ## All of PyTorch's op database under a watch
 	@$(SETUP) pip test
@@ -118,6 +119,10 @@ repairs: python ## Pretrained models, repaired as TorchScript, a package, ONNX a
 	$(call build,shipped)
 	$(SCRIPT) tests/slow/repairs.py build/repairs $(BUILD)/bin/shipped
 	$(SCRIPT) tests/slow/eager_repairs.py build/repairs
+
+fine-tunes: python ## distilgpt2 under both trainers, healthy and with a module that is made to grow
+	@$(SETUP) pip test
+	$(SCRIPT) tests/slow/fine_tunes.py
 
 rescaling: python ## T5 encoders, a decoder step and a VAE, all in fp16 beside their fp32 repairs
 	@$(SETUP) pip test stock
@@ -168,6 +173,7 @@ gpu-check: ## Tests, compute-sanitizer and benchmarks on a GPU, with the torch o
 	cuda/check.sh
 
 configure:
+	@$(SETUP) system prometheus-cpp-dev
 	@$(call configure,release,$(BUILD))
 
 clean:

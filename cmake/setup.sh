@@ -7,8 +7,8 @@ requirement=torch==${TORCH:-2.16.0}
 
 declare -A packages=(
   [python]="transformers==5.27.1;python_version>='3.11' transformers==5.20.2;python_version<'3.11' numpy pillow scikit-build-core"
-  [test]="pytest pytest-xdist expecttest hypothesis highspy onnx onnx-ir onnxscript onnxruntime tqdm torchao==0.18.0"
-  [stock]="diffusers==0.44.0 timm==1.0.32 sentence-transformers==6.3.0 accelerate"
+  [test]="pytest pytest-xdist expecttest hypothesis highspy onnx onnx-ir onnxscript onnxruntime tqdm torchao==0.18.0 accelerate lightning prometheus-client"
+  [stock]="diffusers==0.44.0 timm==1.0.32 sentence-transformers==6.3.0"
   [lint]="clang-format==22.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0"
   [docs]="sphinx~=9.0 breathe~=5.1 myst-parser~=5.2 sphinx-autoapi~=3.9 sphinx-book-theme~=1.4"
 )
@@ -118,6 +118,19 @@ case $1 in
     package=$("$VENV/bin/python" -c "import sysconfig; print(sysconfig.get_path('platlib'))")/halfwatch
     cmake --install "$2" --prefix "$package" >/dev/null
     cmake --install "$2" --prefix "$package" --component python >/dev/null
+    ;;
+  promtool)  # unpacked, since to install its package would start a server
+    command -v promtool >/dev/null && exit
+    folder=$(mktemp -d)
+    trap 'rm -rf "$folder"' EXIT
+    download() { (cd "$folder" && apt-get download -qq prometheus) &>/dev/null; }
+    if download || { apt-get update -qq &>/dev/null && download; }; then
+      make_venv
+      dpkg-deb --extract "$folder"/prometheus_*.deb "$folder/files"
+      install "$folder/files/usr/bin/promtool" "$VENV/bin"
+    else
+      say "not installed: promtool"
+    fi
     ;;
   system) system_packages "${@:2}" ;;
   *) fail "unknown step $1" ;;

@@ -2,7 +2,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
 Python_add_library(halfwatch_python MODULE WITH_SOABI
   binding/host.cpp binding/host_reads.cpp binding/module.cpp binding/names.cpp binding/probe.cpp binding/repair.cpp
-  binding/results.cpp binding/signals.cpp)
+  binding/results.cpp binding/sampler.cpp binding/signals.cpp)
 halfwatch_unite(halfwatch_python)
 add_custom_command(OUTPUT docstrings.inc
   COMMAND Python::Interpreter binding/docstrings.py halfwatch/_C.pyi "${CMAKE_CURRENT_BINARY_DIR}/docstrings.inc"

@@ -1,8 +1,10 @@
 file(READ render/page.html HALFWATCH_PAGE)
 file(READ render/page.js page_script)
 string(REPLACE "/*SCRIPT*/" "${page_script}" HALFWATCH_PAGE "${HALFWATCH_PAGE}")
+file(READ render/history.js history_script)
+string(REPLACE "/*HISTORY*/" "${history_script}" HALFWATCH_PAGE "${HALFWATCH_PAGE}")
 configure_file(render/page.h.in generated/render/page.h @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS render/page.html render/page.js)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS render/page.html render/page.js render/history.js)
 
 # What the library's own sources, and the tests of its parts, compile with.
 add_library(halfwatch_internal INTERFACE)
@@ -14,8 +16,8 @@ target_link_libraries(halfwatch_internal INTERFACE
 
 # These need few or none of LibTorch's headers.
 add_library(halfwatch_plain OBJECT
-  core/format.cpp core/regressions.cpp core/report.cpp core/sites.cpp
-  core/totals.cpp
+  core/format.cpp core/history.cpp core/regressions.cpp core/report.cpp core/sites.cpp
+  core/totals.cpp core/trend.cpp
   naming/native_lines.cpp naming/python_lines.cpp naming/return_addresses.cpp
   scan/pool.cpp scan/simd.cpp scan/view.cpp
   shadow/few_rows.cpp shadow/patches.cpp
@@ -52,7 +54,7 @@ add_library(halfwatch_core OBJECT
   verdict/rework.cpp verdict/row_bounds.cpp verdict/stats_taint.cpp verdict/survey.cpp verdict/taint_table.cpp
   verdict/thrown.cpp verdict/true_values.cpp
   watch/backlog.cpp watch/capture.cpp watch/collectives.cpp watch/fast_path.cpp watch/holders.cpp
-  watch/intake.cpp watch/monitor.cpp
+  watch/intake.cpp watch/monitor.cpp watch/sampler.cpp watch/weight_sample.cpp
   watch/pipeline.cpp watch/report_builder.cpp watch/scatter.cpp watch/session.cpp watch/writes.cpp
   sources/common_ops.cpp sources/forks.cpp sources/frames.cpp sources/fusion.cpp sources/guards.cpp
   sources/hook.cpp sources/kernel.cpp sources/probes.cpp sources/threads.cpp sources/views.cpp)

@@ -25,7 +25,7 @@ enum class Kind : uint8_t {
   scalar_overflow,    ///< The op threw because a scalar does not fit the format.
   dtype_mismatch,     ///< The op threw because its operands differ in dtype.
   unsupported_dtype,  ///< The op threw because it has no kernel for the dtype.
-  precision_loss,     ///< Rounding alone ruined the result. Only compare() reports this.
+  precision_loss,     ///< Rounding ruined a result in compare(), or undid an optimizer's step.
   near_miss,          ///< The values fit, with little headroom.
 };
 
@@ -79,6 +79,7 @@ struct Finding {
   std::string module;                ///< The module's path, also where a Scope overrides it.
   /// For a value that did not fit, the largest magnitude that it should have had, if that is known.
   std::optional<double> true_max;
+  int64_t step = 0;  ///< The step of a training run in which it first arose, from 0.
 };
 
 /// The totals of one op in one module, or of a module and all below it.
@@ -89,6 +90,23 @@ struct Site {
   int64_t calls = 0;    ///< How many calls were added up.
   Stats stats;          ///< The statistics of all their outputs together.
   double headroom = 0;  ///< Bits from the largest value to the format's limit; Inf for no value.
+};
+
+/// The headroom of one module's own ops over a training run.
+struct History {
+  std::string scope;  ///< The module's path.
+  /// At most 192, ascending. An old one stands for all the steps since the one before it.
+  std::vector<int64_t> steps;
+  std::vector<double> headroom;  ///< The least in each of those, in bits; -Inf for an overflow.
+};
+
+/// A module whose values have been climbing steadily towards the limit of their format.
+struct Trend {
+  std::string scope;          ///< The module's path.
+  std::string op;             ///< The op of it that gets there first.
+  int64_t step = 0;           ///< The last step at which it was seen in range.
+  double headroom = 0;        ///< The bits that it had left then.
+  int64_t overflow_step = 0;  ///< About when it overflows, if it goes on so.
 };
 
 /// Work that the watch could not read, or a suspect about which it has no evidence.
@@ -107,6 +125,9 @@ struct Counts {
   int64_t dropped_findings = 0;  ///< Findings past `max_findings`.
   int64_t dropped_notes = 0;     ///< Notes past `max_findings`.
   int64_t dropped_sites = 0;     ///< Calls that found no room under `max_sites`.
+  int64_t unsampled = 0;         ///< Requests or steps that ran with no watch.
+  int64_t unexplained = 0;       ///< Bad results whose cause no watch saw.
+  int64_t not_reproduced = 0;    ///< Bad results that were right when the request ran again.
 };
 
 namespace detail {
@@ -135,6 +156,11 @@ class HALFWATCH_API Report {
   [[nodiscard]] const std::vector<Site>& sites() const;
   /// The totals of each module with all below it, tightest headroom first.
   [[nodiscard]] std::vector<Site> modules() const;
+  /// The headroom of each module from step to step, tightest first. Gradients are left out, and so
+  /// are ops that have overflowed with no harm done. Empty if no step has ended.
+  [[nodiscard]] std::vector<History> history() const;
+  /// The modules that are on their way to an overflow, soonest first. It is no part of the verdict.
+  [[nodiscard]] std::vector<Trend> trends() const;
   /// What could not be read or settled, and why.
   [[nodiscard]] const std::vector<Unobserved>& unobserved() const;
   /// What the user should know although it does not bear on the verdict.
@@ -171,6 +197,8 @@ class HALFWATCH_API Report {
 
 /// Prints the finding as a report shows it.
 HALFWATCH_API std::ostream& operator<<(std::ostream& out, const Finding& finding);
+/// Prints the op, its module, and when it would overflow.
+HALFWATCH_API std::ostream& operator<<(std::ostream& out, const Trend& trend);
 /// Prints the verdict, the findings and their fixes.
 HALFWATCH_API std::ostream& operator<<(std::ostream& out, const Report& report);
 

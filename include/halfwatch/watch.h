@@ -43,6 +43,9 @@ class HALFWATCH_API Watch {
   /// Declares work that bypasses the dispatcher, so that the report is not ok.
   void unobserved(std::string_view name, std::string_view reason);
 
+  /// Ends a step of a training run. Findings then say their step, and the report has a history.
+  void step();
+
   /// Ends the watch and judges what is still open. The tensors that the program still holds are
   /// its results. A second call returns the same report, also after the first threw FindingError.
   Report finish();
@@ -95,8 +98,7 @@ struct Watched {
 namespace detail {
 
 /// Tells the watch that these tensors leave it: a fault in them counts, whatever else read them.
-HALFWATCH_API void mark_results(Watch& watch, const Tensors& results,
-                                bool non_finite_numbers = false);
+HALFWATCH_API void mark_results(Watch& watch, const Result& result);
 
 template <class Fn>
 auto output_of(Fn& fn) {
@@ -111,9 +113,7 @@ auto output_of(Fn& fn) {
 template <class Fn>
 auto output_under(Watch& watch, Fn& fn) {
   auto output = output_of(fn);
-  Tensors results;
-  gather(output, results);
-  mark_results(watch, results, has_non_finite_number(output));
+  mark_results(watch, result_of(output));
   return output;
 }
 

@@ -24,6 +24,7 @@
 #include "probe.h"
 #include "repair.h"
 #include "results.h"
+#include "sampler.h"
 #include "signals.h"
 
 namespace py = pybind11;
@@ -96,13 +97,12 @@ void bind_options(py::module_& module) {
   module.attr("FLAGS") = flags;
 }
 
-/// A thread's share in the work of another's watches.
-struct TakenOver {
-  explicit TakenOver(const std::shared_ptr<detail::Frame>& handed)
-      : frame(detail::take_over(*handed)) {}
-  TakenOver(const TakenOver&) = delete;
-  TakenOver& operator=(const TakenOver&) = delete;
-  ~TakenOver() { detail::leave(frame); }
+/// A frame that is left at this one's end.
+struct Entered {
+  explicit Entered(std::shared_ptr<detail::Frame> frame) : frame(std::move(frame)) {}
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+  ~Entered() { detail::leave(frame); }
 
   std::shared_ptr<detail::Frame> frame;
 };
@@ -119,11 +119,14 @@ void bind_watching(py::module_& module) {
       .def("has_written", detail::has_written)
       .def("forget", detail::forget)
       .def("cut_short", detail::cut_short)
+      .def("set_step", detail::set_step)
+      .def("begin_update", detail::begin_update)
+      .def("end_update", detail::end_update)
       .def("name_modules", &Watch::name_modules)
       .def("unobserved", &Watch::unobserved)
       .def("mark_results",
            [](Watch& watch, const detail::Tensors& results) {
-             detail::mark_results(watch, results);
+             detail::mark_results(watch, {results});
            })
       .def("finish", &Watch::finish);
   bind_guard<Scope>(module, "Scope").def(py::init<std::string>());
@@ -132,12 +135,14 @@ void bind_watching(py::module_& module) {
       .def(py::init<const Plan&, const Modules&>())
       .def("unmatched", [](Held<Apply>& held) { return held.guard.value().unmatched(); });
 
-  bind_guard<TakenOver>(module, "TakenOver");
+  bind_guard<Entered>(module, "Entered");
+  module.def("enter_apart", [] { return std::make_unique<Held<Entered>>(detail::enter_apart()); });
   py::class_<Handed>(module, "Handed")
       .def("is_open", [](const Handed& handed) { return detail::is_open(*handed.frame); })
       .def("is_new_here", [](const Handed& handed) { return detail::is_new_here(*handed.frame); })
-      .def("take_over",
-           [](const Handed& handed) { return std::make_unique<Held<TakenOver>>(handed.frame); });
+      .def("take_over", [](const Handed& handed) {
+        return std::make_unique<Held<Entered>>(detail::take_over(*handed.frame));
+      });
   module.def("hand_over", [] {
     auto frame = detail::hand_over();
     return frame ? std::optional(Handed{std::move(frame)}) : std::nullopt;
@@ -207,6 +212,7 @@ PYBIND11_MODULE(_C, module) {
   halfwatch::python::bind_results(module);
   halfwatch::python::bind_options(module);
   halfwatch::python::bind_watching(module);
+  halfwatch::python::bind_sampler(module);
   halfwatch::python::bind_host_reads(module);
   halfwatch::python::bind_signals(module);
   halfwatch::python::bind_names(module);

@@ -85,6 +85,7 @@ void bind_parts(py::module_& module) {
       .property("callers", &Finding::callers)
       .property("module", &Finding::module)
       .property("true_max", &Finding::true_max)
+      .property("step", &Finding::step)
       .method("__str__", text_of<Finding>)
       .method("__repr__", repr_of({"kind", "op", "scope", "index"}));
   Documented<Site>(module, "Site")
@@ -95,6 +96,19 @@ void bind_parts(py::module_& module) {
       .property("stats", &Site::stats)
       .property("headroom", &Site::headroom)
       .method("__repr__", repr_of({"scope", "op", "calls", "headroom"}));
+  Documented<History>(module, "History")
+      .property("scope", &History::scope)
+      .property("steps", &History::steps)
+      .property("headroom", &History::headroom)
+      .method("__repr__", repr_of({"scope", "steps", "headroom"}));
+  Documented<Trend>(module, "Trend")
+      .property("scope", &Trend::scope)
+      .property("op", &Trend::op)
+      .property("step", &Trend::step)
+      .property("headroom", &Trend::headroom)
+      .property("overflow_step", &Trend::overflow_step)
+      .method("__str__", text_of<Trend>)
+      .method("__repr__", repr_of({"scope", "op", "overflow_step"}));
   Documented<Unobserved>(module, "Unobserved")
       .property("op", &Unobserved::op)
       .property("reason", &Unobserved::reason)
@@ -108,6 +122,9 @@ void bind_parts(py::module_& module) {
       .property("dropped_findings", &Counts::dropped_findings)
       .property("dropped_notes", &Counts::dropped_notes)
       .property("dropped_sites", &Counts::dropped_sites)
+      .property("unsampled", &Counts::unsampled)
+      .property("unexplained", &Counts::unexplained)
+      .property("not_reproduced", &Counts::not_reproduced)
       .method("__repr__", repr_of({"ops", "observed", "excluded"}));
 }
 
@@ -120,6 +137,8 @@ void bind_report(py::module_& module) {
       .property("ops", &Report::ops)
       .property("sites", &Report::sites)
       .property("modules", &Report::modules)
+      .property("history", &Report::history)
+      .property("trends", &Report::trends)
       .property("unobserved", &Report::unobserved)
       .property("warnings", &Report::warnings)
       .property("counts", &Report::counts)

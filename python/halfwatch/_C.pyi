@@ -115,6 +115,8 @@ class Finding:
     """The module's path, also where a Scope overrides it."""
     true_max: float | None
     """For a value that did not fit, the largest magnitude that it should have had."""
+    step: int
+    """The step of a training run in which it first arose, from 0."""
 
 class Site:
     """The totals of one op in one module, or of a module and all below it."""
@@ -131,6 +133,30 @@ class Site:
     """The statistics of all their outputs together."""
     headroom: float
     """Bits from the largest value to the format's limit; Inf for no value."""
+
+class History:
+    """The headroom of one module's own ops over a training run."""
+
+    scope: str
+    """The module's path."""
+    steps: list[int]
+    """At most 192, ascending. An old one stands for all the steps since the one before it."""
+    headroom: list[float]
+    """The least in each of those, in bits; -Inf for an overflow."""
+
+class Trend:
+    """A module whose values have been climbing steadily towards the limit of their format."""
+
+    scope: str
+    """The module's path."""
+    op: str
+    """The op of it that gets there first."""
+    step: int
+    """The last step at which it was seen in range."""
+    headroom: float
+    """The bits that it had left then."""
+    overflow_step: int
+    """About when it overflows, if it goes on so."""
 
 class Unobserved:
     """Work that the watch could not read, or a suspect about which it has no evidence."""
@@ -159,6 +185,29 @@ class Counts:
     """Notes past `max_findings`."""
     dropped_sites: int
     """Calls that found no room under `max_sites`."""
+    unsampled: int
+    """Requests or steps that ran with no watch."""
+    unexplained: int
+    """Bad results whose cause no watch saw."""
+    not_reproduced: int
+    """Bad results that were right when the request ran again."""
+
+class Counters:
+    """What a monitor has counted. No count ever falls. `dict(counters)` has them all."""
+
+    requests: int
+    """Requests that have begun."""
+    watched: int
+    """Those that ran under a watch and have finished, reruns aside."""
+    findings: int
+    """Findings in the reports of requests, repeats included."""
+    bad_results: int
+    """Results with NaN or Inf, or all zero, that are not known to be meant."""
+    not_reproduced: int
+    """Bad results that were right when the request ran again."""
+    def keys(self) -> list[str]:
+        """The names of the counts."""
+    def __getitem__(self, name: str, /) -> int: ...
 
 class Report:
     """The result of a watch. It is immutable, and can be printed and pickled."""
@@ -177,6 +226,11 @@ class Report:
     """The totals of each op in each module, tightest headroom first."""
     modules: list[Site]
     """The totals of each module with all below it, tightest headroom first."""
+    history: list[History]
+    """The headroom of each module from step to step, tightest first. Gradients are left out, and so
+    are ops that have overflowed with no harm done. Empty if no step has ended."""
+    trends: list[Trend]
+    """The modules that are on their way to an overflow, soonest first. They change no verdict."""
     unobserved: list[Unobserved]
     """What could not be read or settled, and why."""
     warnings: list[str]
@@ -431,6 +485,9 @@ class Watch:
     def has_written(self, tensor: torch.Tensor, /) -> bool: ...
     def forget(self, tensor: torch.Tensor, /) -> None: ...
     def cut_short(self) -> None: ...
+    def set_step(self, step: int, /) -> None: ...
+    def begin_update(self, name: str, epsilon: float, weights: list[torch.Tensor], /) -> None: ...
+    def end_update(self, skipped: bool, /) -> None: ...
     def mark_results(self, results: list[torch.Tensor], /) -> None: ...
     def finish(self) -> Report: ...
 
@@ -447,15 +504,42 @@ class Apply:
     def unmatched(self) -> list[Plan.Entry]: ...
     def close(self) -> None: ...
 
-class TakenOver:
+class Entered:
     def close(self) -> None: ...
+
+class Attempt:
+    @staticmethod
+    def cut_short(report: Report | None, /) -> Attempt: ...
+
+class Sampler:
+    def __init__(self, options: Options, sample_every: int, rerun: bool, /) -> None: ...
+    def admit(self, step: int | None = None) -> bool: ...
+    def watch_next(self, requests: int, /) -> None: ...
+    def adopt(self, watch: Watch, /) -> None: ...
+    def is_news(self, finding: Finding, /) -> bool: ...
+    def look_at(
+        self,
+        tensors: list[torch.Tensor],
+        numbers: list[float],
+        arrays: list[torch.Tensor],
+        report: Report | None,
+        /,
+    ) -> Attempt: ...
+    def grant_rerun(self, first: Attempt, /) -> bool: ...
+    def close(self, label: str, first: Attempt, second: Attempt | None, /) -> Report | None: ...
+    def set_enabled(self, enabled: bool, /) -> None: ...
+    def set_sample_every(self, sample_every: int, /) -> None: ...
+    def counters(self) -> Counters: ...
+    def report(self) -> Report: ...
 
 class Handed:
     def is_open(self) -> bool: ...
     def is_new_here(self) -> bool: ...
-    def take_over(self) -> TakenOver: ...
+    def take_over(self) -> Entered: ...
 
 def ops_on_this_thread() -> int: ...
+def holds_non_finite(tensors: list[torch.Tensor], /) -> bool: ...
+def enter_apart() -> Entered: ...
 def hand_over() -> Handed | None: ...
 
 class ModulePaths:

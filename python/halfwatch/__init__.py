@@ -5,10 +5,12 @@ from ._base import version as _version  # noqa: F401  (must run before the bindi
 # isort: split
 from . import testing
 from ._C import (
+    Counters,
     Counts,
     Difference,
     Error,
     Finding,
+    History,
     OpRecord,
     Plan,
     Regression,
@@ -17,6 +19,7 @@ from ._C import (
     Site,
     Stats,
     TensorSummary,
+    Trend,
     Unobserved,
     diff,
     last_report,
@@ -28,6 +31,7 @@ from ._C import (
 from ._onnx.api import load_onnx, node_block_list
 from ._repair.repair import repair
 from ._watch import process as _process
+from ._watch.monitor import Monitor
 from ._watch.options import FindingError, Options
 from ._watch.package import compile_package
 from ._watch.remedy import Apply, apply, compare, find_plan, forecast, repeat
@@ -35,11 +39,14 @@ from ._watch.watch import Scope, Watch, run, watch
 
 __all__ = [
     "Apply",
+    "Counters",
     "Counts",
     "Difference",
     "Error",
     "Finding",
     "FindingError",
+    "History",
+    "Monitor",
     "OpRecord",
     "Options",
     "Plan",
@@ -50,6 +57,7 @@ __all__ = [
     "Site",
     "Stats",
     "TensorSummary",
+    "Trend",
     "Unobserved",
     "Watch",
     "apply",

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <utility>
 
+#include "core/history.h"
 #include "core/sites.h"
 
 namespace halfwatch::detail {
@@ -44,6 +45,7 @@ struct ReportData {
   std::vector<Finding> notes;
   Lazy<std::vector<OpRecord>> ops;
   Lazy<std::vector<Site>> sites;
+  Lazy<HistoryData> history;
   std::vector<Unobserved> unobserved;
   int64_t unsettled = 0;  // of the unobserved, so many are suspects; it is not stored
   std::vector<std::string> warnings;
@@ -60,6 +62,11 @@ struct ReportData {
 };
 
 Report seal(ReportData data);
+
+/// Whether a value was lost or an op threw. The other findings only warn of that, or of rounding.
+inline bool is_of_range(const Finding& finding) {
+  return finding.kind != Kind::near_miss && finding.kind != Kind::precision_loss;
+}
 
 // These keep their lists short, however often they are called.
 void add_unobserved(ReportData& data, Unobserved unobserved);

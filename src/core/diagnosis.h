@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -41,6 +42,7 @@ enum class Cause : uint8_t {
   operand_too_large,  // its largest value
   operand_too_small,  // its largest value
   kept_wide,          // the largest value
+  lost_updates,       // their share
 };
 
 /// How it ended.
@@ -57,6 +59,7 @@ enum class Effect : uint8_t {
   decided_by_nan,
   mask_faded,
   in_weights,
+  weights_unmoved,
   threw,
   lost_in_cast,  // a forecast's weight
   far_from_wide,
@@ -105,6 +108,12 @@ struct Fp16Sums {
   bool attention = false;
 };
 
+/// One that is in the middle of its step.
+struct Optimizer {
+  std::string name;
+  double epsilon = 0;  // 0 if it has none
+};
+
 /// The changes that have been tried, and have worked. A fix line offers no other.
 struct Tried {
   bool replayed = false;  // if not, nothing could be tried
@@ -137,6 +146,7 @@ struct Diagnosis {
   Tried tried{};
   std::string_view fused{};  // the ops of the kernel that it arose in, as in "add+pow+mean"
   Fp16Sums fp16_sums{};      // those that were on, for such a matmul
+  std::shared_ptr<const Optimizer> optimizer{};  // whose state or weights the op updates
   Ending ending{};
 };
 
@@ -169,6 +179,7 @@ constexpr Kind kind_of(Cause cause) {
       return Kind::unsupported_dtype;
     case Cause::rounding:
     case Cause::narrow_sum:
+    case Cause::lost_updates:
       return Kind::precision_loss;
     default:
       return Kind::nan;

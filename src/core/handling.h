@@ -19,6 +19,7 @@ struct Handling {
   static constexpr unsigned mixes_mask = 1U << 9U;  // a mask is a number here, and none comes out
   static constexpr unsigned limit = 1U << 10U;      // the operand is a clamp's limit
   static constexpr unsigned skips = 1U << 11U;      // it shows, unless it is left out
+  static constexpr unsigned ranks = 1U << 12U;      // its value decides whether it is left out
   static constexpr unsigned of_gradient = shows | absorbs | takes_mask;
 
   [[nodiscard]] constexpr bool any(unsigned of) const { return (flags & of) != 0; }

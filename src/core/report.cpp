@@ -35,7 +35,9 @@ Report::Report() : data_(std::make_shared<const detail::ReportData>()) {}
 Report::Report(std::shared_ptr<const detail::ReportData> data) : data_(std::move(data)) {}
 
 bool Report::ok() const {
-  return data_->findings.empty() && data_->counts.observed > 0 &&
+  const Counts& counts = data_->counts;
+  return data_->findings.empty() && counts.observed > 0 &&
+         counts.unexplained + counts.not_reproduced == 0 &&
          (data_->unobserved.empty() || data_->allow_unobserved);
 }
 

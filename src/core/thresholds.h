@@ -140,4 +140,25 @@ inline constexpr int kMostReworked = 4;
 /// recursion. Halfway there they are worked out, unless they are those of a NaN.
 inline constexpr int kLongestWait = 64;
 
+/// An optimizer's step has failed if it leaves this share of the weights that have a gradient as
+/// they were. Up to half stay so in sound steps too, whose small updates are mostly noise.
+inline constexpr double kMostUpdatesLost = 0.75;
+
+/// So many weights give that share to a percent, and fewer updates than this say nothing.
+inline constexpr int64_t kSampledWeights = 16384;
+inline constexpr int64_t kFewestUpdates = 32;
+
+/// A climb needs so many readings, a loss of so many bits, and a slope of so many standard errors:
+/// many, since each op of a model is tried, over several stretches of the run.
+inline constexpr size_t kFewestReadings = 5;
+inline constexpr double kLeastClimb = 0.5;
+inline constexpr double kSureClimb = 6;
+
+/// In a steady climb, the slope of neither half is further from that of the whole than this factor.
+inline constexpr double kSteadyClimb = 1.6;
+
+/// Values grow for a while in any healthy run, so a climb is taken to last for no more than so many
+/// times as long as it has.
+inline constexpr double kFurthestForecast = 4;
+
 }  // namespace halfwatch::detail

@@ -17,6 +17,11 @@ void add_findings(std::vector<Finding>& list, const std::vector<Finding>& more, 
     });
     if (same != list.end()) {
       same->count += finding.count;
+      // Of two requests that race, the one that was captured may finish second.
+      if (same->capture.empty() && !finding.capture.empty()) {
+        const int64_t count = same->count;
+        (*same = finding).count = count;
+      }
     } else if (std::ssize(list) < capacity) {
       list.push_back(finding);
     } else {
@@ -43,6 +48,7 @@ void Totals::add(const Report& report) {
   add_findings(data_.notes, part.notes, max_findings_, data_.counts.dropped_notes);
   for (const Site& site : report.sites())
     sites_.add(site.scope, site.op, site.dtype, site.calls, site.stats, site.headroom);
+  history_.add(part.history.get());
   for (const Unobserved& unobserved : part.unobserved) add_unobserved(data_, unobserved);
   if (first) data_.idle_rules = part.idle_rules;
   std::erase_if(data_.idle_rules, [&](const std::string& warning) {
@@ -60,7 +66,8 @@ void Totals::add(const Report& report) {
     data_.allow_unobserved &= part.allow_unobserved;
   for (const auto count :
        {&Counts::ops, &Counts::observed, &Counts::excluded, &Counts::dropped_findings,
-        &Counts::dropped_notes, &Counts::dropped_sites}) {
+        &Counts::dropped_notes, &Counts::dropped_sites, &Counts::unsampled, &Counts::unexplained,
+        &Counts::not_reproduced}) {
     data_.counts.*count += part.counts.*count;
   }
 }
@@ -69,6 +76,8 @@ ReportData Totals::data() const {
   ReportData data = data_;
   data.counts.dropped_ops = data.counts.observed;
   set_sites(data, sites_);
+  data.history = Lazy<HistoryData>(history_.data());
+  std::ranges::stable_partition(data.findings, is_of_range);
   return data;
 }
 
@@ -83,19 +92,12 @@ Report merge(const std::vector<Report>& reports) {
 
   auto& findings = data.findings;
   std::ranges::stable_sort(findings, {}, [](const Finding& finding) {
-    return std::tuple(finding.received, finding.kind == Kind::near_miss, finding.index);
+    return std::tuple(finding.received, !detail::is_of_range(finding), finding.step, finding.index);
   });
   if (!findings.empty() && !findings.front().received) {
     const auto received = std::ranges::find_if(findings, &Finding::received);
     data.notes.insert(data.notes.end(), received, findings.end());
     findings.erase(received, findings.end());
-  }
-  for (Finding& finding : findings) {
-    if (finding.received) {
-      finding.remedy =
-          "none of these ranks made it: merge all of them, or else the reduction itself "
-          "overflowed, so reduce in fp32";
-    }
   }
   // The ops shown are those of the run with the first finding.
   const auto shown = std::ranges::find_if(reports, [&](const Report& report) {

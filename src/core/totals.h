@@ -8,7 +8,7 @@ namespace halfwatch::detail {
 class Totals {
  public:
   Totals(int64_t max_findings, int64_t max_sites)
-      : max_findings_(max_findings), sites_(max_sites) {}
+      : max_findings_(max_findings), sites_(max_sites), history_(max_sites) {}
 
   void add(const Report& report);
   [[nodiscard]] ReportData data() const;
@@ -18,6 +18,7 @@ class Totals {
   bool empty_ = true;
   ReportData data_;
   SiteTable sites_;
+  HistoryTable history_;
 };
 
 }  // namespace halfwatch::detail

@@ -16,6 +16,12 @@ namespace halfwatch::detail {
 
 using Listeners = std::vector<std::shared_ptr<Listener>>;
 
+[[gnu::flatten]] inline bool any_open(const std::shared_ptr<const Listeners>& listeners) {
+  return listeners && std::ranges::any_of(*listeners, [](const auto& listener) {
+           return !listener->closed.load(std::memory_order_relaxed);
+         });
+}
+
 /// The kernel of a compiled model that is running.
 struct Compiled {
   const Place* place = nullptr;
@@ -34,9 +40,11 @@ struct Frame final : Carried {
   // An asyncio task keeps its frames open while the thread runs other tasks.
   bool in_task = false;
   bool task_listens = false;  // the task has a watch or a plan of its own
+  bool apart = false;         // it shares no listener with other tasks, either way
   std::weak_ptr<Frame> outer_in_task;
   /// Set while the frames of several tasks are open: the one for a task that has none.
   std::shared_ptr<const Frame> for_other_tasks;
+  std::shared_ptr<const Listeners> of_all_tasks;  // set with it
 
   // Only for leaving, on its own thread.
   std::shared_ptr<Frame> outer;
@@ -49,11 +57,7 @@ struct Frame final : Carried {
     scope = below(compiled->caller, place.module);
   }
 
-  [[nodiscard, gnu::flatten]] bool listening() const {
-    return listeners && std::ranges::any_of(*listeners, [](const auto& listener) {
-             return !listener->closed.load(std::memory_order_relaxed);
-           });
-  }
+  [[nodiscard]] bool listening() const { return any_open(listeners); }
 };
 
 /// The frame that was entered last on this thread, or null.

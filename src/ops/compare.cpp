@@ -40,7 +40,7 @@ class Ranking final : public Kernel {
                                   size_t position) const override {
     if (op.is(kGuards))
       return {Handling::clamps | Handling::absorbs | (position == 1 ? Handling::limit : 0U)};
-    return {values_ ? Handling::copies | Handling::takes_mask : 0U};
+    return {values_ ? Handling::copies | Handling::takes_mask | Handling::ranks : 0U};
   }
 
   [[nodiscard]] std::optional<Split> split(const OpCall& call, int64_t /*tile*/) const override {

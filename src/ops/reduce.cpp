@@ -245,7 +245,7 @@ void add_reduce_family(OpTable& table) {
             Pooling(kShows, [](const OpCall& x) { return weighted_mean(x.at(0), 1 / kModerate); }));
   constexpr unsigned kPicked = Handling::copies | Handling::takes_mask;
   table.add("max_pool1d max_pool2d max_pool3d max_pool2d_with_indices", kPicks | kExact,
-            Pooling(kPicked, pooled_pick));
+            Pooling(kPicked | Handling::ranks, pooled_pick));
   table.add("upsample_nearest2d", kMoves | kExact, Pooling(kPicked, pooled_pick));
 
   table.add("index_add scatter_add", kExact, Kernel(kShows, [](const OpCall& x) {

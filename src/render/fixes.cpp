@@ -124,6 +124,13 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
       d.operand < finding.operands.size() ? finding.operands[d.operand].name : "";
   const std::string works =
       d.tried.constant != 0 ? fmt::format(": {} works", number(d.tried.constant)) : "";
+  // No line of an optimizer is the user's to change, and its state has the dtype of the weights.
+  if (d.cause == Cause::lost_updates ||
+      (d.optimizer && format.name == "fp16" &&
+       (finding.kind == Kind::underflow || finding.kind == Kind::overflow))) {
+    return fmt::format("keep the weights in fp32, and run the forward pass under {} autocast{}",
+                       format.name, has_wide_range(format) ? "" : " with a GradScaler");
+  }
   switch (d.cause) {
     case Cause::overflow:
     case Cause::flush:
@@ -160,7 +167,8 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
           op);
     case Cause::bad_operand:
       return finding.received
-                 ? "merge the reports of all ranks to see where it began"
+                 ? "merge the reports of all ranks to see where it began; if none made it, the "
+                   "reduction itself overflowed, so reduce in fp32"
                  : "repair that tensor; if a cast made it infinite, leave it out of the cast";
     case Cause::unwritten_operand:
       return "read only the part that was written, or allocate it with zeros()";
@@ -192,6 +200,8 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
       return "keep that tensor and this op in fp32, or rescale it";
     case Cause::kept_wide:
       return fmt::format("keep {} in fp32", op);
+    case Cause::lost_updates:
+      break;
   }
   return {};
 }

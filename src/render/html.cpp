@@ -32,6 +32,24 @@ Json rounded(double value) {
   return std::isnan(value) ? Json() : Json(std::strtod(detail::number(value).c_str(), nullptr));
 }
 
+Json page_history(const Report& report) {
+  const std::vector<Trend> trends = report.trends();
+  Json modules = Json::array();
+  for (const History& module : report.history()) {
+    Json bits = Json::array();
+    for (const double headroom : module.headroom)
+      bits.push_back(std::isinf(headroom) ? Json() : Json(headroom));
+    const auto trend = std::ranges::find(trends, module.scope, &Trend::scope);
+    modules.push_back({{"scope", detail::printable(module.scope)},
+                       {"steps", module.steps},
+                       {"bits", bits},
+                       {"trend", trend == trends.end() ? Json()
+                                                       : Json::array({trend->step, trend->headroom,
+                                                                      trend->overflow_step})}});
+  }
+  return modules;
+}
+
 Json page_data(const Report& report) {
   Strings strings;
   Json rows = Json::array();
@@ -56,6 +74,8 @@ Json page_data(const Report& report) {
     findings.push_back({{"index", finding.index},
                         {"kind", to_string(finding.kind)},
                         {"op", detail::printable(finding.op)},
+                        {"scope", detail::printable(finding.scope)},
+                        {"step", finding.step},
                         {"remedy", detail::printable(finding.remedy)},
                         {"true_max", rounded(finding.true_max.value_or(std::nan("")))},
                         {"trail", trail}});
@@ -72,6 +92,7 @@ Json page_data(const Report& report) {
           {"limits", formats},
           {"findings", findings},
           {"modules", detail::json_of(modules)},
+          {"history", page_history(report)},
           {"strings", strings.list},
           {"rows", rows}};
 }

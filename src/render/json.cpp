@@ -15,8 +15,9 @@ namespace {
 
 constexpr int kVersion = 1;
 /// The keys that a report may lack.
-constexpr auto kOptional =
-    std::to_array<std::string_view>({"evidence", "callers", "module", "true_max", "idle_rules"});
+constexpr auto kOptional = std::to_array<std::string_view>(
+    {"evidence", "callers", "module", "true_max", "idle_rules", "step", "history", "unsampled",
+     "unexplained", "not_reproduced"});
 
 template <class S, class T>
 concept Is = std::is_same_v<std::remove_const_t<S>, T>;
@@ -39,7 +40,7 @@ void members(Is<Finding> auto& s, auto&& f) {
   f("received", s.received), f("rank", s.rank), f("label", s.label), f("capture", s.capture);
   f("operands", s.operands), f("outputs", s.outputs), f("before", s.before), f("trail", s.trail);
   f("evidence", s.evidence), f("callers", s.callers), f("module", s.module);
-  f("true_max", s.true_max);
+  f("true_max", s.true_max), f("step", s.step);
 }
 void members(Is<Site> auto& s, auto&& f) {
   f("scope", s.scope), f("op", s.op), f("dtype", s.dtype), f("calls", s.calls), f("stats", s.stats);
@@ -53,13 +54,20 @@ void members(Is<Counts> auto& s, auto&& f) {
       f("dropped_ops", s.dropped_ops);
   f("dropped_findings", s.dropped_findings), f("dropped_notes", s.dropped_notes),
       f("dropped_sites", s.dropped_sites);
+  f("unsampled", s.unsampled), f("unexplained", s.unexplained);
+  f("not_reproduced", s.not_reproduced);
 }
+void members(Is<HistoryData::Row> auto& s, auto&& f) {
+  f("scope", s.scope), f("op", s.op), f("headroom", s.headroom);
+}
+void members(Is<HistoryData> auto& s, auto&& f) { f("steps", s.steps), f("rows", s.rows); }
 void members(Is<ReportData> auto& s, auto&& f) {
   f("label", s.label), f("rank", s.rank), f("target", s.target),
       f("allow_unobserved", s.allow_unobserved);
   f("counts", s.counts), f("findings", s.findings), f("notes", s.notes),
       f("unobserved", s.unobserved);
   f("warnings", s.warnings), f("idle_rules", s.idle_rules), f("sites", s.sites), f("ops", s.ops);
+  f("history", s.history);
 }
 
 template <class T, template <class...> class Template>
@@ -133,6 +141,17 @@ void read(const Parsed& json, const char* key, T& value) {
   }
 }
 
+void check_shape(const HistoryData& history) {
+  constexpr int64_t kLastStep = int64_t{1} << 53;  // a double can tell it from the one before
+  const std::vector<int64_t>& steps = history.steps;
+  const auto fits = [&](const HistoryData::Row& row) {
+    return row.headroom.size() == steps.size();
+  };
+  if (std::ranges::adjacent_find(steps, std::greater_equal()) != steps.end() ||
+      (!steps.empty() && steps.back() > kLastStep) || !std::ranges::all_of(history.rows, fits))
+    throw Error("the report is damaged: the rows of 'history' do not fit its steps");
+}
+
 }  // namespace
 
 Json json_of(const std::vector<Site>& sites) { return write(sites); }
@@ -152,6 +171,7 @@ Report Report::from_json(std::string_view json) {
   detail::read_document(json, "report", detail::kVersion, [&](const detail::Parsed& document) {
     detail::ReportData read;
     detail::read(document, "report", read);
+    detail::check_shape(read.history.get());
     data = std::move(read);
   });
   return detail::seal(std::move(data));

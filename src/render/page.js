@@ -193,7 +193,7 @@ function showTree() {
   }
   const inOrder = new Intl.Collator("en", { numeric: true }).compare;
   // Branches are filled when opened; the path to the first finding, or the tightest, starts open.
-  const blamed = data.findings.length ? rows.find((row) => row.index === data.findings[0].index) : null;
+  const blamed = data.findings[0];
   function node(module, open) {
     const below = children.get(module.scope);
     const line = element(below ? "summary" : "div", below ? "" : "leaf");

@@ -12,6 +12,7 @@
 #include <span>
 #include <utility>
 
+#include "core/data.h"
 #include "render/wording.h"
 #include "render/words.h"
 
@@ -87,24 +88,31 @@ std::string title(const Finding& finding) {
   return joined({dtype, fmt::format("{} in {}", to_string(finding.kind), finding.op)}, " ");
 }
 
-std::string run_of(const std::string& label, std::optional<int> rank) {
-  return joined({label, rank ? fmt::format("rank {}", *rank) : ""}, ", ");
+std::string run_of(const std::string& label, std::optional<int> rank,
+                   std::optional<int64_t> step = {}) {
+  return joined(
+      {label, step ? fmt::format("step {}", *step) : "", rank ? fmt::format("rank {}", *rank) : ""},
+      ", ");
 }
 
 std::string one_line(const Finding& finding) {
-  return joined({fmt::format("{} (op {})", title(finding), finding.index),
+  return joined({title(finding), finding.index > 0 ? fmt::format("(op {})", finding.index) : "",
                  finding.scope.empty() ? "" : "at " + finding.scope,
+                 finding.step > 0 ? fmt::format("in step {}", finding.step) : "",
                  finding.rank ? fmt::format("on rank {}", *finding.rank) : "",
                  finding.count > 1 ? fmt::format("({} times)", finding.count) : ""},
                 " ");
 }
 
-void add_finding(Lines& lines, const Finding& finding, std::string_view prefix, int64_t ops) {
+void add_finding(Lines& lines, const Finding& finding, std::string_view prefix, int64_t ops,
+                 bool has_steps = false) {
   const std::string place = finding.index == 0 ? ""
                             : ops > 0          ? fmt::format(" (op {} of {})", finding.index, ops)
                                                : fmt::format(" (op {})", finding.index);
   lines.add(fmt::format("{}: {}{}", prefix, title(finding), place), kRed);
-  lines.field("run", run_of(finding.label, finding.rank));
+  lines.field("run",
+              run_of(finding.label, finding.rank,
+                     has_steps || finding.step > 0 ? std::optional(finding.step) : std::nullopt));
   lines.field("at", joined({finding.scope, finding.source}, "   "));
   if (finding.module != finding.scope) lines.field("module", finding.module);
   lines.list<std::string>("caller", finding.callers, std::identity());
@@ -126,6 +134,12 @@ std::string site_line(const Site& site) {
   return fmt::format("{:>6.1f} bits  {:<18} {}", site.headroom, site.op, site.scope);
 }
 
+std::string trend_line(const Trend& trend) {
+  return fmt::format(
+      "{} is climbing, with {:.1f} bits left at step {}; it would overflow at about step {}",
+      joined({trend.op, trend.scope}, " at "), trend.headroom, trend.step, trend.overflow_step);
+}
+
 void add_report(Lines& lines, const Report& report) {
   const Counts& count = report.counts();
   const std::string prefix = report.target().empty()
@@ -136,7 +150,8 @@ void add_report(Lines& lines, const Report& report) {
     const bool one_run = !report.ops().empty() &&
                          report.ops().back().index + count.dropped_ops >= count.observed &&
                          finding->rank == report.rank();
-    add_finding(lines, *finding, prefix, one_run || count.observed == 0 ? count.ops : 0);
+    add_finding(lines, *finding, prefix, one_run || count.observed == 0 ? count.ops : 0,
+                !detail::ReportData::of(report).history.get().steps.empty());
     lines.list<Finding>("also", std::span(report.findings()).subspan(1), one_line);
   } else {
     const std::string verdict = (report.ok() ? "" : "not ok: ") + detail::verdict_of(report);
@@ -151,6 +166,7 @@ void add_report(Lines& lines, const Report& report) {
                        unseen.count > 1 ? fmt::format(" ({} times)", unseen.count) : "",
                        unseen.reason);
   });
+  lines.list<Trend>("trend", report.trends(), trend_line);
   lines.section = &lines.sections.rest;
   if (!report.target().empty()) lines.list<Site>("room", report.sites(), site_line);
   lines.list<Finding>("note", report.notes(), [](const Finding& note) {
@@ -163,7 +179,9 @@ void add_report(Lines& lines, const Report& report) {
   const auto some = [](int64_t n, const char* what) {
     return n > 0 ? fmt::format("{} {}", n, what) : "";
   };
-  lines.field("skipped", some(count.excluded, "ops, by include and exclude"));
+  lines.field("skipped", joined({some(count.excluded, "ops, by include and exclude"),
+                                 some(count.unsampled, "requests or steps, by sampling")},
+                                ", "));
   lines.field("dropped",
               joined({some(count.dropped_findings, "findings"), some(count.dropped_notes, "notes"),
                       some(count.dropped_sites, "calls at further sites")},
@@ -212,6 +230,10 @@ std::ostream& operator<<(std::ostream& out, const Finding& finding) {
   Lines lines;
   add_finding(lines, finding, "halfwatch", 0);
   return out << lines.text();
+}
+
+std::ostream& operator<<(std::ostream& out, const Trend& trend) {
+  return out << detail::printable(trend_line(trend));
 }
 
 std::ostream& operator<<(std::ostream& out, const Difference& difference) {

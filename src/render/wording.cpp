@@ -112,6 +112,9 @@ std::string reason_for(const Finding& finding, const Diagnosis& d) {
                          operand.from, number(d.value), format.name);
     case Cause::kept_wide:
       return fmt::format("{} is past the {} limit", number(d.value), format.name);
+    case Cause::lost_updates:
+      return fmt::format("{:.0f}% of the updates were lost, being too small to move a {} weight",
+                         100 * d.value, format.name);
   }
   return {};
 }
@@ -170,6 +173,8 @@ std::string consequence_of(const Finding& finding, const Diagnosis& d) {
       return at_end("its -Inf no longer acts as a mask, but as a number");
     case Effect::in_weights:
       return at_end("it reached the weights");
+    case Effect::weights_unmoved:
+      return "those weights are as they were before the step";
     case Effect::threw:
       return "the op threw: " + outcome.message;
     case Effect::lost_in_cast:
@@ -218,6 +223,10 @@ std::string verdict_of(const Report& report) {
   if (const auto& first = report.first())
     return fmt::format("{} in {}", to_string(first->kind), first->op);
   if (report.ok()) return fmt::format("ok, {} op{} observed", observed, observed == 1 ? "" : "s");
+  if (const int64_t bad = report.counts().unexplained; bad > 0)
+    return fmt::format("{} bad result{} unexplained", bad, bad == 1 ? " is" : "s are");
+  if (const int64_t bad = report.counts().not_reproduced; bad > 0)
+    return fmt::format("{} bad result{} not reproduced", bad, bad == 1 ? " was" : "s were");
   return observed == 0 ? "no floating-point op was observed" : "part of the work was not observed";
 }
 
@@ -225,6 +234,13 @@ void put_into_words(Finding& finding, const Diagnosis& diagnosis) {
   finding.reason = reason_for(finding, diagnosis);
   if (!diagnosis.fused.empty())
     finding.reason += fmt::format("; stored by a kernel that fuses {}", diagnosis.fused);
+  if (const auto& optimizer = diagnosis.optimizer;
+      optimizer && finding.kind == Kind::underflow && optimizer->epsilon > 0 &&
+      optimizer->epsilon <= diagnosis.format->min_subnormal / 2) {
+    finding.reason +=
+        fmt::format("; the eps of {}, {}, is zero in {}, and so is no guard for its division",
+                    optimizer->name, number(optimizer->epsilon), diagnosis.format->name);
+  }
   finding.consequence = consequence_of(finding, diagnosis);
   finding.remedy = fix_for(finding, diagnosis);
   finding.evidence = kEvidenceNames.at(static_cast<size_t>(diagnosis.ending.evidence));
@@ -240,6 +256,21 @@ std::string source_of_operand(std::string_view writer, int64_t index, bool recei
     return received ? fmt::format("another process, by {}", writer)
                     : fmt::format("{} (op {})", writer, index);
   return std::string(!weight.empty() ? weight : unwritten ? "aten::empty" : "outside the watch");
+}
+
+Unobserved bad_result(std::string_view label, uint32_t symptoms, Doubt doubt, int64_t count) {
+  constexpr auto kDoubts = std::to_array<std::string_view>(
+      {", and was not watched", ", and the watch could not see why",
+       ", and threw when it ran again",
+       ", but the same request was right the second time; unless it draws random numbers or keeps "
+       "state, that points to a race, unwritten memory or the hardware, and not to range"});
+  const std::string_view what = (symptoms & kHoldsNan) != 0        ? "held NaN"
+                                : (symptoms & kHoldsPlusInf) != 0  ? "held +Inf"
+                                : (symptoms & kHoldsMinusInf) != 0 ? "held -Inf"
+                                : (symptoms & kAllZero) != 0       ? "was all zeros"
+                                                                   : "was bad";
+  return {label.empty() ? "result" : fmt::format("result of {}", label),
+          fmt::format("it {}{}", what, kDoubts.at(static_cast<size_t>(doubt))), count};
 }
 
 std::string why_unsettled(const Finding& suspect, Obstacle obstacle, std::string_view at) {

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/diagnosis.h"
+#include "core/symptom.h"
 
 namespace halfwatch::detail {
 
@@ -29,6 +30,9 @@ std::string source_of_operand(std::string_view writer, int64_t index, bool recei
 
 /// For the list of unobserved work. The finding is the one that the suspect would have made.
 std::string why_unsettled(const Finding& suspect, Obstacle obstacle, std::string_view at);
+
+/// For that list too. `label` is that of the first such request, and may be empty.
+Unobserved bad_result(std::string_view label, uint32_t symptoms, Doubt doubt, int64_t count);
 
 /// The finding's fix (fixes.cpp).
 std::string fix_for(const Finding& finding, const Diagnosis& diagnosis);

@@ -14,7 +14,11 @@ namespace {
 
 bool is_own(const Frame& frame) { return frame.thread == std::this_thread::get_id(); }
 
-/// The frame with the listeners of all the thread's tasks.
+const std::shared_ptr<const Listeners>& on_this_thread(const Frame& top) {
+  return top.for_other_tasks ? top.of_all_tasks : top.listeners;
+}
+
+/// The frame with the listeners of all the thread's tasks that do not keep apart.
 const Frame* widest(const Frame* top) {
   return top->for_other_tasks ? top->for_other_tasks.get() : top;
 }
@@ -43,21 +47,24 @@ std::shared_ptr<Frame> inherit(const Frame* outer) {
   return frame;
 }
 
-/// A task that has listeners of its own is heard by those alone, and any other by every task's.
-std::shared_ptr<Frame> inherit_in_task(const Frame* top,
-                                       const std::shared_ptr<Listener>& listener) {
+/// A task that has listeners of its own, or keeps `apart`, is heard by its own alone, and any other
+/// by every task's.
+std::shared_ptr<Frame> inherit_in_task(const Frame* top, const std::shared_ptr<Listener>& listener,
+                                       bool apart) {
   const std::shared_ptr<Frame> own = top != nullptr && top->in_task ? own_task_frame() : nullptr;
   const Frame* base = outside_tasks(top);
   auto frame = inherit(own ? own.get() : base);
   frame->in_task = true;
-  frame->task_listens = listener || (own && own->task_listens);
+  frame->apart = apart || (own && own->apart);
+  frame->task_listens = listener || apart || (own && own->task_listens);
   frame->outer_in_task = own;
   if (top != base && !(own && own->task_listens))
-    frame->listeners = !listener ? widest(top)->listeners : inherit(base)->listeners;
-  if (top != base && (top != own.get() || top->for_other_tasks)) {
+    frame->listeners = frame->task_listens ? inherit(base)->listeners : widest(top)->listeners;
+  if (top != base && (top != own.get() || top->for_other_tasks || (listener && frame->apart))) {
     auto for_others = inherit(base);
-    for_others->listeners = with(widest(top)->listeners, listener);
+    for_others->listeners = with(widest(top)->listeners, frame->apart ? nullptr : listener);
     frame->for_other_tasks = std::move(for_others);
+    frame->of_all_tasks = with(on_this_thread(*top), listener);
   }
   host()->set_task_frame(frame);
   return frame;
@@ -65,12 +72,12 @@ std::shared_ptr<Frame> inherit_in_task(const Frame* top,
 
 /// Whether the thread is watched, with no ended frame to drop and no hook to switch on again.
 bool in_order(const Frame* top) {
-  return top != nullptr && !top->ended && widest(top)->listening() && hook_enabled();
+  return top != nullptr && !top->ended && any_open(on_this_thread(*top)) && hook_enabled();
 }
 
 /// A guard of the user's may stay open while its task waits; a module's call cannot.
 std::shared_ptr<Frame> enter(const std::shared_ptr<Listener>& listener, bool guard,
-                             std::source_location where) {
+                             std::source_location where, bool apart = false) {
   std::shared_ptr<Frame> top = top_frame();
   if (!in_order(top.get())) {
     check_hook();
@@ -78,7 +85,7 @@ std::shared_ptr<Frame> enter(const std::shared_ptr<Listener>& listener, bool gua
     top = top_frame();
   }
   auto frame = guard && host() != nullptr && host()->in_task()
-                   ? inherit_in_task(top.get(), listener)
+                   ? inherit_in_task(top.get(), listener, apart)
                    : inherit(current_frame());
   if (listener) frame->listeners = with(frame->listeners, listener);
   if (where.line() != 0) frame->where = where;
@@ -96,14 +103,14 @@ void drop_ended_frames() {
     while (top && top->ended && is_own(*top)) top = top->outer;
     set_top_frame(top);
   }
-  set_hook_enabled(top && widest(top.get())->listening());
+  set_hook_enabled(top && any_open(on_this_thread(*top)));
 }
 
 void check_hook() {
   if (hook_enabled()) return;
   const std::shared_ptr<Frame> top = top_frame();
-  if (!top || !widest(top.get())->listening()) return;
-  for (const auto& listener : *widest(top.get())->listeners) {
+  if (!top || !any_open(on_this_thread(*top))) return;
+  for (const auto& listener : *on_this_thread(*top)) {
     listener->unobserved("watch",
                          "a guard that began before the watch, such as InferenceMode, ended inside "
                          "it and switched it off");
@@ -190,6 +197,8 @@ std::shared_ptr<Frame> enter_unheard() {
     frame->listeners = std::make_shared<const Listeners>(Listeners{std::make_shared<Deaf>()});
   return frame;
 }
+
+std::shared_ptr<Frame> enter_apart() { return enter(nullptr, /*guard=*/true, {}, /*apart=*/true); }
 
 void leave(const std::shared_ptr<Frame>& frame) noexcept {
   if (!frame->in_task && frame.get() == current_frame() && is_own(*frame) &&

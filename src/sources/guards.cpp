@@ -48,6 +48,8 @@ void Watch::unobserved(std::string_view name, std::string_view reason) {
   session_->unobserved(name, reason);
 }
 
+void Watch::step() { session_->set_step(std::nullopt); }
+
 Report Watch::finish() {
   detail::check_hook();
   Report report = session_->finish();
@@ -94,8 +96,20 @@ void forget(Watch& watch, const at::Tensor& tensor) { Access::session(watch)->fo
 
 void cut_short(Watch& watch) { Access::session(watch)->stopped = true; }
 
-void mark_results(Watch& watch, const Tensors& results, bool non_finite_numbers) {
-  Access::session(watch)->mark_results(results, non_finite_numbers);
+void set_step(Watch& watch, int64_t step) { Access::session(watch)->set_step(step); }
+
+void begin_update(Watch& watch, const std::string& optimizer, double epsilon,
+                  const Tensors& weights) {
+  Access::session(watch)->begin_update({optimizer, epsilon}, weights);
+}
+
+void end_update(Watch& watch, bool skipped) {
+  Access::session(watch)->end_update(skipped);
+  Access::session(watch)->deliver();
+}
+
+void mark_results(Watch& watch, const Result& result) {
+  Access::session(watch)->mark_results(result.tensors, non_finite(result.numbers) > 0);
 }
 
 void gather_ivalue(const c10::IValue& value, Tensors& found) {

@@ -5,22 +5,35 @@
 namespace halfwatch::detail {
 namespace {
 
+double headroom_of(const Record::Output& output) {
+  const double limit = limits(output.dtype).max;
+  return -std::log2(output.reach >= 0 ? output.reach : reach_of(output.stats, limit, output.mask));
+}
+
+auto main_outputs(const Record& record) {
+  return record.outputs | std::views::take(record.op->is_auxiliary(1) ? 1 : record.outputs.size());
+}
+
 void add_to(SiteTable& sites, const Record& record) {
   int64_t calls = 1;
-  for (const Record::Output& output : record.outputs) {
-    const Limits& format = limits(output.dtype);
-    const double reach =
-        output.reach >= 0 ? output.reach : reach_of(output.stats, format.max, output.mask);
-    sites.add(text_of(record.scope), record.op_name(), format.name, std::exchange(calls, 0),
-              output.stats, -std::log2(reach));
-    if (record.op->is_auxiliary(1)) break;
+  for (const Record::Output& output : main_outputs(record)) {
+    sites.add(text_of(record.scope), record.op_name(), limits(output.dtype).name,
+              std::exchange(calls, 0), output.stats, headroom_of(output));
   }
+}
+
+void add_to(HistoryTable& history, const Record& record) {
+  if (record.gradient) return;  // a GradScaler takes those to the limit on purpose
+  for (const Record::Output& output : main_outputs(record))
+    history.add(record.training_step, text_of(record.scope), record.op_name(), headroom_of(output));
 }
 
 }  // namespace
 
 void fill(Record& record, const Step& step) {
   record.index = step.index;
+  record.training_step = step.training_step;
+  record.gradient = !step.outputs.empty() && step.outputs[0].lineage.gradient;
   record.op = step.op;
   record.scope = step.scope;
   record.outputs.clear();
@@ -51,14 +64,19 @@ OpRecord expand(const Record& record) {
 
 void Ring::add_chunk() { chunks_.emplace_back().reserve(kChunk); }
 
+void Ring::evict(const Record& record) {
+  add_to(evicted_, record);
+  if (keeps_history_) add_to(history_, record);
+}
+
 Record& Ring::push_out_oldest() {
   if (!unnamed_.empty() && settled(unnamed_.back().scope)) {
-    for (const Record& record : unnamed_) add_to(evicted_, record);
+    for (const Record& record : unnamed_) evict(record);
     unnamed_.clear();
   }
   Record& oldest = chunks_[oldest_ / kChunk][oldest_ % kChunk];
   if (settled(oldest.scope)) {
-    add_to(evicted_, oldest);
+    evict(oldest);
   } else {
     unnamed_.push_back(oldest);
   }
@@ -89,6 +107,14 @@ SiteTable Ring::sites() const {
   for (const Record& record : unnamed_) add_to(sites, record);
   for (size_t i = 0; i < size(); ++i) add_to(sites, at(i));
   return sites;
+}
+
+HistoryData Ring::history() const {
+  if (!keeps_history_) return {};
+  HistoryTable history = history_;
+  for (const Record& record : unnamed_) add_to(history, record);
+  for (size_t i = 0; i < size(); ++i) add_to(history, at(i));
+  return history.data();
 }
 
 }  // namespace halfwatch::detail

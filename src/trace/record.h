@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "core/history.h"
 #include "core/sites.h"
 #include "trace/step.h"
 
@@ -31,6 +32,8 @@ struct Record {
   [[nodiscard]] const std::string& op_name() const { return shown_op(op->name, scope); }
 
   int64_t index = 0;
+  int64_t training_step = 0;
+  bool gradient = false;
   const Op* op = nullptr;
   NamePtr scope;
   c10::SmallVector<Output, 1> outputs;
@@ -56,7 +59,8 @@ OpRecord expand(const Record& record);
 /// The latest records, and the totals by site of those that have been pushed out.
 class Ring {
  public:
-  Ring(int64_t max_ops, int64_t max_sites) : capacity_(max_ops), evicted_(max_sites) {}
+  Ring(int64_t max_ops, int64_t max_sites)
+      : capacity_(max_ops), evicted_(max_sites), history_(max_sites) {}
 
   /// The place for the next record, to be overwritten.
   Record& next() {
@@ -64,10 +68,13 @@ class Ring {
     if (size_++ % kChunk == 0) add_chunk();
     return chunks_.back().emplace_back();
   }
+  /// There is no history until this is called.
+  void keep_history() { keeps_history_ = true; }
   /// Up to `count` of the records before the op with that number, oldest first.
   [[nodiscard]] std::vector<Record> before(int64_t index, size_t count) const;
   [[nodiscard]] std::vector<OpRecord> ops() const;
   [[nodiscard]] SiteTable sites() const;
+  [[nodiscard]] HistoryData history() const;
   [[nodiscard]] size_t size() const { return size_; }
   [[nodiscard]] int64_t dropped() const { return dropped_; }
   [[nodiscard]] bool may_overflow_sites() const {
@@ -79,6 +86,7 @@ class Ring {
 
   void add_chunk();
   Record& push_out_oldest();
+  void evict(const Record& record);
 
   [[nodiscard]] const Record& at(size_t i) const {
     const size_t place = (oldest_ + i) % size_;
@@ -92,6 +100,8 @@ class Ring {
   int64_t dropped_ = 0;
   std::vector<Record> unnamed_;  // pushed out before their scopes were settled
   SiteTable evicted_;
+  HistoryTable history_;  // of those that have been pushed out
+  bool keeps_history_ = false;
 };
 
 }  // namespace halfwatch::detail

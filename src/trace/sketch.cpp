@@ -41,6 +41,7 @@ StepPtr step_from(Sketch&& sketch, Budget& budget) {
   StepPtr step = make_recycled<Step>(*sketch.op);
   step->serial = sketch.serial;
   step->index = sketch.index;
+  step->training_step = sketch.training_step;
   step->scope = std::move(sketch.scope);
   step->stack = std::move(sketch.stack);
   step->backward = sketch.backward;

@@ -37,6 +37,7 @@ struct Sketch {
   const Op* op;
   int64_t serial = 0;
   int64_t index = 0;
+  int64_t training_step = 0;
   NamePtr scope;
   CallStackPtr stack;
   bool backward = false;

@@ -91,6 +91,8 @@ struct Step {
   const Op* op;
   int64_t serial = 0;  // orders reads and writes
   int64_t index = 0;   // 0 for an op that has no number, such as a comparison
+  int64_t training_step = 0;
+  std::shared_ptr<const Optimizer> optimizer;  // whose state or weights it updates
   NamePtr scope;
   NamePtr caller;                // of a compiled kernel: the scope from which its model was called
   const Frame* frame = nullptr;  // only while the op's own call lasts

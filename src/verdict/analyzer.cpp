@@ -147,6 +147,9 @@ void Analyzer::examine(const Context& context, const TaintedOperands& operands,
       context.say(
           taint->provenance,
           Fault{ending(Effect::in_output, Evidence::statistics, nullptr, stats), /*now=*/true});
+    if (taint != nullptr && step.differentiated && has_non_finite(output) &&
+        (stats.nan > 0 || !(output.mask || step.op->maps_elements())))
+      origins.saved_for_backward = taint->provenance.origin();
     const Storage& storage = *output.storage;
     const bool overwrites =
         storage.made_at != step.serial && !storage.unscaled && !storage.tainted();
@@ -230,6 +233,13 @@ Provenance Analyzer::open(Step& step, const Value* output, Diagnosis diagnosis) 
   Outcomes none;
   return Context{Observed(step, &scanner_), origins, budget_, none}.open(output,
                                                                          std::move(diagnosis));
+}
+
+void Analyzer::judge_updates(const Step& step, double unmoved, const Limits& format) {
+  if (unmoved < kMostUpdatesLost) return;
+  const Diagnosis lost{.cause = Cause::lost_updates, .value = unmoved, .format = &format};
+  origins.commit({{origins.describe(step, nullptr, lost, /*minor=*/true),
+                   Fault{ending(Effect::weights_unmoved, Evidence::statistics, nullptr)}}});
 }
 
 void Analyzer::note_near_miss(Step& step, const Value& output, double largest,

@@ -58,6 +58,8 @@ class Analyzer {
   /// Settles what nothing has consumed. `cut_short` if the ops that would have never got to run.
   void finish(bool cut_short = false);
 
+  /// For an optimizer's step, which has left that share of its weights as they were.
+  void judge_updates(const Step& step, double unmoved, const Limits& format);
   void note_near_miss(Step& step, const Value& output, double largest, const Limits& format);
   /// An origin, with the operands' statistics in it.
   Provenance open(Step& step, const Value* output, Diagnosis diagnosis);

@@ -38,6 +38,12 @@ void taint_outside(const Context& context, TaintedOperand& operand) {
   const auto moved = [](const Value& output) { return output.garbage && has_non_finite(output); };
   if (unwritten && !step.recorded && (step.scattered || std::ranges::any_of(step.outputs, moved)))
     return;
+  if (const OriginPtr saved = context.origins.saved_for_backward.lock();
+      step.backward && input.storage->writer == nullptr && saved && !saved->proof) {
+    operand.by_stats =
+        std::make_shared<StatsTaint>(Taint{Provenance(saved), operand.stats}, Form::unknown);
+    return;
+  }
   const Provenance provenance =
       context.open(nullptr, {.cause = unwritten ? Cause::unwritten_operand : Cause::bad_operand,
                              .format = &limits(input.dtype),

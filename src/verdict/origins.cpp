@@ -80,6 +80,7 @@ Provenance OriginTable::describe(const Step& step, const Value* output, Diagnosi
   if (diagnosis.format == nullptr && output != nullptr) diagnosis.format = &limits(output->dtype);
   diagnosis.backward = step.backward;
   diagnosis.fp16_sums = step.fp16_sums;
+  diagnosis.optimizer = step.optimizer;
   diagnosis.in_fp32 = step.op->formula != nullptr;
   if (step.op->name.starts_with(kFused)) diagnosis.fused = step.op->short_name();
   origin->diagnosis = std::move(diagnosis);
@@ -114,6 +115,10 @@ Provenance OriginTable::describe(const Step& step, const Value* output, Diagnosi
 void OriginTable::commit(const Outcomes& outcomes, const Step* step) {
   for (const auto& [of, is] : outcomes) {
     if (!std::exchange(of->tracked, true)) open_.push_back(of.origin());
+    // A small gradient that was flushed does its harm where the optimizer divides by it.
+    if (step != nullptr && step->optimizer && !of->closed() && of->kind() == Kind::underflow &&
+        std::ranges::count(step->outputs, at::kHalf, &Value::dtype) > 0)
+      of->diagnosis.optimizer = step->optimizer;
     const auto* carry = std::get_if<Carry>(&is);
     const bool harmed =
         std::holds_alternative<Pending>(is) ||

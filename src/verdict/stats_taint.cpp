@@ -37,6 +37,9 @@ decltype(Outcome::is) rule_on(const StatsTaint& taint, const Consumption& use, c
                                 : came(use.operand.nan, output.nan) +
                                       came(use.operand.pos_inf, output.pos_inf) +
                                       came(use.operand.neg_inf, output.neg_inf);
+    // What overflowed may have been back in range by now, and then may have been the one picked.
+    if (through == 0 && handling.any(Handling::ranks) && !exact && use.kind == Kind::overflow)
+      return unknown;
     if (const auto gone = Proof::by_absence(through))
       return cleared(*gone, Effect::discarded, step);
   }

@@ -164,9 +164,11 @@ struct PlainOperands {
   lineage.gradient = lineage.gradient ? in_backward() : op.seeds_gradient(whole.numel);
   const int64_t index = exact ? 0 : ++watch.builder.data.counts.ops;
   storage.end_write(op, index, whole, stats, lineage);
-  if (!exact)
-    watch.builder.record(index, op, watch.namer.name(call, call.results), output.sizes(), dtype,
-                         *stats);
+  if (exact) return true;
+  Record& record = watch.builder.record(index, op, watch.namer.name(call, call.results),
+                                        output.sizes(), dtype, *stats);
+  record.training_step = watch.training_step;
+  record.gradient = lineage.gradient;
   return true;
 }
 
@@ -214,6 +216,7 @@ bool push_sketch(Pipeline& watch, const Call& call) {
   for (const Sketch::Operand& input : sketch->inputs()) input.storage->last_use = watch.serial;
   if (!device.is_cpu()) watch.gpu = device;
   sketch->index = ++watch.builder.data.counts.ops;
+  sketch->training_step = watch.training_step;
   sketch->scope = watch.namer.name(call, call.results);
   sketch->stack = take_call_stack(call.frame);
   sketch->backward = in_backward();
@@ -245,8 +248,10 @@ bool conclude_sketch(Pipeline& watch) {
   lineage.gradient &= sketch->backward;
   watch.analyzer.begin(sketch->serial);
   output.storage->end_write(op, sketch->index, output, stats, lineage);
-  watch.builder.record(sketch->index, op, std::move(sketch->scope), output.sizes(), output.dtype,
-                       stats);
+  Record& record = watch.builder.record(sketch->index, op, std::move(sketch->scope), output.sizes(),
+                                        output.dtype, stats);
+  record.training_step = sketch->training_step;
+  record.gradient = lineage.gradient;
   watch.backlog.drop_oldest();
   return true;
 }

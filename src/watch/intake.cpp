@@ -72,12 +72,16 @@ void Intake::loaded(const at::Tensor& tensor) {
 void Intake::read_inputs(Step& step) {
   const Op& op = *step.op;
   step.serial = ++watch_.serial;
+  step.training_step = watch_.training_step;
   step.compiled = step.frame->compiled != nullptr;
   if (step.compiled) step.caller = step.frame->compiled->caller;
   step.allocates = op.is(kAllocates);
   step.collective = op.is(kCollective);
   if (step.collective) return;
   step.backward = in_backward();
+  // Its step may run a closure, with the forward and backward passes in it.
+  if (watch_.optimizer && op.is(kMutates) && !step.backward && !c10::GradMode::is_enabled())
+    step.optimizer = watch_.optimizer;
   if (watch_.shortcuts && watch_.analysis == nullptr && watch_.options.capture_dir.empty())
     step.scattered = scattered_argument(op, step.args);
   std::pair<size_t, size_t> next{0, 0};  // an argument, and the place in its list

@@ -1,90 +1,87 @@
-#include <fmt/format.h>
 #include <halfwatch/monitor.h>
-
-#include <atomic>
-#include <mutex>
-
-#include "core/fork_safe.h"
-#include "core/totals.h"
 
 namespace halfwatch {
 
-struct Monitor::State {
-  explicit State(Options chosen)
-      : options(std::move(chosen)), totals(options.max_findings, options.max_sites) {}
-
-  const Options options;
-  std::atomic<bool> enabled{true};
-  std::atomic<int64_t> sample_every{1};
-  std::atomic<int64_t> requests{0};
-  std::atomic<int64_t> watched{0};
-  detail::Totals totals;
-};
-
-Monitor::Monitor(Options options, int64_t sample_every) {
-  {
-    const Watch trial(options);
-  }  // refuses bad options now, not in the first request
-  state_ = std::make_unique<State>(std::move(options));
-  set_sample_every(sample_every);
+Monitor::Monitor(Options options, int64_t sample_every, bool rerun)
+    : sampler_(options, sample_every, rerun), options_(std::move(options)) {
+  if (!options_.callback) return;
+  options_.callback = [this, tell = std::move(options_.callback)](const Finding& finding) {
+    if (sampler_.is_news(finding)) tell(finding);
+  };
 }
 
 Monitor::~Monitor() = default;
 
-void Monitor::set_enabled(bool enabled) { state_->enabled = enabled; }
+void Monitor::set_enabled(bool enabled) { sampler_.set_enabled(enabled); }
 
-void Monitor::set_sample_every(int64_t sample_every) {
-  if (sample_every < 1)
-    throw Error(fmt::format("sample_every must be at least 1, not {}", sample_every));
-  state_->sample_every = sample_every;
-}
+void Monitor::set_sample_every(int64_t sample_every) { sampler_.set_sample_every(sample_every); }
 
-int64_t Monitor::requests() const { return state_->requests; }
+Counters Monitor::counters() const { return sampler_.counters(); }
 
-int64_t Monitor::watched() const { return state_->watched; }
+int64_t Monitor::requests() const { return counters().requests; }
 
-Report Monitor::report() const {
-  const std::scoped_lock lock(detail::fork_safe_mutex<Monitor>());
-  detail::ReportData data = state_->totals.data();
-  data.label = state_->options.label;
-  return detail::seal(std::move(data));
-}
+int64_t Monitor::watched() const { return counters().watched; }
+
+Report Monitor::report() const { return sampler_.report(); }
 
 Monitor::Request::Request(Monitor& monitor, std::string_view label, std::source_location where)
-    : monitor_(monitor) {
-  State& state = *monitor.state_;
-  const int64_t number = state.requests.fetch_add(1, std::memory_order_relaxed);
-  if (!state.enabled || number % state.sample_every != 0) return;
-  Options options = state.options;
-  options.label = label;
-  watch_.emplace(std::move(options), where);
+    : monitor_(monitor), label_(label), where_(where) {
+  if (monitor.sampler_.admit()) start_watch(monitor.options_.on_finding);
 }
 
 Monitor::Request::~Request() {
   try {
-    if (!counted_) finish();
+    if (!finished_) finish();
   } catch (...) {  // NOLINT(bugprone-empty-catch): the finding is in the monitor's report
   }
 }
 
-std::optional<Report> Monitor::Request::finish() {
-  if (!watch_) return std::nullopt;
+std::optional<Report> Monitor::Request::finish() { return conclude(std::nullopt, nullptr); }
+
+void Monitor::Request::start_watch(OnFinding on_finding) {
+  Options options = monitor_.options_;
+  options.label = label_;
+  options.on_finding = on_finding;
+  monitor_.sampler_.adopt(watch_.emplace(std::move(options), where_));
+}
+
+detail::Attempt Monitor::Request::end_attempt(const std::optional<detail::Result>& result,
+                                              std::exception_ptr& reaction) {
+  std::optional<Report> report;
+  if (watch_) {
+    if (result) detail::mark_results(*watch_, *result);
+    try {
+      watch_->finish();
+    } catch (...) {
+      reaction = std::current_exception();
+    }
+    report = watch_->finish();
+  }
+  if (!result) return {.report = std::move(report), .threw = std::uncaught_exceptions() > 0};
+  return monitor_.sampler_.look_at(*result, std::move(report));
+}
+
+std::optional<Report> Monitor::Request::conclude(const std::optional<detail::Result>& result,
+                                                 const std::function<detail::Result()>& again) {
+  if (std::exchange(finished_, true)) return report_;
   std::exception_ptr reaction;
-  try {
-    watch_->finish();
-  } catch (...) {
-    reaction = std::current_exception();
+  const detail::Attempt first = end_attempt(result, reaction);
+  std::optional<detail::Attempt> second;
+  if (again && !reaction && monitor_.sampler_.grant_rerun(first)) {
+    // The caller gets the first result, whatever happens here.
+    std::optional<detail::Result> repeated;
+    std::exception_ptr ignored;
+    start_watch(OnFinding::record);
+    try {
+      repeated = again();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the report says so
+    }
+    second = end_attempt(repeated, ignored);
+    second->threw = !repeated;
   }
-  Report report = watch_->finish();
-  if (!std::exchange(counted_, true)) {
-    State& state = *monitor_.state_;
-    static_cast<void>(report.sites());  // worked out here, outside the lock
-    const std::scoped_lock lock(detail::fork_safe_mutex<Monitor>());
-    state.totals.add(report);
-    ++state.watched;
-  }
+  report_ = monitor_.sampler_.close(label_, first, second);
   if (reaction) std::rethrow_exception(reaction);
-  return report;
+  return report_;
 }
 
 }  // namespace halfwatch

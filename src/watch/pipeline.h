@@ -55,6 +55,8 @@ class Pipeline {
   std::optional<c10::Device> gpu;  // the one used last
   bool scans_lost = false;
   int64_t serial = 0;
+  int64_t training_step = 0;
+  std::shared_ptr<const Optimizer> optimizer;
 
  private:
   void conclude(Step& step);

@@ -20,6 +20,11 @@ std::optional<double> true_max_of(const Diagnosis& diagnosis) {
   return diagnosis.value;
 }
 
+bool same_site(const Origin& a, const Origin& b) {
+  return a.kind() == b.kind() && a.record.op_name() == b.record.op_name() &&
+         text_of(a.record.scope) == text_of(b.record.scope);
+}
+
 }  // namespace
 
 ReportBuilder::ReportBuilder(const Options& options)
@@ -27,7 +32,8 @@ ReportBuilder::ReportBuilder(const Options& options)
       include_("include", options.include),
       exclude_("exclude", options.exclude),
       allow_("allow", options.allow),
-      ring_(options.max_ops, options.max_sites) {
+      ring_(options.max_ops, options.max_sites),
+      announced_(std::max(options.max_sites, options.max_findings)) {
   data.label = options.label;
   data.allow_unobserved = options.allow_unobserved;
 }
@@ -47,10 +53,10 @@ void ReportBuilder::record(const Step& step) {
   if (options_.require_dtype) count_dtype(record);
 }
 
-[[gnu::flatten, gnu::noinline]] void ReportBuilder::record(int64_t index, const Op& op,
-                                                           NamePtr scope, at::IntArrayRef shape,
-                                                           at::ScalarType dtype,
-                                                           const Stats& stats) {
+[[gnu::flatten, gnu::noinline]] Record& ReportBuilder::record(int64_t index, const Op& op,
+                                                              NamePtr scope, at::IntArrayRef shape,
+                                                              at::ScalarType dtype,
+                                                              const Stats& stats) {
   ++data.counts.observed;
   Record& record = ring_.next();
   record.index = index;
@@ -59,6 +65,7 @@ void ReportBuilder::record(const Step& step) {
   record.outputs.clear();
   record.outputs.emplace_back(stats, shape, dtype, /*mask=*/false);
   if (options_.require_dtype) count_dtype(record);
+  return record;
 }
 
 [[gnu::noinline]] void ReportBuilder::count_dtype(const Record& record) {
@@ -108,6 +115,13 @@ bool ReportBuilder::hides(const Origin& origin) {
          allow_.match(record.op_name(), text_of(record.scope));
 }
 
+bool ReportBuilder::is_recomputed(const Origin& origin) const {
+  return origin.diagnosis.backward && !origin.record.gradient &&
+         std::ranges::any_of(findings_, [&](const Entry& one) {
+           return !one.origin->diagnosis.backward && same_site(*one.origin, origin);
+         });
+}
+
 void ReportBuilder::enter(const OriginPtr& origin) {
   using State = Origin::State;
   const Record& record = origin->record;
@@ -119,7 +133,8 @@ void ReportBuilder::enter(const OriginPtr& origin) {
   const bool lost = into != nullptr && into->state == State::reported &&
                     diagnosis.cause != Cause::mask_overflow && hides(*into);
   if ((origin->state == State::merged || origin->state == State::postponed) && !lost) return;
-  if (!origin->excluded && !(filters() && excludes(*record.op, record.scope))) {
+  if (!origin->excluded && !(filters() && excludes(*record.op, record.scope)) &&
+      !is_recomputed(*origin)) {
     const bool allowed = hides(*origin);
     const bool gated =
         diagnosis.cause == Cause::near_limit &&
@@ -137,16 +152,11 @@ void ReportBuilder::enter(const OriginPtr& origin) {
       insert(notes_, {.origin = origin, .allowed = fault, .gated = gated},
              data.counts.dropped_notes);
     } else {
-      const int64_t dropped = data.counts.dropped_findings;
       Entry entry{.origin = origin, .gated = gated};
       Entry* const kept = insert(findings_, entry, data.counts.dropped_findings);
-      const bool unlisted =
-          kept == nullptr && data.counts.dropped_findings > dropped &&
-          std::ssize(past_the_limit_) < options_.max_sites &&
-          past_the_limit_.emplace(origin->kind(), record.op_name(), text_of(record.scope)).second;
       if (kept != nullptr) capture(*kept);
-      if ((kept != nullptr || unlisted) &&
-          (options_.callback || options_.on_finding == OnFinding::raise))
+      if ((options_.callback || options_.on_finding == OnFinding::raise) &&
+          announced_.add(origin->kind(), record.op_name(), text_of(record.scope)))
         news_.push_back(finding_of(kept != nullptr ? *kept : entry));
     }
   }
@@ -162,11 +172,8 @@ ReportBuilder::Entry* ReportBuilder::insert(Entries& list, Entry entry, int64_t&
     const bool only_rounded = one.origin->diagnosis.subnormal && record.outputs[0].stats.zeros == 0;
     return std::pair(one.gated ? 2 : only_rounded ? 1 : 0, place_in_run(record.index));
   };
-  const auto same = std::ranges::find_if(list, [&](const Entry& one) {
-    const Origin& other = *one.origin;
-    return other.kind() == origin.kind() && other.record.op_name() == origin.record.op_name() &&
-           text_of(other.record.scope) == text_of(origin.record.scope);
-  });
+  const auto same =
+      std::ranges::find_if(list, [&](const Entry& one) { return same_site(*one.origin, origin); });
   const bool repeated = same != list.end();
   if (repeated) {
     if (same->origin->record.index <= origin.record.index) return ++same->count, nullptr;
@@ -189,6 +196,7 @@ void ReportBuilder::capture(Entry& entry) {
   if (options_.capture_dir.empty()) return;
   ReportData so_far = data;
   so_far.findings = {finding_of(entry)};
+  if (captured && !captured->add(so_far.findings[0])) return;
   try {
     entry.capture =
         save_capture(options_, seal(std::move(so_far)), entry.origin->snapshot.get(), *this);
@@ -220,6 +228,7 @@ Finding ReportBuilder::finding_of(const Entry& entry) const {
   finding.op = std::move(record.op);
   finding.scope = std::move(record.scope);
   finding.index = record.index;
+  finding.step = origin.record.training_step;
   finding.outputs = std::move(record.outputs);
   const NamePtr& module = module_of(origin.record.scope);
   finding.module = settled(module) ? text_of(module) : parent_of(module->after->text);
@@ -281,6 +290,7 @@ Report ReportBuilder::close() {
   data.counts.dropped_ops = ring_.dropped();
   const auto ring = std::make_shared<const Ring>(std::move(ring_));
   data.ops = Lazy<std::vector<OpRecord>>([ring] { return ring->ops(); });
+  data.history = Lazy<HistoryData>([ring] { return ring->history(); });
   if (ring->may_overflow_sites()) {
     set_sites(data, ring->sites());
   } else {

@@ -4,11 +4,11 @@
 
 #include <deque>
 #include <limits>
-#include <set>
 
 #include "core/data.h"
 #include "naming/filters.h"
 #include "verdict/origins.h"
+#include "watch/seen_sites.h"
 
 namespace halfwatch::detail {
 
@@ -29,8 +29,9 @@ class ReportBuilder final : public Verdicts {
 
   void record(const Step& step);
   /// Not for a watch that filters.
-  void record(int64_t index, const Op& op, NamePtr scope, at::IntArrayRef shape,
-              at::ScalarType dtype, const Stats& stats);
+  Record& record(int64_t index, const Op& op, NamePtr scope, at::IntArrayRef shape,
+                 at::ScalarType dtype, const Stats& stats);
+  void keep_history() { ring_.keep_history(); }
 
   void add(const OriginPtr& origin) override { waiting_.push_back(origin); }
   std::shared_ptr<const Snapshot> snapshot(const Step& step) override;
@@ -52,7 +53,8 @@ class ReportBuilder final : public Verdicts {
   /// Leaves the builder empty.
   Report close();
 
-  ReportData data;  // the counts, rank and target are the caller's to set
+  ReportData data;                      // the counts, rank and target are the caller's to set
+  std::shared_ptr<SeenSites> captured;  // by this watch or another; may be null
 
  private:
   struct Entry {
@@ -69,6 +71,8 @@ class ReportBuilder final : public Verdicts {
   void check_dtype();
   /// Whether the options keep a fault of that origin out of the findings.
   bool hides(const Origin& origin);
+  /// Whether it is a forward op that has a finding, which a checkpoint has run again.
+  [[nodiscard]] bool is_recomputed(const Origin& origin) const;
   void enter_settled();
   void enter(const OriginPtr& origin);
   /// Returns the entry if it is new to the list. A full list drops its latest.
@@ -86,8 +90,7 @@ class ReportBuilder final : public Verdicts {
   Entries findings_;
   Entries notes_;
   std::vector<Finding> news_;
-  std::set<std::tuple<Kind, std::string, std::string>>
-      past_the_limit_;  // the sites that were announced
+  SeenSites announced_;
   struct {
     int64_t computed = 0;
     int64_t copied = 0;

@@ -366,6 +366,7 @@ void Session::check(const Op& op, const at::Tensor& tensor, std::optional<void*>
   Step& step = *checked;
   step.serial = ++serial;
   step.index = counted ? ++builder.data.counts.ops : 0;
+  step.training_step = training_step;
   step.recorded = true;
   step.frame = current_frame();
   if (step.frame != nullptr) step.scope = step.frame->scope;
@@ -400,6 +401,39 @@ void Session::require_open(const char* function) const {
 void Session::set_analysis(std::shared_ptr<Analysis> chosen) {
   analysis = std::move(chosen);
   passive = false;
+}
+
+void Session::share(std::shared_ptr<SeenSites> captured) { builder.captured = std::move(captured); }
+
+void Session::set_step(std::optional<int64_t> number) {
+  if (!number) require_open("step");
+  guarded("step", [&] {
+    training_step = number.value_or(training_step + 1);
+    builder.keep_history();
+  });
+}
+
+void Session::begin_update(Optimizer stepping, const Tensors& weights) {
+  guarded(stepping.name, [&] {
+    optimizer = std::make_shared<const Optimizer>(stepping);
+    weights_.reset();
+    if (!weights.empty()) throw_if_capturing(weights[0]);
+    weights_.emplace(weights);
+  });
+}
+
+void Session::end_update(bool skipped) {
+  guarded("optimizer", [&] {
+    const auto stepped = std::exchange(optimizer, nullptr);
+    const auto weights = std::exchange(weights_, std::nullopt);
+    if (!weights || skipped) return;
+    if (const auto share = weights->share_unmoved()) {
+      Step step(recorded_op(stepped->name + ".step"));
+      step.training_step = training_step;
+      step.frame = current_frame();
+      analyzer.judge_updates(step, *share, limits(weights->dtype()));
+    }
+  });
 }
 
 void Session::name_modules(const Modules& model) {
@@ -517,6 +551,7 @@ Report Session::finish() {
       builder.unobserved("fork", "a forked child ran ops; start a watch there, and merge them");
     if (passed_through_ && passed_through_->first == builder.data.counts.ops)
       builder.warn(passed_through_->second);
+    weights_.reset();
     backlog.clear();
     storages.clear();
     report_ = builder.close();

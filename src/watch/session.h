@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "watch/intake.h"
+#include "watch/weight_sample.h"
 
 namespace halfwatch::detail {
 
@@ -39,7 +40,13 @@ class Session final : public Listener, public Pipeline {
 
   /// Before the first op.
   void set_analysis(std::shared_ptr<Analysis> chosen);
+  void share(std::shared_ptr<SeenSites> captured);
+
   void name_modules(const Modules& model);
+  /// With no number, the next one.
+  void set_step(std::optional<int64_t> number);
+  void begin_update(Optimizer stepping, const Tensors& weights);
+  void end_update(bool skipped);
   /// With `stream`, the memory is the caller's and is read only now, on that stream.
   void record(std::string_view name, const at::Tensor& tensor, std::optional<void*> stream);
   void mark_results(const Tensors& results, bool non_finite_numbers = false);
@@ -71,6 +78,7 @@ class Session final : public Listener, public Pipeline {
   std::atomic<std::thread::id> owner_;  // of the lock; a finalizer may call the watch from under it
   std::atomic<std::atomic<bool>*> child_ran_{nullptr};  // in memory that forked children share
   Intake intake_{*this};
+  std::optional<WeightSample> weights_;  // from before the step of `optimizer`
   bool package_seen_ = false;
   bool strange_result_ = false;  // no watched op wrote it
   /// The last op that a foreign exception left, and the warning. Hooks throw those to steer the

@@ -7,6 +7,7 @@
 
 #include <filesystem>
 #include <string>
+#include <thread>
 
 #include "scan/backend.h"
 #include "support/reference.h"
@@ -51,6 +52,12 @@ inline Stats reference_stats(const at::Tensor& tensor) {
   for (const double x : std::span(values.const_data_ptr<double>(), values.numel()))
     add_to_reference(stats, x);
   return stats;
+}
+
+inline void on_threads(int count, const std::function<void(int)>& fn) {
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  for (int i = 0; i < count; ++i) threads.emplace_back(fn, i);
 }
 
 /// A new folder for one test.

@@ -67,6 +67,9 @@ HALFWATCH_API std::shared_ptr<Frame> enter_module(std::shared_ptr<Name> name);
 /// Keeps ops from the thread's watches while the dispatch keys stay as they are, for a compiler
 /// that traces under them.
 HALFWATCH_API std::shared_ptr<Frame> enter_unheard();
+/// Keeps the running task's ops from the watches of other tasks, and theirs from those that it
+/// starts.
+HALFWATCH_API std::shared_ptr<Frame> enter_apart();
 HALFWATCH_API void leave(const std::shared_ptr<Frame>& frame) noexcept;
 
 /// This thread's watches, plans and scope, for work that it hands to another. Null if it has none.
@@ -87,6 +90,15 @@ HALFWATCH_API bool has_written(Watch& watch, const at::Tensor& tensor);
 HALFWATCH_API void forget(Watch& watch, const at::Tensor& tensor);
 /// The program was stopped in the middle of its work, so the tensors that it holds are no results.
 HALFWATCH_API void cut_short(Watch& watch);
+
+/// Like Watch::step, for a caller that counts the steps itself.
+HALFWATCH_API void set_step(Watch& watch, int64_t step);
+/// An optimizer begins its step. `epsilon` may be 0. `weights` are those that it is known to update
+/// in place, with nothing kept of what rounding takes off.
+HALFWATCH_API void begin_update(Watch& watch, const std::string& optimizer, double epsilon,
+                                const Tensors& weights);
+/// With `skipped`, it has left the weights alone on purpose.
+HALFWATCH_API void end_update(Watch& watch, bool skipped);
 
 /// The program reads this tensor on the host, which makes it a result for the thread's watches.
 HALFWATCH_API void taken_out(const at::Tensor& tensor);

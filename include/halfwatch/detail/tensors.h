@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 #include <halfwatch/error.h>
+#include <halfwatch/stats.h>
 
 #include <algorithm>
 #include <cmath>
@@ -39,24 +40,40 @@ void gather(const T& value, Tensors& found) {
   }
 }
 
-/// Whether a result holds Inf or NaN as a number, alone or in optionals, tuples and ranges.
+/// Counts the floating-point numbers in a result, alone or in optionals, tuples and ranges.
 template <class T>
-bool has_non_finite_number(const T& value) {
+void count_numbers(const T& value, Stats& counts) {
   if constexpr (std::is_floating_point_v<T> || std::is_same_v<T, at::Half> ||
                 std::is_same_v<T, at::BFloat16>) {
-    return !std::isfinite(static_cast<double>(value));
+    const auto number = static_cast<double>(value);
+    ++counts.numel;
+    counts.nan += std::isnan(number) ? 1 : 0;
+    counts.zeros += number == 0 ? 1 : 0;
+    if (std::isinf(number)) ++(number > 0 ? counts.pos_inf : counts.neg_inf);
   } else if constexpr (requires { std::tuple_size<T>::value, std::get<0>(value); }) {
-    return std::apply([](const auto&... part) { return (has_non_finite_number(part) || ...); },
-                      value);
+    std::apply([&](const auto&... part) { (count_numbers(part, counts), ...); }, value);
   } else if constexpr (requires { value.has_value(), *value; }) {
-    return value.has_value() && has_non_finite_number(*value);
+    if (value.has_value()) count_numbers(*value, counts);
   } else if constexpr (std::ranges::input_range<const T>) {
     using Part = std::ranges::range_value_t<const T>;
-    if constexpr (!std::is_same_v<Part, T> && !std::is_integral_v<Part>)
-      return std::ranges::any_of(value,
-                                 [](const Part& part) { return has_non_finite_number(part); });
+    if constexpr (!std::is_same_v<Part, T> && !std::is_integral_v<Part>) {
+      for (const Part& part : value) count_numbers(part, counts);
+    }
   }
-  return false;
+}
+
+/// What a function has returned.
+struct Result {
+  Tensors tensors{};
+  Stats numbers{};  // only the counts
+};
+
+template <class T>
+Result result_of(const T& output) {
+  Result result;
+  gather(output, result.tensors);
+  count_numbers(output, result.numbers);
+  return result;
 }
 
 template <class Fn>

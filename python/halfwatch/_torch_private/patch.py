@@ -26,7 +26,7 @@ class Patch:
         self._installed = False
         self._users: set[object] = set()
         self.undo: list[Callable[[], object]] = []
-        self._wrapped: dict[tuple[Any, str], tuple[Any, Any, Callable[[], None]]] = {}
+        self._wrapped: dict[tuple[int, str], tuple[Any, Any, Callable[[], None]]] = {}
 
     def enter(self, user: object) -> None:
         with _lock:
@@ -54,7 +54,7 @@ class Patch:
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Callable[..., Any]]) -> None:
         found = getattr(owner, name)
-        known = self._wrapped.get((owner, name))
+        known = self._wrapped.get((id(owner), name))
         if known is None or (found is not known[0] and found is not known[1]):
             ours = functools.update_wrapper(not_compiled(wrapper(found)), found)
 
@@ -64,6 +64,6 @@ class Patch:
                 if getattr(owner, name) is ours:
                     delattr(owner, name) if inherited else setattr(owner, name, found)
 
-            known = self._wrapped[owner, name] = (found, ours, restore)
+            known = self._wrapped[id(owner), name] = (found, ours, restore)
         self.undo.append(known[2])
         setattr(owner, name, known[1])

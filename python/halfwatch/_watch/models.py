@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -80,15 +81,33 @@ def modules_of(model: torch.nn.Module | None) -> _C.Modules:
     return _C.Modules(scripted, model, script.class_of(model))
 
 
+def leaves_of(result: object) -> list[object]:
+    """What a result holds in its mappings, sequences, dataclasses and namespaces, in order."""
+    leaves, waiting = [], [result]
+    above: dict[int, object] = {}  # so that a circle ends
+    while waiting:
+        one = waiting.pop()
+        if one is above:
+            above.popitem()
+        elif isinstance(one, _PLAIN) or (parts := _contents(one)) is None:
+            leaves.append(one)
+        elif id(one) not in above:
+            above[id(one)] = one
+            waiting += [above, *reversed(parts)]
+    return leaves
+
+
+def _contents(holder: Any) -> Sequence[object] | None:
+    if isinstance(holder, list | tuple):
+        return holder
+    if isinstance(holder, Mapping):
+        return list(holder.values())
+    if isinstance(holder, types.SimpleNamespace):
+        return list(vars(holder).values())
+    if dataclasses.is_dataclass(holder):
+        return [getattr(holder, field.name, None) for field in dataclasses.fields(holder)]
+    return None
+
+
 def tensors_in(result: object) -> list[torch.Tensor]:
-    if isinstance(result, torch.Tensor):
-        return [result]
-    if isinstance(result, Mapping):
-        result = list(result.values())
-    elif isinstance(result, types.SimpleNamespace):
-        result = list(vars(result).values())
-    elif dataclasses.is_dataclass(result):
-        result = [getattr(result, field.name) for field in dataclasses.fields(result)]
-    if isinstance(result, list | tuple):
-        return [tensor for part in result for tensor in tensors_in(part)]
-    return []
+    return [leaf for leaf in leaves_of(result) if isinstance(leaf, torch.Tensor)]

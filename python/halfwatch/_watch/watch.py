@@ -15,6 +15,7 @@ from .children import Children, following_processes, of_running_watches
 from .models import as_module, modules_of, tensors_in
 from .names import Patched
 from .options import FindingError, Options, make_options
+from .steps import Steps, following_optimizers, running_steps
 
 T = TypeVar("T")
 
@@ -31,6 +32,7 @@ class Watch:
     """
 
     _discover = False
+    _sampler: _C.Sampler | None = None
 
     @eagerly
     def __init__(self, model: object = None, **options: Unpack[Options]) -> None:
@@ -54,6 +56,10 @@ class Watch:
         following_processes.enter(self)
         self._watch = of_running_watches[self._children] = _C.Watch(self._options)
         running_watches.add(self._watch)
+        running_steps[self] = Steps(self._watch)
+        following_optimizers.enter(self)
+        if self._sampler is not None:
+            self._sampler.adopt(self._watch)
         return self
 
     @_C.leaving
@@ -93,8 +99,10 @@ class Watch:
                 running.finish()
             running_watches.discard(running)
         of_running_watches.pop(self._children, None)
+        running_steps.pop(self, None)
         self._watch = None
         self._children.close()
+        following_optimizers.leave(self)
         following_processes.leave(self)
         for patches in reversed(self._patches):
             patches._close()
@@ -110,6 +118,14 @@ class Watch:
         if self._report is None:
             raise _C.Error("the report is there only after the with block has ended")
         return self._report
+
+    def step(self) -> None:
+        """Ends a step of a training run. Until this is first called, an optimizer's step does."""
+        self._running()
+        running_steps[self].end()
+
+    def _count_from(self, step: int) -> None:
+        running_steps[self].go_to(step)
 
     def record(self, name: str, tensor: torch.Tensor) -> None:
         """Checks a tensor that no watched op wrote, such as another runtime's output."""

@@ -8,12 +8,6 @@
 namespace halfwatch {
 namespace {
 
-void on_threads(int count, const std::function<void(int)>& fn) {
-  std::vector<std::jthread> threads;
-  threads.reserve(count);
-  for (int i = 0; i < count; ++i) threads.emplace_back(fn, i);
-}
-
 // ThreadSanitizer cannot see LibTorch's own atomics. So its pool is started first, and a worker
 // keeps its references until the watch is gone.
 TEST(Threads, LaunchedWorkBelongsToTheWatchAndScopeThatLaunchedIt) {
@@ -129,61 +123,6 @@ TEST(Threads, NestedWatchesEachSeeTheirOwnLifetimeInAnyOrderOfEnding) {
   EXPECT_EQ(first.counts().ops, 6);
   EXPECT_EQ(second.counts().ops, 7);
   EXPECT_EQ(c10::ThreadLocalDebugInfo::current(), nullptr);
-}
-
-TEST(Monitor, GivesEachRequestItsVerdictAndAddsUpSites) {
-  Monitor monitor;
-  on_threads(4, [&](int thread) {
-    for (int i = 0; i < 100; ++i) {
-      const bool faulty = thread == 2 && i == 77;
-      const at::Tensor x = filled(faulty ? 300 : 3);
-      const auto served =
-          monitor.run(std::to_string(thread) + "/" + std::to_string(i), [&] { return x * x; });
-      EXPECT_EQ(served.report.value().ok(), !faulty);
-      static_cast<void>(monitor.report());
-    }
-  });
-  const Report report = monitor.report();
-  EXPECT_THAT(report.findings(), ElementsAre(Field(&Finding::label, "2/77")));
-  ASSERT_THAT(report.sites(), ElementsAre(Field(&Site::calls, 400)));
-  EXPECT_EQ(report.sites()[0].stats.pos_inf, 32);
-}
-
-TEST(Monitor, SamplesAndSwitchesAtRunTime) {
-  Monitor monitor({}, 10);
-  const auto watched = [&](int requests) {
-    int count = 0;
-    for (int i = 0; i < requests; ++i) count += monitor.run("", [] { filled(1); }).report ? 1 : 0;
-    return count;
-  };
-  EXPECT_THAT(monitor.report(), Not(IsOk()));
-  EXPECT_EQ(watched(100), 10);
-  monitor.set_enabled(false);
-  EXPECT_EQ(watched(100), 0);
-  monitor.set_enabled(true);
-  monitor.set_sample_every(1);
-  EXPECT_EQ(watched(5), 5);
-  EXPECT_EQ(monitor.requests(), 205);
-  EXPECT_EQ(monitor.watched(), 15);
-  EXPECT_THAT(monitor.report(), IsOk());
-  EXPECT_THAT([&] { monitor.set_sample_every(0); }, Refused("sample_every"));
-}
-
-TEST(Monitor, KeepsTheFirstFindingsAndThoseOfRequestsThatThrow) {
-  Monitor monitor({.on_finding = OnFinding::raise, .max_findings = 2, .max_sites = 3});
-  const at::Tensor x = filled(300);
-  for (int i = 0; i < 10; ++i) {
-    const auto serve = [&] {
-      const Scope scope(std::to_string(i));
-      return i % 2 == 0 ? rms_norm(x) : x * x;
-    };
-    EXPECT_THROW(monitor.run(std::to_string(i), serve), FindingError);
-  }
-  const Report report = monitor.report();
-  EXPECT_THAT(report.findings(),
-              ElementsAre(Field(&Finding::label, "0"), Field(&Finding::label, "1")));
-  EXPECT_EQ(report.counts().dropped_findings, 8);
-  EXPECT_THAT(report.sites(), SizeIs(3));
 }
 
 }  // namespace

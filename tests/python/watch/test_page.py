@@ -119,6 +119,53 @@ def test_only_the_rows_in_view_of_100000_ops_are_built(tmp_path):
     assert last == "100000"
 
 
+def climbing(steps, name="up"):
+    x = torch.ones(2).half()
+    with halfwatch.watch() as watch:
+        for step in range(steps):
+            with halfwatch.Scope("flat"):
+                x * 255.875
+            with halfwatch.Scope(name):
+                x * (255.875 * 2 ** (step / 4))
+            watch.step()
+    return watch.report
+
+
+HISTORY = """
+    const all = (tag) => [...$("history").querySelectorAll(tag)];
+    const at = (text) => all("text").find((node) => node.textContent === text);
+    const [x0, x10] = ["step 0", "step 10"].map((text) => at(text).x.baseVal[0].value);
+    const [y0, y4] = ["limit", "4 bits"].map((text) => at(text).y.baseVal[0].value);
+    const read = ({ x, y }) => [(10 * (x - x0)) / (x10 - x0), (4 * (y - y0)) / (y4 - y0)];
+    const legend = () => [...$("legend").children].map((item) => item.textContent.slice(2));
+    const seen = {
+        height: $("history").getBoundingClientRect().height,
+        ends: all("polyline").flatMap((line) => read([...line.points].at(-1))),
+        forecast: all("[stroke-dasharray]").flatMap((line) =>
+            read({ x: line.x2.baseVal.value, y: line.y2.baseVal.value })),
+        overflows: all("path").map((mark) => read(mark.getPointAtLength(0))[0]),
+        legend: legend(),
+    };
+    $("module").value = "FLA"; $("module").oninput();
+    return { ...seen, filtered: legend(), images: document.images.length };
+"""
+
+
+def test_the_history_draws_a_climb_its_forecast_and_its_overflow(tmp_path):
+    name = "</script><img src=x onerror=errors['push'](1)>"
+    early = evaluate(climbing(21, name), HISTORY, tmp_path)
+    assert (early["height"], early["images"], early["overflows"]) == (300, 0, [])
+    assert early["ends"] == pytest.approx([20, 3, 20, 8], abs=0.01)
+    assert early["forecast"] == pytest.approx([32, 0], abs=1.01)
+    assert early["legend"][0].startswith(f"{name}: 3.0 bits at step 20, and would overflow at")
+    assert early["legend"][1:] == early["filtered"] == ["flat: 8.0 bits at step 20"]
+    late = evaluate(climbing(36), HISTORY, tmp_path)
+    assert (late["overflows"], late["forecast"]) == (pytest.approx([33], abs=0.01), [])
+    assert late["legend"][0] == "up: overflow in step 33"
+
+
 def test_a_report_of_nothing(tmp_path):
     report = halfwatch.run(lambda: None)[1]
-    assert "not ok" in evaluate(report, 'return $("verdict").textContent;', tmp_path)
+    script = 'return [$("verdict").textContent, $("training").offsetHeight];'
+    verdict, history = evaluate(report, script, tmp_path)
+    assert "not ok" in verdict and history == 0

@@ -1,0 +1,1 @@
+"""For other libraries. Each module here needs the library that it is named for."""

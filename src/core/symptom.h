@@ -1,0 +1,22 @@
+#pragma once
+
+// What can be wrong with a request's result, as a scan alone shows it.
+
+#include <cstdint>
+
+namespace halfwatch::detail {
+
+/// A symptom has some of these flags, and above them says which part of the result has them.
+enum Symptom : uint32_t {
+  kHoldsNan = 1U << 0U,
+  kHoldsPlusInf = 1U << 1U,
+  kHoldsMinusInf = 1U << 2U,
+  kNothingFinite = 1U << 3U,
+  kAllZero = 1U << 4U,
+};
+inline constexpr uint32_t kSymptomBits = 5;
+
+/// What is known of a bad result that no finding explains.
+enum class Doubt : uint8_t { not_watched, partly_watched, rerun_threw, not_reproduced };
+
+}  // namespace halfwatch::detail
