@@ -192,7 +192,7 @@ Report compare(Fn&& fn, Options options = {}, double tolerance = 0.1) {
   return detail::compare(detail::computation(fn), std::move(options), tolerance);
 }
 
-/// Finds a plan from which no entry can be dropped. `fn` is called many times, and must return the
+/// Finds the ops to compute in fp32. `fn` is called many times, and must return the
 /// same tensors each time.
 template <class Fn>
 Plan find_plan(Fn&& fn, const PlanOptions& options = {}) {

@@ -68,7 +68,10 @@ void add_library_options(CLI::App& command, Options& options) {
 }
 
 void add_call(CLI::App& command, ModelArguments& m, const char* dtype_help) {
-  command.add_option("model", m.path, "A TorchScript file")->required()->type_name("FILE");
+  command
+      .add_option("model", m.path, "A TorchScript file; with the command from pip, other kinds too")
+      ->required()
+      ->type_name("FILE");
   add(command, kInputFlag, m.inputs, ",inputs");
   add(command, kDtypeFlag, m.dtype)->description(dtype_help);
   command.add_option("--device", m.device, "cpu, cuda or cuda:N")->capture_default_str();

@@ -69,6 +69,7 @@ class OpModel {
   virtual ~OpModel() = default;
 
   [[nodiscard]] virtual Range output(const OpCall& call) const;
+  /// A verdict and no range, since only the model knows which format its kernel uses inside.
   [[nodiscard]] virtual Inner inner(const OpCall& call) const;
   /// With no `args`, for the op's usual ones.
   [[nodiscard]] virtual Handling handling(const Op& op, Arguments args, size_t position) const;

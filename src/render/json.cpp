@@ -1,4 +1,4 @@
-// The report format; docs/formats.md describes it. Each struct lists its members once, for both
+// The report format; docs/reference.md describes it. Each struct lists its members once, for both
 // reading and writing.
 
 #include "render/json.h"

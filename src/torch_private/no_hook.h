@@ -8,7 +8,8 @@
 namespace halfwatch::detail {
 
 // LibTorch has no key meant for this. No release registers anything on this one, and it lies above
-// autocast and autograd, so ops arrive as the user called them.
+// autocast and autograd, so ops arrive as the user called them. It is reserved for tests, so the
+// first watch checks that nothing else has claimed it.
 inline constexpr c10::DispatchKey kHookKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 /// Whether the hook is switched on for this thread.

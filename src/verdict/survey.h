@@ -1,7 +1,8 @@
 #pragma once
 
 // Dense replays. They screen the elements of an output with tensor ops, and measure a bound. They
-// accuse none: those that may be wrong are left to the rules in elements.h.
+// accuse none: those that may be wrong are left to the rules in elements.h. A patch for each would
+// cost about 70 ns.
 
 #include "verdict/shadow_taint.h"
 

@@ -8,7 +8,8 @@
 namespace halfwatch::detail {
 
 /// Ops whose statistics have not arrived, or that must wait for such an op. They hold their
-/// tensors' memory, in case they have to be replayed.
+/// tensors' memory, in case they have to be replayed. The budget counts only what the program is
+/// likely to free meanwhile: what a recent op made, and the operand of a cast.
 class Backlog {
  public:
   explicit Backlog(int64_t budget) : budget_(budget) {}

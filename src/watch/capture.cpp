@@ -1,4 +1,4 @@
-// A capture is a torch.save dictionary of plain values and tensors. See docs/formats.md.
+// A capture is a torch.save dictionary of plain values and tensors. See docs/reference.md.
 
 #include "watch/capture.h"
 

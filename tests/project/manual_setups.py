@@ -43,9 +43,38 @@ def onnx_file():
     return IMPORTS | {"x": LOUD, "y": QUIET}
 
 
+def trainers():
+    import lightning  # it takes seconds
+    import transformers
+
+    from fine_tuning import tiny_gpt2, tiny_texts
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.gpt2 = tiny_gpt2()
+
+        def training_step(self, ids):
+            return self.gpt2(ids, labels=ids).loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    return healthy_in_fp16() | {
+        "transformers": transformers,
+        "gpt2": tiny_gpt2(),
+        "arguments": transformers.TrainingArguments("out", max_steps=2, use_cpu=True),
+        "texts": [{"input_ids": ids, "labels": ids} for ids in tiny_texts()],
+        "lightning": lightning,
+        "module": Module(),
+        "batches": torch.utils.data.DataLoader(tiny_texts(), batch_size=2),
+    }
+
+
 SETUPS = {
     "README.md": readme,
     "docs/watching.md": healthy_in_fp16,
+    "docs/monitoring.md": trainers,
     "docs/testing.md": healthy_in_fp16,
     "docs/fixing.md": loud_in_fp32,
     "docs/onnx.md": onnx_file,

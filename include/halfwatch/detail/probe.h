@@ -1,7 +1,7 @@
 #pragma once
 
 // What a compiled model calls around each of its kernels. Packages outlive this library, so a
-// version of it never changes, and every later library takes it. docs/formats.md has the details.
+// version of it never changes, and every later library takes it. docs/reference.md has the details.
 
 #include <halfwatch/error.h>
 #include <stdint.h>  // NOLINT(modernize-deprecated-headers)

@@ -1,4 +1,4 @@
-"""The search for the submodules of an eager model that must stay in fp32. See docs/repair.md."""
+"""The search for the submodules of an eager model that must stay in fp32. See docs/fixing.md."""
 
 import contextlib
 import math

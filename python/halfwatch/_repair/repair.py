@@ -1,4 +1,4 @@
-"""Writes the repaired model. See docs/repair.md."""
+"""Writes the repaired model. See docs/fixing.md."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast

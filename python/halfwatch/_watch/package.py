@@ -1,4 +1,4 @@
-"""Builds AOTInductor packages with probes. See docs/compiled.md."""
+"""Builds AOTInductor packages with probes. See docs/watching.md."""
 
 import os
 from pathlib import Path

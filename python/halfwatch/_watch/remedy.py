@@ -1,4 +1,4 @@
-"""From a finding to a fix. See docs/remedy.md."""
+"""From a finding to a fix. See docs/fixing.md."""
 
 import warnings
 from collections.abc import Callable

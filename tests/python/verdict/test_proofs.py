@@ -416,3 +416,11 @@ def test_the_manual_lists_what_the_code_assumes():
     assert names == re.findall(r"^\| `(\w+)`", manual, re.M)
     rules = "".join(file.read_text() for file in (ROOT / "src/verdict").glob("*.cpp"))
     assert set(names) == set(re.findall(r"Assumption::(\w+)", rules))
+
+
+@pytest.mark.parametrize("pick", [torch.amin, lambda x: -torch.max_pool1d(-x[None], 4)])
+def test_an_overflow_with_no_true_value_is_not_cleared_by_losing_a_ranking(pick):
+    x = torch.full((2,), 300.0).half()
+    least, report = halfwatch.run(lambda: pick(torch.cat([x * x / 1000, x])), replay_bytes=0)
+    assert least == 300  # in place of 90
+    assert not report.ok

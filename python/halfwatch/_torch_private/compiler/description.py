@@ -1,4 +1,4 @@
-"""What a probe says of its kernel. docs/formats.md has the format."""
+"""What a probe says of its kernel. docs/reference.md has the format."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""Builds the formula for one element that a fused kernel stores. docs/formats.md has the format."""
+"""Builds the formula for one element that a fused kernel stores. docs/reference.md has the format."""
 
 import dataclasses
 import functools
