@@ -58,6 +58,10 @@ struct Frame final : Carried {
   }
 
   [[nodiscard]] bool listening() const { return any_open(listeners); }
+  /// Of the top frame.
+  [[nodiscard]] const std::shared_ptr<const Listeners>& on_this_thread() const {
+    return for_other_tasks ? of_all_tasks : listeners;
+  }
 };
 
 /// The frame that was entered last on this thread, or null.

@@ -37,8 +37,7 @@ class Orphan final : public Listener {
 
 const Listeners* listeners_of_all_tasks() {
   const std::shared_ptr<Frame> top = top_frame();
-  const Frame* frame = top && top->for_other_tasks ? top->for_other_tasks.get() : top.get();
-  return frame != nullptr ? frame->listeners.get() : nullptr;
+  return top ? top->on_this_thread().get() : nullptr;
 }
 
 void tell_of_fork() {

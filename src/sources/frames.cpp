@@ -14,10 +14,6 @@ namespace {
 
 bool is_own(const Frame& frame) { return frame.thread == std::this_thread::get_id(); }
 
-const std::shared_ptr<const Listeners>& on_this_thread(const Frame& top) {
-  return top.for_other_tasks ? top.of_all_tasks : top.listeners;
-}
-
 /// The frame with the listeners of all the thread's tasks that do not keep apart.
 const Frame* widest(const Frame* top) {
   return top->for_other_tasks ? top->for_other_tasks.get() : top;
@@ -64,7 +60,7 @@ std::shared_ptr<Frame> inherit_in_task(const Frame* top, const std::shared_ptr<L
     auto for_others = inherit(base);
     for_others->listeners = with(widest(top)->listeners, frame->apart ? nullptr : listener);
     frame->for_other_tasks = std::move(for_others);
-    frame->of_all_tasks = with(on_this_thread(*top), listener);
+    frame->of_all_tasks = with(top->on_this_thread(), listener);
   }
   host()->set_task_frame(frame);
   return frame;
@@ -72,7 +68,7 @@ std::shared_ptr<Frame> inherit_in_task(const Frame* top, const std::shared_ptr<L
 
 /// Whether the thread is watched, with no ended frame to drop and no hook to switch on again.
 bool in_order(const Frame* top) {
-  return top != nullptr && !top->ended && any_open(on_this_thread(*top)) && hook_enabled();
+  return top != nullptr && !top->ended && any_open(top->on_this_thread()) && hook_enabled();
 }
 
 /// A guard of the user's may stay open while its task waits; a module's call cannot.
@@ -103,14 +99,14 @@ void drop_ended_frames() {
     while (top && top->ended && is_own(*top)) top = top->outer;
     set_top_frame(top);
   }
-  set_hook_enabled(top && any_open(on_this_thread(*top)));
+  set_hook_enabled(top && any_open(top->on_this_thread()));
 }
 
 void check_hook() {
   if (hook_enabled()) return;
   const std::shared_ptr<Frame> top = top_frame();
-  if (!top || !any_open(on_this_thread(*top))) return;
-  for (const auto& listener : *on_this_thread(*top)) {
+  if (!top || !any_open(top->on_this_thread())) return;
+  for (const auto& listener : *top->on_this_thread()) {
     listener->unobserved("watch",
                          "a guard that began before the watch, such as InferenceMode, ended inside "
                          "it and switched it off");

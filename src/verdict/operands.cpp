@@ -39,7 +39,8 @@ void taint_outside(const Context& context, TaintedOperand& operand) {
   if (unwritten && !step.recorded && (step.scattered || std::ranges::any_of(step.outputs, moved)))
     return;
   if (const OriginPtr saved = context.origins.saved_for_backward.lock();
-      step.backward && input.storage->writer == nullptr && saved && !saved->proof) {
+      step.backward && input.storage->writer == nullptr && saved &&
+      (saved->closed() || !saved->proof)) {
     operand.by_stats =
         std::make_shared<StatsTaint>(Taint{Provenance(saved), operand.stats}, Form::unknown);
     return;

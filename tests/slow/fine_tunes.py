@@ -10,7 +10,7 @@ from fine_tuning import GROWING, TRAINERS, FineTune
 from sentences import OTHERS
 
 NAME = "distilbert/distilgpt2"
-EVERY, STEPS, GROWTH = 2, 40, 1.2
+EVERY, STEPS, GROWTH = 2, 30, 1.2
 
 
 def fine_tune(name, growth):
@@ -22,7 +22,7 @@ def fine_tune(name, growth):
 
     def look_ahead(step):
         for trend in callback.report.trends:
-            if trend.scope == GROWING:
+            if trend.scope == GROWING and trend.step == step:
                 foreseen[step] = trend.overflow_step
 
     with tempfile.TemporaryDirectory() as folder:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 
 import lightning
 import torch
@@ -54,7 +53,7 @@ class FineTune:
             self.model.gradient_checkpointing_enable()
 
     def _look(self, module, args, output):
-        if self.overflowed_at is None and math.isinf(output.detach().abs().max()):
+        if self.overflowed_at is None and output.isinf().any():
             self.overflowed_at = self.step
 
     def _begin(self, step):

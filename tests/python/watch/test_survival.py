@@ -21,9 +21,11 @@ PROGRAMS = {
     """,
     "a fork while another thread opens a watch": """
         import os, threading
+        # Autograd has a lock in each weight, which a fork may copy while it is held.
+        other = torch.nn.Linear(4, 4)
         def serve():
             while True:
-                halfwatch.run(lambda: model(x), model)
+                halfwatch.run(lambda: other(x), other)
         halfwatch.run(lambda: model(x), model)
         sys.setswitchinterval(1e-5)
         threading.Thread(target=serve, daemon=True).start()

@@ -1,4 +1,4 @@
-"""Builds the formula for one element that a fused kernel stores. docs/reference.md has the format."""
+"""Builds the formula for one element that a fused kernel stores; see docs/reference.md."""
 
 import dataclasses
 import functools
