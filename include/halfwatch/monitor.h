@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 
 namespace halfwatch {
 
@@ -27,14 +28,22 @@ class HALFWATCH_API Monitor {
   ~Monitor();
 
   /// Serves one request, and returns the result of its first call. The report is absent if the
-  /// request was not sampled and its result is sound.
+  /// request was not sampled and its result is sound. An exception passes through, and is a bad
+  /// result if it speaks of NaN or Inf.
   template <class Fn>
   auto run(std::string_view label, Fn&& fn,
            std::source_location where = std::source_location::current()) {
     Request request(*this, label, where);
-    auto output = detail::output_of(fn);
-    auto report = request.conclude(detail::result_of(output),
-                                   [&] { return detail::result_of(detail::output_of(fn)); });
+    const auto again = [&] { return detail::result_of(detail::output_of(fn)); };
+    auto output = [&] {
+      try {
+        return detail::output_of(fn);
+      } catch (const std::exception& error) {
+        request.conclude(&error, again);
+        throw;
+      }
+    }();
+    auto report = request.conclude(detail::result_of(output), again);
     return Watched<decltype(output), std::optional<Report>>{std::move(output), std::move(report)};
   }
 
@@ -64,10 +73,13 @@ class HALFWATCH_API Monitor {
    private:
     friend class Monitor;
 
+    /// How its function ended, if that is known.
+    using Ending = std::variant<std::monostate, detail::Result, const std::exception*>;
+
     void start_watch(OnFinding on_finding);
-    detail::Attempt end_attempt(const std::optional<detail::Result>& result,
-                                std::exception_ptr& reaction);
-    std::optional<Report> conclude(const std::optional<detail::Result>& result,
+    detail::Attempt end_attempt(const Ending& ending, std::exception_ptr& reaction);
+    detail::Attempt rerun(const std::function<detail::Result()>& again);
+    std::optional<Report> conclude(const Ending& ending,
                                    const std::function<detail::Result()>& again);
 
     Monitor& monitor_;

@@ -40,9 +40,7 @@ void bind_sampler(py::module_& module) {
                 return py::object(counts_of(counters)[name]);
               })
       .method("__repr__", [](const Counters& counters) { return py::repr(counts_of(counters)); });
-  py::class_<Attempt>(module, "Attempt").def_static("cut_short", [](std::optional<Report> report) {
-    return Attempt{.report = std::move(report), .threw = true};
-  });
+  const py::class_<Attempt> attempt(module, "Attempt");
   py::class_<Sampler>(module, "Sampler")
       .def(py::init<const Options&, int64_t, bool>())
       .def("admit", &Sampler::admit, py::arg("step") = py::none())
@@ -58,13 +56,14 @@ void bind_sampler(py::module_& module) {
                detail::accumulate(result.numbers, stats(array));
              return sampler.look_at(result, std::move(report));
            })
+      .def("look_at_exception", &Sampler::look_at_exception)
       .def("grant_rerun", &Sampler::grant_rerun)
       .def("close", &Sampler::close)
       .def("set_enabled", &Sampler::set_enabled)
       .def("set_sample_every", &Sampler::set_sample_every)
       .def("counters", &Sampler::counters)
       .def("report", &Sampler::report);
-  module.def("holds_non_finite", detail::holds_non_finite);
+  module.def("worst_in", detail::worst_in);
 }
 
 }  // namespace halfwatch::python

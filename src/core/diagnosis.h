@@ -114,6 +114,9 @@ struct Optimizer {
   double epsilon = 0;  // 0 if it has none
 };
 
+/// What a finding has as its op.
+inline std::string step_of(const Optimizer& optimizer) { return optimizer.name + ".step"; }
+
 /// The changes that have been tried, and have worked. A fix line offers no other.
 struct Tried {
   bool replayed = false;  // if not, nothing could be tried
@@ -149,6 +152,14 @@ struct Diagnosis {
   std::shared_ptr<const Optimizer> optimizer{};  // whose state or weights the op updates
   Ending ending{};
 };
+
+/// Whether it comes of an optimizer's state in fp16. Those of its ops that fail are one fault, and
+/// no line of it is the user's to change.
+inline bool is_of_optimizer(const Diagnosis& d) {
+  const bool of_range =
+      d.cause == Cause::flush || d.cause == Cause::flushed_scalar || d.cause == Cause::overflow;
+  return d.optimizer && of_range && d.format->name == "fp16";
+}
 
 constexpr Kind kind_of(Cause cause) {
   switch (cause) {

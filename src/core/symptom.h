@@ -13,8 +13,9 @@ enum Symptom : uint32_t {
   kHoldsMinusInf = 1U << 2U,
   kNothingFinite = 1U << 3U,
   kAllZero = 1U << 4U,
+  kThrewOverIt = 1U << 5U,  // the exception spoke of NaN or Inf
 };
-inline constexpr uint32_t kSymptomBits = 5;
+inline constexpr uint32_t kSymptomBits = 6;
 
 /// What is known of a bad result that no finding explains.
 enum class Doubt : uint8_t { not_watched, partly_watched, rerun_threw, not_reproduced };

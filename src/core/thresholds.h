@@ -157,6 +157,11 @@ inline constexpr double kSureClimb = 6;
 /// In a steady climb, the slope of neither half is further from that of the whole than this factor.
 inline constexpr double kSteadyClimb = 1.6;
 
+/// Early in a healthy run, small values grow fast. A climb counts only once this few bits are left,
+/// which in fp16 is from 64 up, or once it has gone on for as many bits as fp16 has above 1.
+inline constexpr double kNearLimit = 10;
+inline constexpr double kRunaway = 16;
+
 /// Values grow for a while in any healthy run, so a climb is taken to last for no more than so many
 /// times as long as it has.
 inline constexpr double kFurthestForecast = 4;

@@ -85,6 +85,7 @@ std::optional<double> steps_to_go(Readings readings) {
   const double lost =
       headroom_at(line.climb, line.at(first)) - headroom_at(line.climb, line.at(last));
   if (!(line.slope > kSureClimb * line.slope_error) || lost < kLeastClimb) return std::nullopt;
+  if (readings.back().headroom > kNearLimit && lost < kRunaway) return std::nullopt;
   // Neither one jump, nor a climb that has levelled off, nor one that began halfway.
   const size_t half = readings.size() / 2 + 1;
   for (const Readings part : {readings.first(half), readings.last(half)}) {

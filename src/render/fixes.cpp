@@ -124,10 +124,7 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
       d.operand < finding.operands.size() ? finding.operands[d.operand].name : "";
   const std::string works =
       d.tried.constant != 0 ? fmt::format(": {} works", number(d.tried.constant)) : "";
-  // No line of an optimizer is the user's to change, and its state has the dtype of the weights.
-  if (d.cause == Cause::lost_updates ||
-      (d.optimizer && format.name == "fp16" &&
-       (finding.kind == Kind::underflow || finding.kind == Kind::overflow))) {
+  if (d.cause == Cause::lost_updates || is_of_optimizer(d)) {  // state has the weights' dtype
     return fmt::format("keep the weights in fp32, and run the forward pass under {} autocast{}",
                        format.name, has_wide_range(format) ? "" : " with a GradScaler");
   }
@@ -166,6 +163,9 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
           "keep the operands of {} in its domain; compare() shows if rounding put them outside",
           op);
     case Cause::bad_operand:
+      if (!finding.received && finding.step > 0)
+        return "repair that tensor; if a step that was not watched has ruined it, resume from "
+               "before that step and watch every one";
       return finding.received
                  ? "merge the reports of all ranks to see where it began; if none made it, the "
                    "reduction itself overflowed, so reduce in fp32"

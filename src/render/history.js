@@ -19,7 +19,8 @@ function showHistory() {
 
   function caption({ scope, steps, bits, trend }) {
     const overflow = bits.indexOf(null);
-    const state = overflow >= 0 ? `overflow in step ${steps[overflow]}` : `${bits.at(-1).toFixed(1)} bits at step ${steps.at(-1)}`;
+    const begins = data.findings.some((finding) => finding.scope === scope);
+    const state = overflow >= 0 ? `${begins ? "overflow" : "passes on an Inf"} in step ${steps[overflow]}` : `${bits.at(-1).toFixed(1)} bits at step ${steps.at(-1)}`;
     return `${scope || "(model)"}: ${state}` + (trend && overflow < 0 ? `, and would overflow at about step ${trend[2]}` : "");
   }
 
@@ -34,8 +35,9 @@ function showHistory() {
   function draw() {
     const matching = modules.filter((module) => module.scope.toLowerCase().includes($("module").value.toLowerCase()));
     // One in fp32 would flatten those in fp16.
-    const room = (module) => Math.max(0, ...module.bits);
-    const shown = matching.filter((module) => module.trend || room(module) < room(matching[0]) + 32).slice(0, colours.length);
+    const least = ({ bits }) => Math.min(...bits);
+    const room = (module) => Math.max(...module.bits.filter((bits) => module.trend?.[1] > 32 || bits < least(module) + 32));
+    const shown = matching.filter((module) => module.trend || least(module) < least(matching[0]) + 32).slice(0, colours.length);
     chart.replaceChildren();
     $("legend").replaceChildren();
     if (shown.length === 0) return shape("text", { x: margin.left, y: 40 }, "No module matches.");
@@ -46,7 +48,7 @@ function showHistory() {
     const [left, right, floor] = [margin.left, chart.clientWidth - margin.right, chart.clientHeight - margin.bottom];
     const xOf = (step) => left + ((step - first) / (last - first)) * (right - left);
     // As in the chart of ops, the limit is at the top, and values climb towards it.
-    const yOf = (bits) => margin.top + (Math.max(bits, 0) / most) * (floor - margin.top);
+    const yOf = (bits) => margin.top + (Math.min(Math.max(bits, 0), most) / most) * (floor - margin.top);
     for (const bits of ticks(0, most, 6)) {
       shape("line", { x1: left, x2: right, y1: yOf(bits), y2: yOf(bits), stroke: bits ? "var(--line)" : "var(--bad)" });
       shape("text", { x: left - 8, y: yOf(bits), "text-anchor": "end" }, bits ? `${bits} bits` : "limit");

@@ -235,11 +235,16 @@ void put_into_words(Finding& finding, const Diagnosis& diagnosis) {
   if (!diagnosis.fused.empty())
     finding.reason += fmt::format("; stored by a kernel that fuses {}", diagnosis.fused);
   if (const auto& optimizer = diagnosis.optimizer;
-      optimizer && finding.kind == Kind::underflow && optimizer->epsilon > 0 &&
+      is_of_optimizer(diagnosis) && finding.kind == Kind::underflow && optimizer->epsilon > 0 &&
       optimizer->epsilon <= diagnosis.format->min_subnormal / 2) {
     finding.reason +=
         fmt::format("; the eps of {}, {}, is zero in {}, and so is no guard for its division",
                     optimizer->name, number(optimizer->epsilon), diagnosis.format->name);
+  }
+  if (is_of_optimizer(diagnosis)) {
+    finding.reason = fmt::format("in {}, {}", without_namespace(finding.op), finding.reason);
+    finding.op = step_of(*diagnosis.optimizer);
+    finding.scope = finding.module = "";
   }
   finding.consequence = consequence_of(finding, diagnosis);
   finding.remedy = fix_for(finding, diagnosis);
@@ -268,7 +273,9 @@ Unobserved bad_result(std::string_view label, uint32_t symptoms, Doubt doubt, in
                                 : (symptoms & kHoldsPlusInf) != 0  ? "held +Inf"
                                 : (symptoms & kHoldsMinusInf) != 0 ? "held -Inf"
                                 : (symptoms & kAllZero) != 0       ? "was all zeros"
-                                                                   : "was bad";
+                                : (symptoms & kThrewOverIt) != 0
+                                    ? "was an exception about NaN or Inf"
+                                    : "was bad";
   return {label.empty() ? "result" : fmt::format("result of {}", label),
           fmt::format("it {}{}", what, kDoubts.at(static_cast<size_t>(doubt))), count};
 }

@@ -23,7 +23,8 @@ void add_to(SiteTable& sites, const Record& record) {
 }
 
 void add_to(HistoryTable& history, const Record& record) {
-  if (record.gradient) return;  // a GradScaler takes those to the limit on purpose
+  // A GradScaler takes gradients to the limit on purpose.
+  if (record.gradient || record.op->is(kEndsScaledStep)) return;
   for (const Record::Output& output : main_outputs(record))
     history.add(record.training_step, text_of(record.scope), record.op_name(), headroom_of(output));
 }

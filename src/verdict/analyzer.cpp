@@ -149,7 +149,7 @@ void Analyzer::examine(const Context& context, const TaintedOperands& operands,
           Fault{ending(Effect::in_output, Evidence::statistics, nullptr, stats), /*now=*/true});
     if (taint != nullptr && step.differentiated && has_non_finite(output) &&
         (stats.nan > 0 || !(output.mask || step.op->maps_elements())))
-      origins.saved_for_backward = taint->provenance.origin();
+      origins.saved_for_backward = {taint->provenance, stats, step.training_step};
     const Storage& storage = *output.storage;
     const bool overwrites =
         storage.made_at != step.serial && !storage.unscaled && !storage.tainted();

@@ -4,6 +4,7 @@
 
 #include "scan/tensor.h"
 #include "verdict/rework.h"
+#include "verdict/taint_table.h"
 
 namespace halfwatch::detail {
 namespace {
@@ -38,11 +39,11 @@ void taint_outside(const Context& context, TaintedOperand& operand) {
   const auto moved = [](const Value& output) { return output.garbage && has_non_finite(output); };
   if (unwritten && !step.recorded && (step.scattered || std::ranges::any_of(step.outputs, moved)))
     return;
-  if (const OriginPtr saved = context.origins.saved_for_backward.lock();
-      step.backward && input.storage->writer == nullptr && saved &&
+  if (const auto& [saved, stats, when] = context.origins.saved_for_backward;
+      step.backward && input.storage->writer == nullptr && saved && when == step.training_step &&
       (saved->closed() || !saved->proof)) {
-    operand.by_stats =
-        std::make_shared<StatsTaint>(Taint{Provenance(saved), operand.stats}, Form::unknown);
+    context.say(saved, in_result(saved, stats));  // what is differentiated is a result
+    operand.by_stats = std::make_shared<StatsTaint>(Taint{saved, operand.stats}, Form::unknown);
     return;
   }
   const Provenance provenance =

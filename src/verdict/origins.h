@@ -142,9 +142,13 @@ class OriginTable {
   /// A GradScaler has found Inf or NaN at that step. With null, none is going to.
   void end_postponement(const Step* skipping);
 
-  /// Of the latest Inf or NaN that came out of an op that autograd recorded. What such an op saves
-  /// for the backward pass may be made inside it, where no watch sees it written.
-  std::weak_ptr<Origin> saved_for_backward;
+  /// The latest Inf or NaN that came out of an op that autograd recorded. What such an op saves for
+  /// the backward pass may be made inside it, where no watch sees it written.
+  struct {
+    Provenance provenance;
+    Stats stats;
+    int64_t training_step = 0;
+  } saved_for_backward;
 
  private:
   void apply(const Provenance& of, const Carry& outcome);

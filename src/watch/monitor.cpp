@@ -1,5 +1,7 @@
 #include <halfwatch/monitor.h>
 
+#include "core/cause.h"
+
 namespace halfwatch {
 
 Monitor::Monitor(Options options, int64_t sample_every, bool rerun)
@@ -36,7 +38,7 @@ Monitor::Request::~Request() {
   }
 }
 
-std::optional<Report> Monitor::Request::finish() { return conclude(std::nullopt, nullptr); }
+std::optional<Report> Monitor::Request::finish() { return conclude({}, nullptr); }
 
 void Monitor::Request::start_watch(OnFinding on_finding) {
   Options options = monitor_.options_;
@@ -45,40 +47,43 @@ void Monitor::Request::start_watch(OnFinding on_finding) {
   monitor_.sampler_.adopt(watch_.emplace(std::move(options), where_));
 }
 
-detail::Attempt Monitor::Request::end_attempt(const std::optional<detail::Result>& result,
-                                              std::exception_ptr& reaction) {
+detail::Attempt Monitor::Request::end_attempt(const Ending& ending, std::exception_ptr& reaction) {
+  const auto* const result = std::get_if<detail::Result>(&ending);
+  const auto* const error = std::get_if<const std::exception*>(&ending);
   std::optional<Report> report;
   if (watch_) {
-    if (result) detail::mark_results(*watch_, *result);
+    if (result != nullptr) detail::mark_results(*watch_, *result);
     try {
       watch_->finish();
     } catch (...) {
-      reaction = std::current_exception();
+      if (error == nullptr) reaction = std::current_exception();  // the program's own goes first
     }
     report = watch_->finish();
   }
-  if (!result) return {.report = std::move(report), .threw = std::uncaught_exceptions() > 0};
-  return monitor_.sampler_.look_at(*result, std::move(report));
+  if (result != nullptr) return monitor_.sampler_.look_at(*result, std::move(report));
+  if (error == nullptr || dynamic_cast<const FindingError*>(*error) != nullptr)
+    return {std::move(report)};
+  return monitor_.sampler_.look_at_exception(detail::cause_of(**error), std::move(report));
 }
 
-std::optional<Report> Monitor::Request::conclude(const std::optional<detail::Result>& result,
+/// The caller gets the first result, whatever happens here.
+detail::Attempt Monitor::Request::rerun(const std::function<detail::Result()>& again) {
+  std::exception_ptr ignored;
+  start_watch(OnFinding::record);
+  try {
+    return end_attempt(again(), ignored);
+  } catch (const std::exception& error) {
+    return end_attempt(&error, ignored);
+  }
+}
+
+std::optional<Report> Monitor::Request::conclude(const Ending& ending,
                                                  const std::function<detail::Result()>& again) {
   if (std::exchange(finished_, true)) return report_;
   std::exception_ptr reaction;
-  const detail::Attempt first = end_attempt(result, reaction);
+  const detail::Attempt first = end_attempt(ending, reaction);
   std::optional<detail::Attempt> second;
-  if (again && !reaction && monitor_.sampler_.grant_rerun(first)) {
-    // The caller gets the first result, whatever happens here.
-    std::optional<detail::Result> repeated;
-    std::exception_ptr ignored;
-    start_watch(OnFinding::record);
-    try {
-      repeated = again();
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the report says so
-    }
-    second = end_attempt(repeated, ignored);
-    second->threw = !repeated;
-  }
+  if (again && !reaction && monitor_.sampler_.grant_rerun(first)) second = rerun(again);
   report_ = monitor_.sampler_.close(label_, first, second);
   if (reaction) std::rethrow_exception(reaction);
   return report_;

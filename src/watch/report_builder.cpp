@@ -21,6 +21,8 @@ std::optional<double> true_max_of(const Diagnosis& diagnosis) {
 }
 
 bool same_site(const Origin& a, const Origin& b) {
+  if (is_of_optimizer(a.diagnosis) || is_of_optimizer(b.diagnosis))
+    return is_of_optimizer(a.diagnosis) && is_of_optimizer(b.diagnosis);
   return a.kind() == b.kind() && a.record.op_name() == b.record.op_name() &&
          text_of(a.record.scope) == text_of(b.record.scope);
 }
@@ -112,7 +114,9 @@ void ReportBuilder::enter_settled() {
 bool ReportBuilder::hides(const Origin& origin) {
   const Record& record = origin.record;
   return origin.excluded || (filters() && excludes(*record.op, record.scope)) ||
-         allow_.match(record.op_name(), text_of(record.scope));
+         allow_.match(record.op_name(), text_of(record.scope)) ||
+         (is_of_optimizer(origin.diagnosis) &&
+          allow_.match(step_of(*origin.diagnosis.optimizer), ""));
 }
 
 bool ReportBuilder::is_recomputed(const Origin& origin) const {
@@ -156,7 +160,9 @@ void ReportBuilder::enter(const OriginPtr& origin) {
       Entry* const kept = insert(findings_, entry, data.counts.dropped_findings);
       if (kept != nullptr) capture(*kept);
       if ((options_.callback || options_.on_finding == OnFinding::raise) &&
-          announced_.add(origin->kind(), record.op_name(), text_of(record.scope)))
+          (is_of_optimizer(diagnosis)
+               ? announced_.add(Kind::underflow, step_of(*diagnosis.optimizer), "")
+               : announced_.add(origin->kind(), record.op_name(), text_of(record.scope))))
         news_.push_back(finding_of(kept != nullptr ? *kept : entry));
     }
   }

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <regex>
 #include <set>
 
 #include "core/fork_safe.h"
@@ -38,7 +39,26 @@ void add_symptom(Symptoms& symptoms, const Stats& stats, size_t place, at::Scala
   if (stats.numel == 0 || flags == 0) return;
   const size_t part = (std::min<size_t>(place, 1023) * 16 + std::min<int64_t>(rank, 15)) * 64 +
                       static_cast<size_t>(dtype);
-  symptoms.push_back(static_cast<uint32_t>(part) << kSymptomBits | flags);
+  const uint32_t symptom = static_cast<uint32_t>(part) << kSymptomBits | flags;
+  if (std::ranges::count(symptoms, symptom) == 0) symptoms.push_back(symptom);
+}
+
+/// A row of such tensors has one place in a result, since a generator gives one for each token.
+bool are_alike(const at::Tensor& a, const at::Tensor& b) {
+  return !a.is_nested() && !b.is_nested() && a.scalar_type() == b.scalar_type() &&
+         a.dim() == b.dim() && (a.dim() == 0 || a.size(-1) == b.size(-1));
+}
+
+/// Exceptions are told apart by their first letters, since the rest may quote values.
+Symptoms symptoms_in(std::string_view message) {
+  constexpr size_t kLongest = 500;
+  constexpr size_t kTelling = 24;
+  constexpr uint32_t kKinds = 4096;
+  static const std::regex words(R"(\b(nans?|infs?|infinity|non-?finite)\b)", std::regex::icase);
+  message = message.substr(0, kLongest);
+  if (!std::regex_search(message.begin(), message.end(), words)) return {};
+  const size_t kind = std::hash<std::string_view>()(message.substr(0, kTelling)) % kKinds;
+  return {static_cast<uint32_t>(kind) << kSymptomBits | kThrewOverIt};
 }
 
 Stats scan_result(const at::Tensor& tensor) {
@@ -66,14 +86,15 @@ void add_doubt(ReportData& data, Doubt doubt, const Symptoms& symptoms, std::str
 
 }  // namespace
 
-bool holds_non_finite(const Tensors& tensors) {
-  return std::ranges::any_of(tensors, [](const at::Tensor& tensor) {
+double worst_in(const Tensors& tensors) {
+  Stats all;
+  for (const at::Tensor& tensor : tensors) {
     try {
-      return non_finite(scan_result(tensor)) > 0;
-    } catch (const std::exception&) {
-      return false;
+      accumulate(all, scan_result(tensor));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a watched step says so
     }
-  });
+  }
+  return all.nan > 0 ? NAN : all.pos_inf > 0 ? HUGE_VAL : all.neg_inf > 0 ? -HUGE_VAL : 0;
 }
 
 struct Sampler::State {
@@ -99,6 +120,17 @@ struct Sampler::State {
     return symptoms;
   }
 
+  /// Leaves the attempt the symptoms that are not meant. The first `unproved` are never.
+  void learn_from(Attempt& attempt, int unproved = 0) {
+    if (attempt.symptoms.empty()) return;
+    const std::optional<Report>& report = attempt.report;
+    const bool proved = report && !has_fault(report) && report->unobserved().empty() &&
+                        (report->counts().observed > 0 || attempt.ending == Attempt::Ending::threw);
+    const std::scoped_lock lock(sampler_mutex());
+    if (proved) meant.insert(attempt.symptoms.begin() + unproved, attempt.symptoms.end());
+    attempt.symptoms = not_meant(std::move(attempt.symptoms));
+  }
+
   const std::string label;
   const std::optional<int> rank;
   const bool rerun;
@@ -106,12 +138,14 @@ struct Sampler::State {
   std::atomic<int64_t> sample_every{1};
   std::atomic<int64_t> requests{0};
   std::atomic<int64_t> to_watch{0};
+  int64_t next_step = 0;
   std::atomic<bool> met_no_values{false};
   SeenSites announced;
   std::shared_ptr<SeenSites> captured;
 
   // Under the lock.
   Counters counters;
+  int64_t seen = 0;        // requests that are in the totals
   int64_t next_rerun = 0;  // in requests
   std::set<uint32_t> meant;
   std::map<std::pair<Doubt, Symptoms>, Doubted> doubts;
@@ -141,8 +175,10 @@ bool Sampler::admit(std::optional<int64_t> step) {
   State& state = *state_;
   const int64_t number = state.requests.fetch_add(1, std::memory_order_relaxed);
   if (!state.enabled) return false;
-  return (state.to_watch > 0 && state.to_watch.fetch_sub(1) > 0) ||
-         step.value_or(number) % state.sample_every == 0;
+  const int64_t every = state.sample_every;
+  const bool due = step ? *step >= state.next_step : number % every == 0;
+  if (step && due) state.next_step = (*step / every + 1) * every;
+  return (state.to_watch > 0 && state.to_watch.fetch_sub(1) > 0) || due;
 }
 
 void Sampler::watch_next(int64_t requests) {
@@ -157,32 +193,37 @@ Attempt Sampler::look_at(const Result& result, std::optional<Report> report) {
   State& state = *state_;
   Attempt attempt{std::move(report)};
   if (!state.enabled) return attempt;
-  attempt.scanned = true;
+  attempt.ending = Attempt::Ending::returned;
   // One number is often 0, as a score or a loss.
   Stats numbers = result.numbers;
   if (numbers.numel == 1) numbers.zeros = 0;
   add_symptom(attempt.symptoms, numbers, 0, at::ScalarType::Undefined, 0);
   bool any_values = numbers.numel > 0;
-  for (size_t i = 0; i < result.tensors.size(); ++i) {
-    const at::Tensor& tensor = result.tensors[i];
+  size_t place = 0;
+  const at::Tensor* before = nullptr;
+  for (const at::Tensor& tensor : result.tensors) {
     if (is_exact(tensor)) continue;
     any_values = true;
     try {
-      add_symptom(attempt.symptoms, scan_result(tensor), i, tensor.scalar_type(), tensor.dim());
+      if (before != nullptr && !are_alike(*before, tensor)) ++place;
+      before = &tensor;
+      add_symptom(attempt.symptoms, scan_result(tensor), place, tensor.scalar_type(), tensor.dim());
     } catch (const std::exception& error) {
       const std::scoped_lock lock(sampler_mutex());
       add_unobserved(state.unreadable, {"result", std::string(first_line(error.what())), 1});
     }
   }
   if (!any_values && !attempt.report) state.met_no_values = true;
-  if (attempt.symptoms.empty()) return attempt;
-  const bool proved = attempt.report && !has_fault(attempt.report) &&
-                      attempt.report->unobserved().empty() && attempt.report->counts().observed > 0;
-  const std::scoped_lock lock(sampler_mutex());
-  // The watch has not seen what the program did with its numbers, and neither of these is a mask.
-  const int unproved = numbers.nan + numbers.pos_inf > 0 ? 1 : 0;
-  if (proved) state.meant.insert(attempt.symptoms.begin() + unproved, attempt.symptoms.end());
-  attempt.symptoms = state.not_meant(std::move(attempt.symptoms));
+  // The watch has not seen what the program did with its numbers, and nobody means a NaN as a
+  // limit.
+  state.learn_from(attempt, /*unproved=*/numbers.nan > 0 ? 1 : 0);
+  return attempt;
+}
+
+Attempt Sampler::look_at_exception(std::string_view message, std::optional<Report> report) {
+  Attempt attempt{std::move(report), Attempt::Ending::threw};
+  if (state_->enabled) attempt.symptoms = symptoms_in(message);
+  state_->learn_from(attempt);
   return attempt;
 }
 
@@ -214,9 +255,9 @@ std::optional<Report> Sampler::close(std::string_view label, const Attempt& firs
 
   std::unique_lock lock(sampler_mutex());
   state.counters.watched += first.report ? 1 : 0;
-  const bool never_began =
-      first.threw && report && report->counts().ops == 0 && report->unobserved().empty();
-  if (report && !never_began) {
+  // One that ran no op, as from a cache, has shown as little as one that was not sampled.
+  if (report && (report->counts().ops > 0 || report->first() || !report->unobserved().empty())) {
+    ++state.seen;
     state.totals.add(*report);
     state.counters.findings += std::ssize(report->findings());
   }
@@ -224,13 +265,14 @@ std::optional<Report> Sampler::close(std::string_view label, const Attempt& firs
   if (symptoms.empty()) return report;
   ++state.counters.bad_results;
   watch_next(kWatchedAfterBadResult);
-  const bool right = second && second->scanned && second->symptoms.empty();
+  const bool right =
+      second && second->ending == Attempt::Ending::returned && second->symptoms.empty();
   if (has_fault(report) && !right) return report;
 
-  const Doubt doubt = right                     ? Doubt::not_reproduced
-                      : second && second->threw ? Doubt::rerun_threw
-                      : report                  ? Doubt::partly_watched
-                                                : Doubt::not_watched;
+  const Doubt doubt = right                                                ? Doubt::not_reproduced
+                      : second && second->ending == Attempt::Ending::threw ? Doubt::rerun_threw
+                      : report                                             ? Doubt::partly_watched
+                                                                           : Doubt::not_watched;
   state.counters.not_reproduced += right ? 1 : 0;
   const bool room = state.doubts.size() < kMostDoubts || state.doubts.contains({doubt, symptoms});
   ++state.doubts
@@ -256,7 +298,7 @@ Report Sampler::report() const {
   const std::scoped_lock lock(sampler_mutex());
   ReportData data = state.totals.data();
   data.label = state.label;
-  data.counts.unsampled = state.requests - state.counters.watched;
+  data.counts.unsampled = state.requests - state.seen;
   for (const auto& [key, doubted] : state.doubts) {
     const auto& [doubt, symptoms] = key;
     if (doubt == Doubt::not_reproduced || symptoms.empty() || !state.not_meant(symptoms).empty())
@@ -268,7 +310,8 @@ Report Sampler::report() const {
   }
   if (state.met_no_values) {
     add_warning(data,
-                "results with no floating-point values, such as tokens or text, show no fault "
+                "results in which no floating-point values are found, such as tokens or text, show "
+                "no fault "
                 "unless their request is watched");
   }
   return seal(std::move(data));

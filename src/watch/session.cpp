@@ -428,7 +428,7 @@ void Session::end_update(bool skipped) {
     const auto weights = std::exchange(weights_, std::nullopt);
     if (!weights || skipped) return;
     if (const auto share = weights->share_unmoved()) {
-      Step step(recorded_op(stepped->name + ".step"));
+      Step step(recorded_op(step_of(*stepped)));
       step.training_step = training_step;
       step.frame = current_frame();
       analyzer.judge_updates(step, *share, limits(weights->dtype()));

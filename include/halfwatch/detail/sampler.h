@@ -25,14 +25,15 @@ namespace detail {
 
 /// One run of a request.
 struct Attempt {
+  enum class Ending : uint8_t { not_scanned, returned, threw };
+
   std::optional<Report> report{};  // absent if it was not watched
-  bool threw = false;
-  bool scanned = false;              // its result was
-  std::vector<uint32_t> symptoms{};  // of that result
+  Ending ending = Ending::not_scanned;
+  std::vector<uint32_t> symptoms{};  // of its result or its exception
 };
 
-/// Passes over what it cannot read.
-HALFWATCH_API bool holds_non_finite(const Tensors& tensors);
+/// NaN if any holds one, else an infinity that any holds, else 0. Passes over what it cannot read.
+HALFWATCH_API double worst_in(const Tensors& tensors);
 
 /// All members may be called from any thread.
 class HALFWATCH_API Sampler {
@@ -42,7 +43,8 @@ class HALFWATCH_API Sampler {
   Sampler& operator=(const Sampler&) = delete;
   ~Sampler();
 
-  /// Counts a request, and says whether to watch it. A step is sampled by its own number.
+  /// Counts a request, and says whether to watch it. Steps are sampled by their numbers, which may
+  /// skip, and come from one thread.
   bool admit(std::optional<int64_t> step = {});
   /// Has at least so many of the next requests watched.
   void watch_next(int64_t requests);
@@ -53,6 +55,8 @@ class HALFWATCH_API Sampler {
 
   /// Scans a result. `report` is that of the watch that it ran under, if any.
   Attempt look_at(const Result& result, std::optional<Report> report);
+  /// An exception that speaks of NaN or Inf, as a sampler's does, stands for a bad result.
+  Attempt look_at_exception(std::string_view message, std::optional<Report> report);
   /// Whether the request is to run again. That takes up the allowance.
   bool grant_rerun(const Attempt& first);
   /// Adds a request to the totals, and returns its report if it has one.

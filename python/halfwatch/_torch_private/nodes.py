@@ -8,7 +8,7 @@ from .._base import version
 from .._base.text import as_utf8
 
 MOST_LINES = 5
-_NOT_THE_USERS = tuple(f"{folder}/" for folder in (version.HERE, *torch.__path__))
+_NOT_THE_USERS = tuple(f"{folder}/" for folder in torch.__path__)
 _GENERATED = "<eval_with_key>"
 
 
@@ -42,6 +42,7 @@ def lines_in_traceback(trace: str) -> list[str]:
 
 def lines_in(frames: list[tuple[str, str]]) -> list[str]:
     """From the file and the line of each frame, outermost first."""
+    frames = [frame for frame in frames if not frame[0].startswith(f"{version.HERE}/")]
     own = [
         frame
         for frame in frames

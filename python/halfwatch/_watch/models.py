@@ -16,6 +16,7 @@ from .._torch_private.modules import holder_of
 # A pipeline in a dict in an application's object is three deep.
 _DEEPEST = 4
 _PLAIN = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, torch.Tensor)
+_FLAT = ({int}, {float}, {str})
 
 
 def slots_of(holder: object) -> list[str]:
@@ -82,7 +83,10 @@ def modules_of(model: torch.nn.Module | None) -> _C.Modules:
 
 
 def leaves_of(result: object) -> list[object]:
-    """What a result holds in its mappings, sequences, dataclasses and namespaces, in order."""
+    """What a result holds in its mappings, sequences, dataclasses and the like, in order.
+
+    A sequence of nothing but numbers or text is one leaf.
+    """
     leaves, waiting = [], [result]
     above: dict[int, object] = {}  # so that a circle ends
     while waiting:
@@ -99,10 +103,10 @@ def leaves_of(result: object) -> list[object]:
 
 def _contents(holder: Any) -> Sequence[object] | None:
     if isinstance(holder, list | tuple):
-        return holder
+        return None if set(map(type, holder)) in _FLAT else holder
     if isinstance(holder, Mapping):
         return list(holder.values())
-    if isinstance(holder, types.SimpleNamespace):
+    if isinstance(holder, types.SimpleNamespace) or hasattr(type(holder), "__pydantic_fields__"):
         return list(vars(holder).values())
     if dataclasses.is_dataclass(holder):
         return [getattr(holder, field.name, None) for field in dataclasses.fields(holder)]

@@ -8,8 +8,9 @@ from typing import Any, TypeVar, overload
 from typing_extensions import Unpack
 
 from .. import _C
+from .._base.text import as_utf8, cause_of
 from .models import as_module
-from .options import Options
+from .options import FindingError, Options
 from .sampling import Sampling
 from .watch import Watch, add_diagnosis
 
@@ -47,18 +48,13 @@ class Monitor:
         """Serves one request, and returns the result of its first call and its report.
 
         The report is None if the request was not sampled and its result is sound. If `fn` is a
-        coroutine function or returns a coroutine, await this call.
+        coroutine function or returns a coroutine, await this call. An exception passes through,
+        and is a bad result if it speaks of NaN or Inf.
         """
         request = _Request(self, str(label))
         if inspect.iscoroutinefunction(fn):
             return request.serve_async(fn, None)
-        output = request.call(fn)
-        if inspect.isawaitable(output):
-            return request.serve_async(fn, output)
-        if request.wants_rerun(output):
-            with contextlib.suppress(Exception):
-                request.look_at(request.call(fn))
-        return output, request.close()
+        return request.serve(fn)
 
     @property
     def report(self) -> _C.Report:
@@ -88,7 +84,58 @@ class _Request:
         self._attempts: list[_C.Attempt] = []
         self._reports: list[_C.Report] = []  # of this attempt: its call, and what that returned
 
-    def call(self, fn: Callable[[], T]) -> T:
+    def serve(self, fn: Callable[[], Any]) -> Any:
+        try:
+            output = self._call(fn)
+        except BaseException as error:
+            self._threw(error)
+            self._explain(error, self._conclude(fn))
+            raise
+        if inspect.isawaitable(output):
+            return self.serve_async(fn, output)
+        self._returned(output)
+        return output, self._conclude(fn)
+
+    async def serve_async(
+        self, fn: Callable[[], Awaitable[T]], begun: Awaitable[T] | None
+    ) -> tuple[T, _C.Report | None]:
+        try:
+            output = await self._await(fn, begun)
+        except BaseException as error:
+            self._threw(error)
+            self._explain(error, await self._conclude_async(fn))
+            raise
+        self._returned(output)
+        return output, await self._conclude_async(fn)
+
+    def _conclude(self, fn: Callable[[], object]) -> _C.Report | None:
+        if self._may_rerun():
+            with self._rerunning():
+                self._returned(self._call(fn))
+        return self._close()
+
+    async def _conclude_async(self, fn: Callable[[], Awaitable[object]]) -> _C.Report | None:
+        if self._may_rerun():
+            with self._rerunning():
+                self._returned(await self._await(fn, None))
+        return self._close()
+
+    def _may_rerun(self) -> bool:
+        self._watched = self._sampling.sampler.grant_rerun(self._attempts[0])
+        return self._watched
+
+    @contextlib.contextmanager
+    def _rerunning(self) -> Iterator[None]:
+        """The caller gets the first result, whatever happens here."""
+        try:
+            yield
+        except Exception as error:
+            self._threw(error)
+        except BaseException:  # interrupted or cancelled
+            self._close()
+            raise
+
+    def _call(self, fn: Callable[[], T]) -> T:
         if not self._watched and not _C.hook_active():
             return fn()
         with self._running() as watch:
@@ -99,57 +146,38 @@ class _Request:
             output = await (fn() if begun is None else begun)
             return watch._call(lambda: output) if watch else output
 
-    async def serve_async(
-        self, fn: Callable[[], Awaitable[T]], begun: Awaitable[T] | None
-    ) -> tuple[T, _C.Report | None]:
-        output = await self._await(fn, begun)
-        if self.wants_rerun(output):
-            try:
-                with contextlib.suppress(Exception):
-                    self.look_at(await self._await(fn, None))
-            except BaseException:  # cancelled
-                self.close()
-                raise
-        return output, self.close()
-
     @contextlib.contextmanager
     def _running(self) -> Iterator[Watch | None]:
         # Else a watch that waits on this thread would hear the other requests' tasks.
-        with (
-            contextlib.closing(_C.enter_apart()),
-            self._watching() if self._watched else contextlib.nullcontext() as watch,
-        ):
-            yield watch
-
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[Watch]:
-        # The caller gets the first result, whatever happens in a rerun.
-        quietly = {"on_finding": "record"} if self._attempts else {}
-        watch = self._sampling.watch(self._model, label=self._label, **quietly)
-        try:
+        with contextlib.closing(_C.enter_apart()):
+            if not self._watched:
+                yield None
+                return
+            quietly = {"on_finding": "record"} if self._attempts else {}
+            watch = self._sampling.watch(self._model, label=self._label, **quietly)
             try:
                 with watch:
                     yield watch
             finally:
                 self._reports += filter(None, [watch._report])
-        except BaseException as error:
-            self._attempts.append(_C.Attempt.cut_short(self._take_report()))
-            if len(self._attempts) == 1 and (report := self.close()):
-                add_diagnosis(error, report)
-            raise
 
     def _take_report(self) -> _C.Report | None:
         reports, self._reports = self._reports, []
         busy = [report for report in reports if report.counts.ops or report.unobserved]
         return _C.merge(busy) if len(busy) > 1 else next(iter(busy or reports), None)
 
-    def look_at(self, output: object) -> None:
+    def _returned(self, output: object) -> None:
         self._attempts.append(self._sampling.look_at(output, self._take_report()))
 
-    def wants_rerun(self, output: object) -> bool:
-        self.look_at(output)
-        self._watched = self._sampling.sampler.grant_rerun(self._attempts[0])
-        return self._watched
+    def _threw(self, error: BaseException) -> None:
+        message = "" if isinstance(error, FindingError) else as_utf8(cause_of(error))
+        sampler = self._sampling.sampler
+        self._attempts.append(sampler.look_at_exception(message, self._take_report()))
 
-    def close(self) -> _C.Report | None:
+    @staticmethod
+    def _explain(error: BaseException, report: _C.Report | None) -> None:
+        if report is not None:
+            add_diagnosis(error, report)
+
+    def _close(self) -> _C.Report | None:
         return self._sampling.close(self._label, *self._attempts)

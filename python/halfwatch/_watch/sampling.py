@@ -31,10 +31,13 @@ class Sampling:
 
     def look_at(self, output: object, report: _C.Report | None) -> _C.Attempt:
         numpy: Any = sys.modules.get("numpy")
-        tensors, numbers, arrays = [], [], []
+        tensors, arrays = [], []
+        numbers: list[float] = []
         for leaf in leaves_of(output):
             if isinstance(leaf, torch.Tensor):
                 tensors.append(leaf)
+            elif isinstance(leaf, list | tuple) and isinstance(leaf[0], float):
+                numbers += leaf
             elif isinstance(leaf, float) or (numpy and isinstance(leaf, numpy.floating)):
                 numbers.append(float(leaf))
             elif numpy and isinstance(leaf, numpy.ndarray) and leaf.dtype.char in "efd":

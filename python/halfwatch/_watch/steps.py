@@ -1,5 +1,7 @@
 """The steps of a training run, as its optimizers take them."""
 
+import weakref
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -11,6 +13,12 @@ from .._torch_private.patch import Patch
 from .threads import Wrapped
 
 
+def _identity(optimizer: Any) -> int:
+    """One that takes over another's weights counts as that one."""
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    return id(next(weights, optimizer))
+
+
 class Steps:
     """Counts those of one watch. Of several optimizers, the first to step ends the step."""
 
@@ -18,7 +26,7 @@ class Steps:
         self.watch = watch
         self._number = 0
         self._by_hand = False
-        self._ended_by: set[int] = set()  # the ids of the optimizers of the last step
+        self._ended_by: set[int] = set()  # the optimizers of the last step
 
     def go_to(self, number: int) -> None:
         """From now on, no optimizer ends a step."""
@@ -30,7 +38,7 @@ class Steps:
         self.go_to(self._number + (not just_ended))
 
     def optimizer_begins(self, optimizer: object) -> None:
-        if id(optimizer) in self._ended_by:
+        if _identity(optimizer) in self._ended_by:
             self._ended_by.clear()
         elif self._ended_by and not self._by_hand:
             self.watch.set_step(self._number - 1)
@@ -38,7 +46,7 @@ class Steps:
     def optimizer_ends(self, optimizer: object) -> None:
         if not self._by_hand:
             self._number += not self._ended_by
-            self._ended_by.add(id(optimizer))
+            self._ended_by.add(_identity(optimizer))
             self.watch.set_step(self._number)
 
 
@@ -49,8 +57,11 @@ def _of_this_thread() -> list[Steps]:
     return [steps for steps in tuple(running_steps.values()) if steps.watch.hears_this_thread()]
 
 
+_last_rates: MutableMapping[torch.optim.Optimizer, list[float]] = weakref.WeakKeyDictionary()
+
+
 def _plainly_updated(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    """The narrow weights that each step is meant to move.
+    """The narrow weights that this step is meant to move.
 
     Another library's optimizer may carry what rounding takes off into its next step, and L-BFGS
     stops when it is done. A schedule's warm-up and its tail are meant to be slow.
@@ -58,28 +69,39 @@ def _plainly_updated(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     step = type(optimizer).step
     if not step.__module__.startswith("torch.optim.") or isinstance(optimizer, torch.optim.LBFGS):
         return []
+    if not _has_narrow_weights(optimizer):
+        return []
+    rates = [float(group["lr"]) for group in optimizer.param_groups]
+    steady, _last_rates[optimizer] = _last_rates.get(optimizer) == rates, rates
     weights = []
-    for group in optimizer.param_groups:
-        narrow = [weight for weight in group["params"] if weight.itemsize == 2]
-        if narrow and 2 * group["lr"] > group.get("max_lr", group.get("initial_lr", 0)):
-            weights += narrow
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        # With no scheduler, a rate below the default is the group's own, or a schedule by hand.
+        unscheduled = rate if steady else optimizer.defaults["lr"]
+        if 2 * rate > group.get("max_lr", group.get("initial_lr", unscheduled)):
+            weights += group["params"]
     return weights
 
 
+def _has_narrow_weights(optimizer: torch.optim.Optimizer) -> bool:
+    return any(one.itemsize == 2 for group in optimizer.param_groups for one in group["params"])
+
+
 def _before_step(optimizer: torch.optim.Optimizer) -> None:
-    for steps in _of_this_thread():
+    if not (watches := _of_this_thread()):
+        return
+    epsilons = [group.get("eps") for group in optimizer.param_groups]
+    epsilon = min((one for one in epsilons if isinstance(one, float)), default=0.0)
+    with unwatched():
+        weights = _plainly_updated(optimizer)
+    for steps in watches:
         steps.optimizer_begins(optimizer)
-        epsilons = [group.get("eps") for group in optimizer.param_groups]
-        epsilon = min((one for one in epsilons if isinstance(one, float)), default=0.0)
-        with unwatched():
-            weights = _plainly_updated(optimizer)
         steps.watch.begin_update(type(optimizer).__name__, epsilon, weights)
 
 
 def _after_step(optimizer: torch.optim.Optimizer) -> None:
     for steps in _of_this_thread():
         with unwatched():  # it waits for a GPU, so only where it matters
-            skipped = bool(_plainly_updated(optimizer)) and is_skipping(optimizer)
+            skipped = _has_narrow_weights(optimizer) and is_skipping(optimizer)
         try:
             steps.watch.end_update(skipped)
         finally:

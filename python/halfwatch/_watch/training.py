@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from .sampling import Sampling
 from .watch import Watch
 
 _log = logging.getLogger("halfwatch")
+
+
+def _are_ruined(weights: list[torch.Tensor]) -> bool:
+    return not _C.worst_in(weights) <= 0  # -Inf alone may be a mask
 
 
 class SampledSteps:
@@ -55,7 +60,7 @@ class SampledSteps:
             return
         self._weights = list(model.parameters())
         # All that follows from weights that a known fault has ruined is no news.
-        self._ruined = self._ruined and _C.holds_non_finite(self._weights)
+        self._ruined = self._ruined and _are_ruined(self._weights)
         if not self._ruined:
             self._watch = self._sampling.watch(model).__enter__()
             self._watch._count_from(step)
@@ -71,6 +76,24 @@ class SampledSteps:
         if report is None or not report.counts.ops:
             return {}
         return self._look_ahead()
+
+    def check_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        """It is not watched, so only its losses can show a fault."""
+        losses = [
+            torch.as_tensor(value)
+            for name, value in metrics.items()
+            if "loss" in name and isinstance(value, float | torch.Tensor)
+        ]
+        self._check("an evaluation", losses)
+
+    def check_weights(self, model: torch.nn.Module) -> None:
+        """No loss shows what the last step has done."""
+        if not self._ruined and _are_ruined(weights := list(model.parameters())):
+            self._check("training", weights)
+
+    def _check(self, label: str, tensors: list[torch.Tensor]) -> None:
+        if worst := _C.worst_in(tensors):
+            self._sampling.close(label, self._sampling.look_at(worst, None))
 
     def abandon(self) -> None:
         """For a step that an exception has cut short."""
@@ -88,13 +111,12 @@ class SampledSteps:
         finally:
             own = watch and watch._report
             if raised is not None or self._ruined:
-                attempt = _C.Attempt.cut_short(own)
+                attempt = self._sampling.sampler.look_at_exception("", own)
             else:
-                bad = _C.holds_non_finite(losses)
-                attempt = self._sampling.look_at(float("nan") if bad else 0.0, own)
+                attempt = self._sampling.look_at(_C.worst_in(losses), own)
             report = self._sampling.close(f"step {self.step}", attempt)
             if own and own.findings:
-                self._ruined = _C.holds_non_finite(weights)
+                self._ruined = _are_ruined(weights)
         return report
 
     def _look_ahead(self) -> dict[str, float]:

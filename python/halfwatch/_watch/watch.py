@@ -1,7 +1,7 @@
 """Watches and scopes as context managers."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -24,6 +24,7 @@ ELSEWHERE = (
     "it ran on a thread to which the watch could not follow its work; on that thread, use: "
     "with watch.attach()"
 )
+STREAM = "it is a stream, whose work goes on after the watch; read it to its end in the function"
 
 
 class Watch:
@@ -149,6 +150,8 @@ class Watch:
 
     def _call(self, fn: Callable[[], T]) -> T:
         output = fn()
+        if isinstance(output, Iterator | AsyncIterator):
+            self.unobserved("result", STREAM)
         self._running().mark_results(tensors_in(output))
         return output
 

@@ -48,6 +48,12 @@ class HalfwatchCallback(*_CALLBACKS):  # type: ignore[misc]
     def on_train_epoch_end(self, trainer: Any, *_: object) -> None:
         self._end(trainer)
 
+    def on_validation_end(self, trainer: Any, *_: object) -> None:
+        self._steps.check_evaluation(trainer.callback_metrics)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._steps.check_weights(module)
+
     def on_exception(self, *_: object) -> None:
         self._steps.abandon()
 

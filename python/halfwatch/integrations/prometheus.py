@@ -20,18 +20,21 @@ _COUNTERS = {
 
 
 class Collector(registry.Collector):
-    """Exports a monitor: `prometheus_client.REGISTRY.register(Collector(monitor))`."""
+    """Exports a monitor: `prometheus_client.REGISTRY.register(Collector(monitor))`.
 
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+    Its metrics' names begin with `prefix`, which must differ among the monitors of one registry.
+    """
+
+    def __init__(self, monitor: Monitor, prefix: str = "halfwatch") -> None:
+        self._monitor, self._prefix = monitor, prefix
 
     def collect(self) -> Iterator[Metric]:
         """The counters, and the least headroom that each module has had."""
         counters = self._monitor.counters
         for name, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"halfwatch_{name}", meaning, counters[name])
+            yield CounterMetricFamily(f"{self._prefix}_{name}", meaning, counters[name])
         headroom = GaugeMetricFamily(
-            "halfwatch_headroom",
+            f"{self._prefix}_headroom",
             "The fewest bits that the module has had between its values and their format's limit.",
             labels=["module"],
         )

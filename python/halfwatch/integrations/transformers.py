@@ -83,6 +83,12 @@ class HalfwatchCallback(TrainerCallback):  # type: ignore[misc]
     def on_epoch_end(self, *_: object, **__: object) -> None:
         self._steps.abandon()  # another callback has stopped the epoch between two batches
 
+    def on_evaluate(self, *_: object, metrics: dict[str, Any], **__: object) -> None:
+        self._steps.check_evaluation(metrics)
+
+    def on_train_end(self, *_: object, model: Any, **__: object) -> None:
+        self._steps.check_weights(model)
+
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         metrics, self._metrics = self._metrics, {}
         logs.update(metrics)

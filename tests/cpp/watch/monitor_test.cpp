@@ -104,9 +104,10 @@ TEST(Monitor, AResultThatAWatchHasShownToBeMeantStopsCounting) {
   EXPECT_THAT(monitor.report(), IsOk());
   EXPECT_EQ(monitor.counters().bad_results, 1);
   EXPECT_EQ(monitor.counters().watched, 101);
+  EXPECT_FALSE(monitor.run("one for each token", [&] { return std::vector(9, logits()); }).report);
   // That vouches for no other symptom, and for no other part of a result.
   EXPECT_TRUE(monitor.run("", [&] { return logits() * 0; }).report);
-  monitor.run("", [&] { return std::pair(filled(1), filled(300) * -300); });
+  monitor.run("", [&] { return std::pair(filled(1, {2}), filled(300) * (banned * -300 + 1)); });
   EXPECT_EQ(monitor.counters().bad_results, 3);
 }
 
@@ -148,6 +149,26 @@ TEST_P(Serving, ARerunNamesTheOpOrSaysThatItWasRight) {
   EXPECT_THAT(served.report.value().to_text(), HasSubstr("right the second time"));
   EXPECT_THAT(flaky.report(), Not(IsOk()));
   EXPECT_EQ(flaky.counters().not_reproduced, 1);
+}
+
+TEST(Monitor, AnExceptionAboutNanIsABadResult) {
+  Unsampled monitor({}, /*rerun=*/true);
+  EXPECT_THROW(monitor.run("", [] { throw std::runtime_error("no info"); }), std::runtime_error);
+  EXPECT_THAT(monitor.report(), IsOk());
+  const auto sample = [x = filled(300)] { return (x * x).softmax(-1).multinomial(1); };
+  EXPECT_THROW(monitor.run("", sample), c10::Error);
+  EXPECT_THAT(monitor.report(), Found(Kind::overflow, "aten::mul"));
+  EXPECT_EQ(monitor.counters().bad_results, 1);
+}
+
+TEST(Monitor, ARequestThatRunsNoOpCountsAsNotSampled) {
+  Monitor monitor;
+  const at::Tensor cached = filled(1);
+  monitor.run("", [&] { return cached; });
+  EXPECT_THAT(monitor.report(), Not(IsOk()));
+  monitor.run("", [&] { return cached + 1; });
+  EXPECT_THAT(monitor.report(), IsOk());
+  EXPECT_EQ(monitor.report().counts().unsampled, 1);
 }
 
 TEST(Monitor, RerunsAtMostOneRequestInTen) {

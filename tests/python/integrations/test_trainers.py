@@ -1,5 +1,6 @@
 """The callbacks of both trainers. This file is also the program of two ranks."""
 
+import math
 import os
 import pickle
 import subprocess
@@ -70,6 +71,29 @@ def test_a_bad_loss_in_the_last_step_is_not_ok(tmp_path, train, Callback):
 
 
 @each_trainer
+def test_weights_that_the_last_step_has_ruined_are_not_ok(tmp_path, train, Callback):
+    run = FineTune(tmp_path, autocast=None)
+    run.model.lm_head.weight.register_hook(lambda grad: grad * (math.nan if run.step == 3 else 1))
+    train(run, callback := Callback(every=20))
+    assert "result of training: it held NaN" in str(callback.report)
+
+
+def test_a_bad_loss_in_an_evaluation_is_not_ok(tmp_path):
+    train, Callback = TRAINERS["transformers"]
+    train(run := FineTune(tmp_path, steps=1, autocast=None), callback := Callback())
+    run.trainer.evaluate(run.trainer.train_dataset[:2])
+    assert callback.report.ok
+    run.model.lm_head.register_forward_hook(lambda _, __, logits: logits * math.inf)
+    run.trainer.evaluate(run.trainer.train_dataset[:2])
+    assert "result of an evaluation: it held NaN" in str(callback.report)
+
+
+def test_steps_are_sampled_from_the_first_and_also_if_they_skip():
+    sampler = halfwatch._C.Sampler(halfwatch._C.Options(), 4, False)
+    assert [step for step in range(7, 20, 2) if sampler.admit(step)] == [7, 9, 13, 17]
+
+
+@each_trainer
 def test_a_climb_is_foreseen_and_its_last_steps_are_watched(tmp_path, train, Callback, caplog):
     callback, foreseen = Callback(every=3), {}
     run = FineTune(tmp_path, steps=46, growth=lambda _: 1.25)
@@ -95,6 +119,7 @@ def test_ruined_weights_give_no_further_findings(tmp_path, train, Callback):
 @each_trainer
 def test_narrow_weights_are_told_what_the_optimizer_loses(tmp_path, train, Callback):
     train(FineTune(tmp_path, tiny_gpt2().half(), autocast=None), callback := Callback())
+    assert sites(callback.report) == [("underflow", "AdamW.step", "", 0)]
     assert "the eps of AdamW, 1e-8, is zero in fp16" in callback.report.first.reason
     train(FineTune(tmp_path, tiny_gpt2().bfloat16(), autocast=None), callback := Callback())
     assert sites(callback.report) == [("precision_loss", "AdamW.step", "", 0)]

@@ -62,6 +62,7 @@ CIRCLE.append(CIRCLE)
         numpy.array([1, math.inf], ">f2")[::-1],
         numpy.float32("nan"),
         [0.0, 0.0],
+        [[1, 2], ["a"], [], [0.5] * 9 + [math.inf]],
         CIRCLE,
     ],
     ids=type,
@@ -119,6 +120,22 @@ def test_a_request_that_throws():
         monitor.run("sampler", lambda: torch.multinomial((big() * big()).softmax(-1), 1))
     assert "overflow in aten::mul" in raised.value.__notes__[0]
     assert (monitor.report.first.label, monitor.counters.watched) == ("sampler", 3)
+
+
+@pytest.mark.parametrize("rerun", [False, True])
+def test_an_unwatched_request_that_throws_over_a_nan(rerun):
+    monitor = after_the_sampled_one(rerun=rerun)
+    with pytest.raises(RuntimeError, match="probability tensor") as raised:
+        monitor.run("sampler", lambda: torch.multinomial((big() * big()).softmax(-1), 1))
+    expected = "overflow in aten::mul" if rerun else "an exception about NaN or Inf"
+    assert expected in raised.value.__notes__[0] and expected in str(monitor.report)
+    assert monitor.run("next", lambda: QUIET + 1)[1].ok
+
+
+def test_a_stream_is_not_ok():
+    monitor = halfwatch.Monitor()
+    report = monitor.run("", lambda: (x * x for x in [big()]))[1]
+    assert "it is a stream" in str(report) and not monitor.report.ok
 
 
 def test_threads_share_a_model_and_keep_their_verdicts_apart():

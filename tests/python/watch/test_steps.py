@@ -142,6 +142,7 @@ CALM = {
     "one jump": [100] * 75 + [8000] * 75,
     "levelled off": [2 ** min(4 + step / 5, 12) for step in range(150)],
     "far away": [1 + step / 5 for step in range(150)],
+    "fast, while small": [2 ** (step / 15 - 5) for step in range(150)],
     "falling": [2 ** (14 - step / 20) for step in range(150)],
 }
 
@@ -183,7 +184,8 @@ KERNELS = [{}, {"foreach": True}, {"fused": True}]
 @pytest.mark.parametrize("kernels", KERNELS, ids=str)
 def test_adamw_in_fp16_is_told_that_its_eps_is_zero(kernels):
     model = mlp().half()
-    (finding,) = train(model, torch.optim.AdamW(model.parameters(), **kernels)).findings
+    (finding,) = train(model, torch.optim.AdamW(model.parameters(), **kernels), 8).findings
+    assert (finding.kind, finding.op, finding.step) == ("underflow", "AdamW.step", 0)
     assert "the eps of AdamW, 1e-8, is zero in fp16" in finding.reason
     assert finding.remedy.startswith("keep the weights in fp32")
 
@@ -235,6 +237,14 @@ def test_updates_that_are_not_lost():
     assert train(model, optimizer, after=warm_up.step).ok
 
 
+def test_a_warm_up_by_hand_is_told_from_a_groups_own_rate():
+    model = mlp().bfloat16()
+    optimizer = torch.optim.AdamW([{"params": model.parameters(), "lr": 1e-6}])
+    (group,) = optimizer.param_groups
+    assert train(model, optimizer, after=lambda: group.update(lr=2 * group["lr"])).ok
+    assert train(model, optimizer).first.kind == "precision_loss"
+
+
 @pytest.mark.parametrize("recompute", [None, "reentrant", "not reentrant"])
 @pytest.mark.parametrize("fault", ["overflow", "collapse", "logits"])
 def test_a_forward_fault_is_not_reported_again_from_the_backward_pass(mode, fault, recompute):
@@ -252,6 +262,21 @@ def test_a_forward_fault_is_not_reported_again_from_the_backward_pass(mode, faul
     assert [(one.kind, one.count) for one in watch.report.findings] == [("overflow", 1)], (
         watch.report
     )
+
+
+def test_the_backward_pass_leaves_the_explanation_as_it_was():
+    head = torch.nn.Linear(8, 8)
+    head.weight.data.fill_(100)
+
+    def step(backward):
+        with torch.autocast("cpu", torch.half):
+            loss = torch.nn.functional.cross_entropy(head(big()), torch.tensor([0, 1]))
+        if backward:
+            loss.backward()
+        return loss
+
+    forward, both = (halfwatch.run(lambda b=b: step(b))[1].first for b in (False, True))
+    assert (both.consequence, both.remedy) == (forward.consequence, forward.remedy)
 
 
 def test_a_fault_of_the_backward_pass_alone_is_still_reported():
