@@ -150,6 +150,7 @@ struct Diagnosis {
   std::string_view fused{};  // the ops of the kernel that it arose in, as in "add+pow+mean"
   Fp16Sums fp16_sums{};      // those that were on, for such a matmul
   std::shared_ptr<const Optimizer> optimizer{};  // whose state or weights the op updates
+  bool before_optimizer = false;  // the op does not, and only its values reached one that does
   Ending ending{};
 };
 

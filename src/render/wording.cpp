@@ -242,7 +242,7 @@ void put_into_words(Finding& finding, const Diagnosis& diagnosis) {
                     optimizer->name, number(optimizer->epsilon), diagnosis.format->name);
   }
   if (is_of_optimizer(diagnosis)) {
-    finding.reason = fmt::format("in {}, {}", without_namespace(finding.op), finding.reason);
+    finding.reason = fmt::format("in {}, {}", finding.op, finding.reason);
     finding.op = step_of(*diagnosis.optimizer);
     finding.scope = finding.module = "";
   }

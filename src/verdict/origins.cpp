@@ -117,8 +117,11 @@ void OriginTable::commit(const Outcomes& outcomes, const Step* step) {
     if (!std::exchange(of->tracked, true)) open_.push_back(of.origin());
     // A small gradient that was flushed does its harm where the optimizer divides by it.
     if (step != nullptr && step->optimizer && !of->closed() && of->kind() == Kind::underflow &&
-        std::ranges::count(step->outputs, at::kHalf, &Value::dtype) > 0)
+        !of->diagnosis.optimizer &&
+        std::ranges::count(step->outputs, at::kHalf, &Value::dtype) > 0) {
       of->diagnosis.optimizer = step->optimizer;
+      of->diagnosis.before_optimizer = true;
+    }
     const auto* carry = std::get_if<Carry>(&is);
     const bool harmed =
         std::holds_alternative<Pending>(is) ||

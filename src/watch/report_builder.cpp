@@ -182,7 +182,10 @@ ReportBuilder::Entry* ReportBuilder::insert(Entries& list, Entry entry, int64_t&
       std::ranges::find_if(list, [&](const Entry& one) { return same_site(*one.origin, origin); });
   const bool repeated = same != list.end();
   if (repeated) {
-    if (same->origin->record.index <= origin.record.index) return ++same->count, nullptr;
+    const auto turn = [](const Origin& one) {
+      return std::tuple(one.record.training_step, one.diagnosis.before_optimizer, one.record.index);
+    };
+    if (turn(*same->origin) <= turn(origin)) return ++same->count, nullptr;
     entry.count += same->count;
     entry.capture = same->capture;
     list.erase(same);

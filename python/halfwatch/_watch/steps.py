@@ -13,20 +13,20 @@ from .._torch_private.patch import Patch
 from .threads import Wrapped
 
 
-def _identity(optimizer: Any) -> int:
-    """One that takes over another's weights counts as that one."""
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    return id(next(weights, optimizer))
+def _weights_of(optimizer: Any) -> set[int]:
+    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
 
 
 class Steps:
-    """Counts those of one watch. Of several optimizers, the first to step ends the step."""
+    """Counts those of one watch. Of several optimizers, each with its own weights, the first to
+    step ends the step.
+    """
 
     def __init__(self, watch: _C.Watch) -> None:
         self.watch = watch
         self._number = 0
         self._by_hand = False
-        self._ended_by: set[int] = set()  # the optimizers of the last step
+        self._updated: set[int] = set()  # the weights that the last step updated
 
     def go_to(self, number: int) -> None:
         """From now on, no optimizer ends a step."""
@@ -34,19 +34,19 @@ class Steps:
         self.watch.set_step(number)
 
     def end(self) -> None:
-        just_ended = bool(self._ended_by) and not self._by_hand
+        just_ended = bool(self._updated) and not self._by_hand
         self.go_to(self._number + (not just_ended))
 
     def optimizer_begins(self, optimizer: object) -> None:
-        if _identity(optimizer) in self._ended_by:
-            self._ended_by.clear()
-        elif self._ended_by and not self._by_hand:
+        if self._updated & _weights_of(optimizer):
+            self._updated.clear()
+        elif self._updated and not self._by_hand:
             self.watch.set_step(self._number - 1)
 
     def optimizer_ends(self, optimizer: object) -> None:
         if not self._by_hand:
-            self._number += not self._ended_by
-            self._ended_by.add(_identity(optimizer))
+            self._number += not self._updated
+            self._updated |= _weights_of(optimizer)
             self.watch.set_step(self._number)
 
 

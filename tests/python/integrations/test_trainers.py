@@ -88,6 +88,17 @@ def test_a_bad_loss_in_an_evaluation_is_not_ok(tmp_path):
     assert "result of an evaluation: it held NaN" in str(callback.report)
 
 
+def test_a_bad_loss_in_a_validation_is_not_ok():
+    class Module(pytorch_lightning.LightningModule):
+        def validation_step(self, batch):
+            self.log("val_loss", math.inf)
+
+    callback = TRAINERS["lightning"][1]()  # Lightning's other name takes it too
+    trainer = pytorch_lightning.Trainer(accelerator="cpu", callbacks=[callback], logger=False)
+    trainer.validate(Module(), torch.utils.data.DataLoader(torch.ones(1)))
+    assert "result of an evaluation: it held +Inf" in str(callback.report)
+
+
 def test_steps_are_sampled_from_the_first_and_also_if_they_skip():
     sampler = halfwatch._C.Sampler(halfwatch._C.Options(), 4, False)
     assert [step for step in range(7, 20, 2) if sampler.admit(step)] == [7, 9, 13, 17]
@@ -145,11 +156,6 @@ def test_bad_arguments_and_pickling(train, Callback):
     with pytest.raises(TypeError, match="no option 'alow'"):
         Callback(alow="pow")
     assert not pickle.loads(pickle.dumps(Callback(every=2))).report.ok
-
-
-def test_lightnings_other_name_takes_the_callback_too():
-    callback = TRAINERS["lightning"][1]()
-    assert callback in pytorch_lightning.Trainer(callbacks=[callback], logger=False).callbacks
 
 
 def one_of_two_ranks(folder):

@@ -88,6 +88,15 @@ def test_an_optimizers_step_ends_one(how):
     assert next(one for one in watch.report.history if one.scope == "0").steps[:3] == [0, 1, 2]
 
 
+def test_a_new_optimizer_loses_no_step():
+    model = mlp()
+    with halfwatch.watch(model) as watch:
+        for part in (model[3], model, model[0]):
+            loss_of(model).backward()
+            torch.optim.SGD(part.parameters()).step()
+    assert next(one for one in watch.report.history if one.scope == "0").steps == [0, 1, 2]
+
+
 def test_another_threads_optimizer_ends_none_and_is_not_disturbed():
     optimizer, done, failures = torch.optim.SGD(mlp().parameters()), threading.Event(), []
 
