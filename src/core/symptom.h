@@ -7,7 +7,7 @@
 namespace halfwatch::detail {
 
 /// A symptom has some of these flags, and above them says which part of the result has them.
-enum Symptom : uint32_t {
+enum Symptom : uint8_t {
   kHoldsNan = 1U << 0U,
   kHoldsPlusInf = 1U << 1U,
   kHoldsMinusInf = 1U << 2U,

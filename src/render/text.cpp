@@ -166,6 +166,7 @@ void add_report(Lines& lines, const Report& report) {
                        unseen.count > 1 ? fmt::format(" ({} times)", unseen.count) : "",
                        unseen.reason);
   });
+  lines.section = &lines.sections.facts;
   lines.list<Trend>("trend", report.trends(), trend_line);
   lines.section = &lines.sections.rest;
   if (!report.target().empty()) lines.list<Site>("room", report.sites(), site_line);

@@ -138,7 +138,7 @@ struct Sampler::State {
   std::atomic<int64_t> sample_every{1};
   std::atomic<int64_t> requests{0};
   std::atomic<int64_t> to_watch{0};
-  int64_t next_step = 0;
+  std::optional<int64_t> last_step_due;
   std::atomic<bool> met_no_values{false};
   SeenSites announced;
   std::shared_ptr<SeenSites> captured;
@@ -176,8 +176,10 @@ bool Sampler::admit(std::optional<int64_t> step) {
   const int64_t number = state.requests.fetch_add(1, std::memory_order_relaxed);
   if (!state.enabled) return false;
   const int64_t every = state.sample_every;
-  const bool due = step ? *step >= state.next_step : number % every == 0;
-  if (step && due) state.next_step = (*step / every + 1) * every;
+  const std::optional<int64_t>& last = state.last_step_due;  // a step may be tried again
+  const bool due =
+      step ? !last || step == last || *step / every != *last / every : number % every == 0;
+  if (step && due) state.last_step_due = step;
   return (state.to_watch > 0 && state.to_watch.fetch_sub(1) > 0) || due;
 }
 

@@ -88,7 +88,8 @@ class SampledSteps:
 
     def check_weights(self, model: torch.nn.Module) -> None:
         """No loss shows what the last step has done."""
-        if not self._ruined and _are_ruined(weights := list(model.parameters())):
+        weights: list[torch.Tensor] = list(model.parameters())
+        if not self._ruined and _are_ruined(weights):
             self._check("training", weights)
 
     def _check(self, label: str, tensors: list[torch.Tensor]) -> None:
@@ -109,7 +110,7 @@ class SampledSteps:
             if watch is not None:
                 watch.__exit__(raised, None, None)
         finally:
-            own = watch and watch._report
+            own = watch._report if watch else None
             if raised is not None or self._ruined:
                 attempt = self._sampling.sampler.look_at_exception("", own)
             else:

@@ -163,7 +163,7 @@ TEST(Monitor, AnExceptionAboutNanIsABadResult) {
 
 TEST(Monitor, ARequestThatRunsNoOpCountsAsNotSampled) {
   Monitor monitor;
-  const at::Tensor cached = filled(1);
+  at::Tensor cached = filled(1);
   monitor.run("", [&] { return cached; });
   EXPECT_THAT(monitor.report(), Not(IsOk()));
   monitor.run("", [&] { return cached + 1; });

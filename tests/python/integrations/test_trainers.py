@@ -101,7 +101,7 @@ def test_a_bad_loss_in_a_validation_is_not_ok():
 
 def test_steps_are_sampled_from_the_first_and_also_if_they_skip():
     sampler = halfwatch._C.Sampler(halfwatch._C.Options(), 4, False)
-    assert [step for step in range(7, 20, 2) if sampler.admit(step)] == [7, 9, 13, 17]
+    assert [step for step in (7, 9, 9, 11, 13, 15) if sampler.admit(step)] == [7, 9, 9, 13]
 
 
 @each_trainer
