@@ -60,7 +60,7 @@ def callback_ratio(bf16: bool, periods: int = 6) -> float:
         trainer.add_callback(callback := Timed(EVERY))
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    assert callback.report.ok
+    assert callback.report.ok, callback.report
     plain, passed_over, watched = (statistics.median(some[1:]) for some in seconds.values())
     return ((EVERY - 1) * passed_over + watched) / EVERY / plain
 

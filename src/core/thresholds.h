@@ -20,6 +20,12 @@ inline constexpr double kNegligible = 1.0 / 128;
 /// With fp32's range, the same goes for an error that is far below anything a model computes with.
 inline double error_floor(const Limits& format) { return std::max(4 * format.min_normal, 1e-20); }
 
+/// An optimizer divides by the root of its state plus `epsilon`, if it has one. An error of this
+/// much in a gradient or in that state changes no update by more than rounding does.
+inline double optimizer_floor(double epsilon) {
+  return std::min(std::pow(kNegligible * epsilon, 2), error_floor(limits(Format::fp32)));
+}
+
 inline bool has_wide_range(const Limits& format) { return format.max > 1e30; }
 
 /// The largest value that can become zero. Kernels for bf16 and fp32 may skip the subnormals.

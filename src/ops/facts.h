@@ -62,6 +62,7 @@ enum Fact : uint64_t {
   kExponential = 1ULL << 44,
   kLogarithms = 1ULL << 45,      // of probabilities
   kSavesNoOperand = 1ULL << 46,  // autograd keeps none of its floating-point operands
+  kStepsOptimizer = 1ULL << 47,  // updates all of a model's weights and their state in one call
   kCopies = kMoves | kPicks | kReplaces,
 };
 

@@ -19,6 +19,7 @@ void add_roles(OpTable& table) {
       kAuxiliary);
   table.add("_amp_foreach_non_finite_check_and_unscale", kChecksGradients | kUnrepeatable);
   table.add("_amp_update_scale", kEndsScaledStep | kUnrepeatable);
+  table.add("_fused_adam _fused_adamw _fused_adagrad _fused_sgd", kStepsOptimizer);
   table.add("bernoulli poisson binary_cross_entropy normal _assert_async", kAsserts);
   table.add("lift_fresh", kAdopts);
   table.add("from_file set record_stream pin_memory _pin_memory _print _assert_async",

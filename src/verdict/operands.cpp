@@ -103,6 +103,15 @@ void drop_unmet(const Context& context, TaintedOperand& operand, Uses& uses) {
       context.say(source.provenance, cleared(*left_out, Effect::discarded, &step));
   }
   if (gone) return pass_over(taint, *gone);
+  if (step.op->is(kStepsOptimizer)) {  // which is too large to run again for any real model
+    const double epsilon = number_in(step.op->argument(step.args, "eps")).value_or(1);
+    if (const auto lost = Proof::by_bound(taint->bound.error, optimizer_floor(epsilon))) {
+      for (const Source& source : operand.sources)
+        context.say(source.provenance, cleared(*lost, Effect::agrees, &step));
+      uses.emplace_back(std::exchange(taint, nullptr), Use::consumed);
+      return;
+    }
+  }
   if (taint->clipped_for != nullptr && !stays_at(*taint->clipped_for, step)) taint = nullptr;
 }
 

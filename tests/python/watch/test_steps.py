@@ -213,6 +213,20 @@ def test_bf16_weights_that_lose_their_updates(kernels):
     )
 
 
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "Adagrad", "SGD"])
+def test_a_flush_in_fp32_is_lost_in_a_fused_optimizer_that_is_too_large_to_replay(mode, name):
+    weights = [torch.nn.Parameter(torch.ones(4096)) for _ in range(8)]
+    optimizer = getattr(torch.optim, name)(weights, fused=True)
+    x = torch.tensor([1, 1e-30]).repeat(2048)
+    with halfwatch.watch(replay_bytes=256 << 10) as watch:
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = x * x
+            optimizer.step()
+            optimizer.zero_grad()
+    assert watch.report.ok, watch.report
+
+
 @pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
 def test_the_fix_for_both_works(dtype):
     model, scaler = mlp(), torch.GradScaler("cpu", enabled=dtype == torch.half)
