@@ -43,6 +43,7 @@ enum class Cause : uint8_t {
   operand_too_small,  // its largest value
   kept_wide,          // the largest value
   lost_updates,       // their share
+  lost_squares,       // their share
 };
 
 /// How it ended.
@@ -114,6 +115,10 @@ struct Optimizer {
   double epsilon = 0;  // 0 if it has none
 };
 
+inline bool loses_epsilon(const Optimizer& optimizer, const Limits& format) {
+  return optimizer.epsilon > 0 && optimizer.epsilon <= format.min_subnormal / 2;
+}
+
 /// What a finding has as its op.
 inline std::string step_of(const Optimizer& optimizer) { return optimizer.name + ".step"; }
 
@@ -150,16 +155,18 @@ struct Diagnosis {
   std::string_view fused{};  // the ops of the kernel that it arose in, as in "add+pow+mean"
   Fp16Sums fp16_sums{};      // those that were on, for such a matmul
   std::shared_ptr<const Optimizer> optimizer{};  // whose state or weights the op updates
-  bool before_optimizer = false;  // the op does not, and only its values reached one that does
+  bool before_optimizer = false;  // the op is none of its own, which would be the better to show
   Ending ending{};
 };
 
 /// Whether it comes of an optimizer's state in fp16. Those of its ops that fail are one fault, and
 /// no line of it is the user's to change.
 inline bool is_of_optimizer(const Diagnosis& d) {
-  const bool of_range =
-      d.cause == Cause::flush || d.cause == Cause::flushed_scalar || d.cause == Cause::overflow;
-  return d.optimizer && of_range && d.format->name == "fp16";
+  const bool of_range = d.cause == Cause::flush || d.cause == Cause::flushed_scalar ||
+                        d.cause == Cause::overflow || d.cause == Cause::lost_squares;
+  const bool unguarded = d.cause == Cause::domain || d.cause == Cause::pole;
+  return d.optimizer && d.format->name == "fp16" &&
+         (of_range || (unguarded && loses_epsilon(*d.optimizer, *d.format)));
 }
 
 constexpr Kind kind_of(Cause cause) {
@@ -173,6 +180,7 @@ constexpr Kind kind_of(Cause cause) {
     case Cause::flushed_scalar:
     case Cause::impossible_draw:
     case Cause::operand_too_small:
+    case Cause::lost_squares:
       return Kind::underflow;
     case Cause::collapse:
       return Kind::collapse;

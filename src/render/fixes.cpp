@@ -201,6 +201,7 @@ std::string fix_for(const Finding& finding, const Diagnosis& d) {
     case Cause::kept_wide:
       return fmt::format("keep {} in fp32", op);
     case Cause::lost_updates:
+    case Cause::lost_squares:
       break;
   }
   return {};

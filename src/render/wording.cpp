@@ -112,6 +112,9 @@ std::string reason_for(const Finding& finding, const Diagnosis& d) {
                          operand.from, number(d.value), format.name);
     case Cause::kept_wide:
       return fmt::format("{} is past the {} limit", number(d.value), format.name);
+    case Cause::lost_squares:
+      return fmt::format("the squares of {} of the gradients are zero in {}", percent(d.value),
+                         format.name);
     case Cause::lost_updates:
       return fmt::format("{:.0f}% of the updates were lost, being too small to move a {} weight",
                          100 * d.value, format.name);
@@ -234,14 +237,14 @@ void put_into_words(Finding& finding, const Diagnosis& diagnosis) {
   finding.reason = reason_for(finding, diagnosis);
   if (!diagnosis.fused.empty())
     finding.reason += fmt::format("; stored by a kernel that fuses {}", diagnosis.fused);
-  if (const auto& optimizer = diagnosis.optimizer;
-      is_of_optimizer(diagnosis) && finding.kind == Kind::underflow && optimizer->epsilon > 0 &&
-      optimizer->epsilon <= diagnosis.format->min_subnormal / 2) {
+  if (const auto& optimizer = diagnosis.optimizer; is_of_optimizer(diagnosis) &&
+                                                   finding.kind == Kind::underflow &&
+                                                   loses_epsilon(*optimizer, *diagnosis.format)) {
     finding.reason +=
         fmt::format("; the eps of {}, {}, is zero in {}, and so is no guard for its division",
                     optimizer->name, number(optimizer->epsilon), diagnosis.format->name);
   }
-  if (is_of_optimizer(diagnosis)) {
+  if (is_of_optimizer(diagnosis) && diagnosis.cause != Cause::lost_squares) {
     finding.reason = fmt::format("in {}, {}", finding.op, finding.reason);
     finding.op = step_of(*diagnosis.optimizer);
     finding.scope = finding.module = "";

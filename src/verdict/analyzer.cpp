@@ -235,11 +235,18 @@ Provenance Analyzer::open(Step& step, const Value* output, Diagnosis diagnosis) 
                                                                          std::move(diagnosis));
 }
 
-void Analyzer::judge_updates(const Step& step, double unmoved, const Limits& format) {
-  if (unmoved < kMostUpdatesLost) return;
-  const Diagnosis lost{.cause = Cause::lost_updates, .value = unmoved, .format = &format};
-  origins.commit({{origins.describe(step, nullptr, lost, /*minor=*/true),
-                   Fault{ending(Effect::weights_unmoved, Evidence::statistics, nullptr)}}});
+void Analyzer::judge_updates(const Step& step, const Updates& updates) {
+  const auto report = [&](Cause cause, double share, Effect effect) {
+    const Diagnosis diagnosis{
+        .cause = cause, .value = share, .format = updates.format, .before_optimizer = true};
+    origins.commit({{origins.describe(step, nullptr, diagnosis, /*minor=*/true),
+                     Fault{ending(effect, Evidence::statistics, nullptr)}}});
+  };
+  // This needs no replay, which the fused optimizer of a real model is too large for.
+  if (loses_epsilon(*step.optimizer, *updates.format) && updates.squared_to_zero > 0)
+    report(Cause::lost_squares, updates.squared_to_zero, Effect::none);
+  if (updates.unmoved >= kMostUpdatesLost)
+    report(Cause::lost_updates, updates.unmoved, Effect::weights_unmoved);
 }
 
 void Analyzer::note_near_miss(Step& step, const Value& output, double largest,

@@ -4,6 +4,13 @@
 
 namespace halfwatch::detail {
 
+/// What an optimizer's step has done to 16-bit weights, as shares of those that have a gradient.
+struct Updates {
+  const Limits* format;
+  double unmoved;
+  double squared_to_zero;  // their gradients' squares are zero in that format
+};
+
 /// Takes steps in the order of their ops, has the rules look at each, and commits what they say.
 /// docs/findings.md states the rules. Not thread-safe.
 class Analyzer {
@@ -58,8 +65,8 @@ class Analyzer {
   /// Settles what nothing has consumed. `cut_short` if the ops that would have never got to run.
   void finish(bool cut_short = false);
 
-  /// For an optimizer's step, which has left that share of its weights as they were.
-  void judge_updates(const Step& step, double unmoved, const Limits& format);
+  /// `step` stands for all of an optimizer's.
+  void judge_updates(const Step& step, const Updates& updates);
   void note_near_miss(Step& step, const Value& output, double largest, const Limits& format);
   /// An origin, with the operands' statistics in it.
   Provenance open(Step& step, const Value* output, Diagnosis diagnosis);

@@ -28,6 +28,13 @@ bool is_data(const Provenance& provenance) {
              provenance->operands.at(provenance->diagnosis.operand).weight.empty());
 }
 
+/// A fused optimizer is replayed whole, but keeps its weights apart, each with its gradient and
+/// state.
+bool of_one_weight(const Step& step, const Value& input, const Value& output) {
+  return !step.op->is(kStepsOptimizer) || !step.args[input.position].isList() ||
+         input.item == output.position % step.args[0].toListRef().size();
+}
+
 /// An overflow that has made an output wrong, and may yet be drowned.
 bool is_pending(const Provenance& provenance) {
   return provenance->state == Origin::State::pending && provenance->kind() != Kind::underflow;
@@ -37,8 +44,9 @@ bool is_pending(const Provenance& provenance) {
 
 Propagation::Propagation(const Context& context, Value& output, const TaintedOperands& all)
     : context_(context), step_(context.observed.step), output_(output), stats_(stats_of(output)) {
-  std::ranges::copy_if(all, std::back_inserter(operands_),
-                       [&](const TaintedOperand& one) { return step_.feeds(*one.input, output); });
+  std::ranges::copy_if(all, std::back_inserter(operands_), [&](const TaintedOperand& one) {
+    return step_.feeds(*one.input, output) && of_one_weight(step_, *one.input, output);
+  });
 }
 
 Flow Propagation::run(Signs signs) {

@@ -285,6 +285,13 @@ Finding ReportBuilder::finding_of(const Entry& entry) const {
 
 Report ReportBuilder::close() {
   catch_up();
+  // The fix for an optimizer's state is that for the gradients that were flushed before it, too.
+  const auto of_optimizer = std::ranges::find_if(
+      findings_, [](const Entry& one) { return is_of_optimizer(one.origin->diagnosis); });
+  const auto flushed = std::find_if(findings_.begin(), of_optimizer, [](const Entry& one) {
+    return one.origin->diagnosis.backward && one.origin->kind() == Kind::underflow;
+  });
+  if (of_optimizer != findings_.end()) std::rotate(flushed, of_optimizer, of_optimizer + 1);
   for (const Entry& entry : std::exchange(findings_, {}))
     data.findings.push_back(finding_of(entry));
   for (const Entry& entry : std::exchange(notes_, {})) data.notes.push_back(finding_of(entry));

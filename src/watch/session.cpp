@@ -427,11 +427,12 @@ void Session::end_update(bool skipped) {
     const auto stepped = std::exchange(optimizer, nullptr);
     const auto weights = std::exchange(weights_, std::nullopt);
     if (!weights || skipped) return;
-    if (const auto share = weights->share_unmoved()) {
+    if (const auto updates = weights->updates()) {
       Step step(recorded_op(step_of(*stepped)));
       step.training_step = training_step;
       step.frame = current_frame();
-      analyzer.judge_updates(step, *share, limits(weights->dtype()));
+      step.optimizer = stepped;
+      analyzer.judge_updates(step, *updates);
     }
   });
 }

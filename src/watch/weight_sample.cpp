@@ -70,13 +70,18 @@ at::Tensor WeightSample::gather(bool gradients) const {
   return at::cat(all);
 }
 
-std::optional<double> WeightSample::share_unmoved() const {
+std::optional<Updates> WeightSample::updates() const {
   if (parts_.empty()) return std::nullopt;
   const NoHookGuard no_hook;
-  const at::Tensor pushed = gather(/*gradients=*/true).abs().gt(0);
-  const auto updates = pushed.sum().item<double>();
-  if (updates < kFewestUpdates) return std::nullopt;
-  return gather(/*gradients=*/false).eq(before_).logical_and(pushed).sum().item<double>() / updates;
+  const at::Tensor gradients = gather(/*gradients=*/true).to(before_.scalar_type());
+  const at::Tensor pushed = gradients.abs().gt(0);
+  const auto count = pushed.sum().item<double>();
+  if (count < kFewestUpdates) return std::nullopt;
+  const auto share = [&](const at::Tensor& which) {
+    return which.logical_and(pushed).sum().item<double>() / count;
+  };
+  return Updates{&limits(before_.scalar_type()), share(gather(/*gradients=*/false).eq(before_)),
+                 share(gradients.mul(gradients).eq(0))};
 }
 
 }  // namespace halfwatch::detail

@@ -4,6 +4,8 @@
 
 #include <optional>
 
+#include "verdict/analyzer.h"
+
 namespace halfwatch::detail {
 
 /// Evenly spaced elements of an optimizer's 16-bit weights, from before its step. They show how
@@ -13,9 +15,8 @@ class WeightSample {
   /// Takes those of the first such weight's dtype and device, and passes over what it cannot read.
   explicit WeightSample(const Tensors& weights);
 
-  [[nodiscard]] at::ScalarType dtype() const { return before_.scalar_type(); }
-  /// Of the elements that have a gradient, the share that has not moved. Absent for too few.
-  [[nodiscard]] std::optional<double> share_unmoved() const;
+  /// After the step. Absent if too few elements have a gradient.
+  [[nodiscard]] std::optional<Updates> updates() const;
 
  private:
   struct Part {

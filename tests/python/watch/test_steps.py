@@ -199,6 +199,15 @@ def test_adamw_in_fp16_is_told_that_its_eps_is_zero(kernels):
     assert finding.remedy.startswith("keep the weights in fp32")
 
 
+def test_it_is_told_so_also_if_it_is_too_large_to_replay():
+    model = mlp().half()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    loss_of(model).backward()
+    finding = halfwatch.run(optimizer.step, replay_bytes=0)[1].first
+    assert (finding.kind, finding.op) == ("underflow", "AdamW.step")
+    assert "gradients are zero in fp16; the eps of AdamW, 1e-8, is zero" in finding.reason
+
+
 @pytest.mark.parametrize("kernels", KERNELS, ids=str)
 def test_bf16_weights_that_lose_their_updates(kernels):
     model = mlp().bfloat16()
