@@ -238,7 +238,7 @@ void put_into_words(Finding& finding, const Diagnosis& diagnosis) {
   if (!diagnosis.fused.empty())
     finding.reason += fmt::format("; stored by a kernel that fuses {}", diagnosis.fused);
   if (const auto& optimizer = diagnosis.optimizer; is_of_optimizer(diagnosis) &&
-                                                   finding.kind == Kind::underflow &&
+                                                   finding.kind != Kind::overflow &&
                                                    loses_epsilon(*optimizer, *diagnosis.format)) {
     finding.reason +=
         fmt::format("; the eps of {}, {}, is zero in {}, and so is no guard for its division",
