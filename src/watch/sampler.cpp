@@ -125,7 +125,7 @@ struct Sampler::State {
     if (attempt.symptoms.empty()) return;
     const std::optional<Report>& report = attempt.report;
     const bool proved = report && !has_fault(report) && report->unobserved().empty() &&
-                        (report->counts().observed > 0 || attempt.ending == Attempt::Ending::threw);
+                        report->counts().observed > 0;
     const std::scoped_lock lock(sampler_mutex());
     if (proved) meant.insert(attempt.symptoms.begin() + unproved, attempt.symptoms.end());
     attempt.symptoms = not_meant(std::move(attempt.symptoms));
@@ -313,8 +313,7 @@ Report Sampler::report() const {
   if (state.met_no_values) {
     add_warning(data,
                 "results in which no floating-point values are found, such as tokens or text, show "
-                "no fault "
-                "unless their request is watched");
+                "no fault unless their request is watched");
   }
   return seal(std::move(data));
 }

@@ -132,6 +132,28 @@ def test_an_unwatched_request_that_throws_over_a_nan(rerun):
     assert monitor.run("next", lambda: QUIET + 1)[1].ok
 
 
+def test_an_exception_from_work_that_no_watch_saw_is_never_taken_as_meant():
+    monitor = halfwatch.Monitor()
+    monitor.run("", lambda: QUIET + 1)
+    for _ in range(2):
+        failed = concurrent.futures.Future()  # as a worker that runs batches leaves it
+        failed.set_exception(RuntimeError("probability tensor contains `nan`"))
+        with pytest.raises(RuntimeError):
+            monitor.run("", failed.result)
+    assert (monitor.report.ok, monitor.counters.bad_results) == (False, 2)
+
+
+def test_a_programs_own_check_for_inf_does_not_pass_for_meant():
+    def checked():
+        if not (big() * big()).isfinite().all():
+            raise ValueError("the output has Inf")
+
+    monitor = halfwatch.Monitor()
+    with pytest.raises(ValueError):
+        monitor.run("", checked)
+    assert (monitor.report.first.op, monitor.counters.bad_results) == ("aten::mul", 1)
+
+
 def test_a_stream_is_not_ok():
     monitor = halfwatch.Monitor()
     report = monitor.run("", lambda: (x * x for x in [big()]))[1]
