@@ -75,7 +75,6 @@ Json page_data(const Report& report) {
                         {"kind", to_string(finding.kind)},
                         {"op", detail::printable(finding.op)},
                         {"scope", detail::printable(finding.scope)},
-                        {"step", finding.step},
                         {"remedy", detail::printable(finding.remedy)},
                         {"true_max", rounded(finding.true_max.value_or(std::nan("")))},
                         {"trail", trail}});

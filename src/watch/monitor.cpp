@@ -33,7 +33,7 @@ Monitor::Request::Request(Monitor& monitor, std::string_view label, std::source_
 
 Monitor::Request::~Request() {
   try {
-    if (!finished_) finish();
+    finish();
   } catch (...) {  // NOLINT(bugprone-empty-catch): the finding is in the monitor's report
   }
 }

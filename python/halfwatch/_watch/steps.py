@@ -38,9 +38,11 @@ class Steps:
         self.go_to(self._number + (not just_ended))
 
     def optimizer_begins(self, optimizer: object) -> None:
+        if self._by_hand or not self._updated:
+            return
         if self._updated & _weights_of(optimizer):
             self._updated.clear()
-        elif self._updated and not self._by_hand:
+        else:
             self.watch.set_step(self._number - 1)
 
     def optimizer_ends(self, optimizer: object) -> None:
@@ -61,7 +63,7 @@ _last_rates: MutableMapping[torch.optim.Optimizer, list[float]] = weakref.WeakKe
 
 
 def _plainly_updated(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    """The narrow weights that this step is meant to move.
+    """The weights that this step is meant to move, if any of the optimizer's are narrow.
 
     Another library's optimizer may carry what rounding takes off into its next step, and L-BFGS
     stops when it is done. A schedule's warm-up and its tail are meant to be slow.
